@@ -1,0 +1,1 @@
+"""Perplexity protocols, and what a score may be trusted for."""

@@ -1,0 +1,1 @@
+"""The config schema, presets, sweeps, the stage pipeline and the artifact cache."""

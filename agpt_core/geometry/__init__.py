@@ -1,0 +1,1 @@
+"""Token substrates, neighbour graphs and curvature."""

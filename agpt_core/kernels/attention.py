@@ -1,0 +1,188 @@
+"""Causal attention whose memory grows linearly with the context.
+
+Queries go a panel's width at a time. Their scores are held as [key, query], so a softmax runs down
+the columns and needs no sums across a vector. The forward pass keeps only each query's log-sum,
+from which the backward pass rebuilds the weights.
+
+Both kernels read the queries from the first `width` columns of `q`, and the keys and values from
+the last 2 × `width` columns of `kv`, so one [rows, 3 × width] matrix serves as both. `kv` holds
+windows of `length` rows. Query i stands at row `at[i]` (ascending), and attends to that row and
+the `reach` rows before it in its window.
+"""
+
+import numpy as np
+
+from agpt_core.base.arrays import FloatsOut, Ints, Matrix, MatrixOut
+from agpt_core.kernels.emit import LANES
+from agpt_core.kernels.jit import kernel, routine
+from agpt_core.kernels.panel import ADD, WIDTH, multiply, pack, pack_transposed, transpose
+from agpt_core.kernels.vector import (
+    LOG2_E,
+    LOWEST,
+    Pointer,
+    exp2,
+    load,
+    maximum,
+    pointer,
+    splat,
+    stack_space,
+    store,
+    total,
+    where_less,
+)
+
+_one_per_query = stack_space(WIDTH)
+
+
+def scratch_size(length: int, head_size: int) -> int:
+    return WIDTH * (2 * length + max(head_size, WIDTH))
+
+
+@routine
+def _next_block(
+    at: Ints, first: int, length: int, reach: int, places: Pointer
+) -> tuple[int, int, int]:
+    """How many queries from `first` go together, their first key's row, and their number of keys.
+
+    `places` gets each query's place among those keys.
+    """
+    window = at[first] - at[first] % length
+    count = 1
+    while count < WIDTH and first + count < len(at) and at[first + count] < window + length:
+        count += 1
+    low = max(window, at[first] - reach)
+    for lane in range(WIDTH):
+        places[lane] = np.float32(at[first + min(lane, count - 1)] - low)
+    return count, low, at[first + count - 1] + 1 - low
+
+
+@routine
+def _mask(scores: Pointer, keys: int, places: Pointer, reach: int) -> None:
+    for half in range(0, WIDTH, LANES):
+        place = load(places + half, LANES)
+        for key in range(int(places[half]) + 1, keys):
+            cell = scores + (key * WIDTH + half)
+            store(cell, LANES, where_less(place, splat(key), splat(LOWEST), load(cell, LANES)))
+        for key in range(keys - 1 - reach):
+            cell = scores + (key * WIDTH + half)
+            beyond = where_less(splat(key + reach), place, splat(LOWEST), load(cell, LANES))
+            store(cell, LANES, beyond)
+
+
+@kernel
+def attend(
+    q: Matrix,
+    kv: Matrix,
+    at: Ints,
+    length: int,
+    reach: int,
+    out: MatrixOut,
+    log_sums: MatrixOut,
+    scratch: FloatsOut,
+) -> None:
+    """out = softmax(q·k / √head) @ v. `log_sums` is [heads, queries], in base 2."""
+    heads, width, q_stride, stride = len(log_sums), out.shape[1], q.shape[1], kv.shape[1]
+    size = width // heads
+    scale = np.float32(LOG2_E / np.sqrt(size))
+    places, tops, sums = _one_per_query(), _one_per_query(), _one_per_query()
+    panel = pointer(scratch)
+    scores = panel + size * WIDTH
+    first = 0
+    while first < len(at):
+        count, low, keys = _next_block(at, first, length, reach, places)
+        for head in range(heads):
+            k = pointer(kv) + ((low + 1) * stride - 2 * width + head * size)
+            query = pointer(q) + (first * q_stride + head * size)
+            pack_transposed(query, q_stride, size, count, panel)
+            multiply(k, stride, 1, keys, size, panel, scores, WIDTH, WIDTH, 0, panel)
+            _mask(scores, keys, places, reach)
+            top0 = top1 = splat(LOWEST)
+            for row in range(0, keys * WIDTH, WIDTH):
+                top0 = maximum(top0, load(scores + row, LANES))
+                top1 = maximum(top1, load(scores + (row + LANES), LANES))
+            sum0 = sum1 = splat(0.0)
+            for row in range(0, keys * WIDTH, WIDTH):
+                weight0 = exp2((load(scores + row, LANES) - top0) * splat(scale))
+                weight1 = exp2((load(scores + (row + LANES), LANES) - top1) * splat(scale))
+                store(scores + row, LANES, weight0)
+                store(scores + (row + LANES), LANES, weight1)
+                sum0, sum1 = sum0 + weight0, sum1 + weight1
+            multiply(k + width, 1, stride, size, keys, scores, panel, WIDTH, WIDTH, 0, panel)
+            share0, share1 = splat(1.0) / sum0, splat(1.0) / sum1
+            for row in range(0, size * WIDTH, WIDTH):
+                store(panel + row, LANES, load(panel + row, LANES) * share0)
+                store(panel + (row + LANES), LANES, load(panel + (row + LANES), LANES) * share1)
+            transpose(
+                panel, WIDTH, size, count, pointer(out) + (first * width + head * size), width
+            )
+            store(tops, LANES, top0)
+            store(tops + LANES, LANES, top1)
+            store(sums, LANES, sum0)
+            store(sums + LANES, LANES, sum1)
+            for lane in range(count):
+                log_sums[head, first + lane] = tops[lane] * scale + np.log2(sums[lane])
+        first += count
+
+
+@kernel
+def attend_backward(
+    q: Matrix,
+    kv: Matrix,
+    at: Ints,
+    length: int,
+    reach: int,
+    out: Matrix,
+    log_sums: Matrix,
+    d_out: Matrix,
+    d_q: MatrixOut,
+    d_kv: MatrixOut,
+    scratch: FloatsOut,
+) -> None:
+    """With weights p: d_score = p·(d_out·v − d_out·out). Sets `d_q` and adds to `d_kv`.
+
+    `out` and `log_sums` may cover further entries that shared the softmax.
+    """
+    heads, width, q_stride, stride = len(log_sums), out.shape[1], q.shape[1], kv.shape[1]
+    size = width // heads
+    scale, slope = splat(LOG2_E / np.sqrt(size)), splat(1 / np.sqrt(size))
+    places, means = _one_per_query(), _one_per_query()
+    weights = pointer(scratch)
+    d_scores = weights + length * WIDTH
+    panel = d_scores + length * WIDTH
+    first = 0
+    while first < len(at):
+        count, low, keys = _next_block(at, first, length, reach, places)
+        for head in range(heads):
+            k_at = (low + 1) * stride - 2 * width + head * size
+            q_at, out_at = first * q_stride + head * size, first * width + head * size
+            k, query, d_mixed = pointer(kv) + k_at, pointer(q) + q_at, pointer(d_out) + out_at
+            pack_transposed(query, q_stride, size, count, panel)
+            multiply(k, stride, 1, keys, size, panel, weights, WIDTH, WIDTH, 0, panel)
+            _mask(weights, keys, places, reach)
+            pack_transposed(d_mixed, width, size, count, panel)
+            multiply(k + width, stride, 1, keys, size, panel, d_scores, WIDTH, WIDTH, 0, panel)
+            for lane in range(count):
+                dot = splat(0.0)
+                for j in range(0, size, LANES):
+                    mixed = load(pointer(out) + (out_at + lane * width + j), size - j)
+                    dot += mixed * load(d_mixed + (lane * width + j), size - j)
+                means[lane] = total(dot)
+            for half in range(0, count, LANES):
+                log_sum = load(pointer(log_sums) + (head * len(at) + first + half), count - half)
+                mean = load(means + half, count - half)
+                for cell in range(half, keys * WIDTH, WIDTH):
+                    weight = exp2(load(weights + cell, LANES) * scale - log_sum)
+                    store(weights + cell, LANES, weight)
+                    d_score = weight * ((load(d_scores + cell, LANES) - mean) * slope)
+                    store(d_scores + cell, LANES, d_score)
+            multiply(k, 1, stride, size, keys, d_scores, panel, WIDTH, WIDTH, 0, panel)
+            transpose(panel, WIDTH, size, count, pointer(d_q) + q_at, q_stride)
+            for j in range(0, size, WIDTH):
+                wide, d_k = min(WIDTH, size - j), pointer(d_kv) + (k_at + j)
+                pack(query + j, q_stride, count, wide, panel)
+                multiply(d_scores, WIDTH, 1, keys, count, panel, d_k, stride, wide, ADD, panel)
+                pack(d_mixed + j, width, count, wide, panel)
+                multiply(
+                    weights, WIDTH, 1, keys, count, panel, d_k + width, stride, wide, ADD, panel
+                )
+        first += count

@@ -1,0 +1,73 @@
+"""Optimizer steps, over spans of the flat parameter buffer."""
+
+import numpy as np
+
+from agpt_core.base.arrays import Floats, FloatsOut, MatrixOut
+from agpt_core.kernels.emit import LANES
+from agpt_core.kernels.jit import kernel, routine
+from agpt_core.kernels.vector import Vector, load, pointer, splat, sqrt, store, total, where_less
+
+ADAM_EPSILON = 1e-8
+
+
+@routine
+def _flush(value: Vector) -> Vector:
+    """An idle weight's averages decay into denormals, which are slow. End them at 0 before that."""
+    return where_less(value * value, splat(1e-36), splat(0.0), value)
+
+
+@kernel
+def sum_shards(gradients: MatrixOut, start: int, stop: int) -> float:
+    """Add every row into the first, over [start, stop). Returns the sum of the squares."""
+    squares = splat(0.0)
+    for j in range(start, stop, LANES):
+        first = pointer(gradients) + j
+        value = load(first, stop - j)
+        for shard in range(1, len(gradients)):
+            value += load(first + shard * gradients.shape[1], stop - j)
+        store(first, stop - j, value)
+        squares += value * value
+    return total(squares)
+
+
+@kernel
+def adam(
+    weights: FloatsOut,
+    gradient: Floats,
+    first: FloatsOut,
+    second: FloatsOut,
+    step: int,
+    rate: float,
+    beta2: float,
+    decay: float,
+    clip: float,
+) -> None:
+    """w = w·(1 − rate·decay) − rate·m̂ / (√v̂ + ε), on the gradient times `clip`, with β₁ = 0.9."""
+    root = np.sqrt(1 - beta2 ** float(step))
+    stride = splat(rate * root / (1 - 0.9 ** float(step)))
+    epsilon, kept = splat(ADAM_EPSILON * root), splat(1 - rate * decay)
+    size = len(weights)
+    for j in range(0, size, LANES):
+        left = size - j
+        g = load(pointer(gradient) + j, left) * splat(clip)
+        m = _flush(splat(0.9) * load(pointer(first) + j, left) + splat(0.1) * g)
+        v = splat(beta2) * load(pointer(second) + j, left) + splat(1 - beta2) * g * g
+        v = where_less(v, splat(1e-30), splat(0.0), v)
+        store(pointer(first) + j, left, m)
+        store(pointer(second) + j, left, v)
+        w = load(pointer(weights) + j, left)
+        store(pointer(weights) + j, left, w * kept - stride * m / (sqrt(v) + epsilon))
+
+
+@kernel
+def nesterov(gradient: MatrixOut, momentum: MatrixOut, beta: float, clip: float) -> float:
+    """m = β·m + g, then g = g + β·m, from the gradient times `clip`. Returns g's norm."""
+    squares, size = splat(0.0), gradient.size
+    for j in range(0, size, LANES):
+        g = load(pointer(gradient) + j, size - j) * splat(clip)
+        m = _flush(splat(beta) * load(pointer(momentum) + j, size - j) + g)
+        g += splat(beta) * m
+        store(pointer(momentum) + j, size - j, m)
+        store(pointer(gradient) + j, size - j, g)
+        squares += g * g
+    return np.sqrt(total(squares))

@@ -1,0 +1,134 @@
+"""The built-in model kinds. Importing this registers them and loads no numba."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from agpt_core.base.limits import MAX_CONTEXT, MAX_DEPTH
+from agpt_core.models.registry import MODELS, ModelKind, ModelOptions
+
+Width = Annotated[int, Field(ge=1, le=8192, description="The width of a token's embedding.")]
+Hidden = Annotated[int, Field(ge=1, le=32_768, description="The width of the MLP's hidden layer.")]
+
+
+class TransformerOptions(ModelOptions):
+    d_model: Width = 64
+    n_layers: int = Field(2, ge=1, le=128, description="Transformer blocks.")
+    n_heads: int | None = Field(
+        None, ge=1, description="Attention heads. Unset, they are 16 wide, or as near as divides."
+    )
+
+    @property
+    def heads(self) -> int:
+        divisors = (n for n in range(1, self.d_model + 1) if self.d_model % n == 0)
+        return self.n_heads or max(n for n in divisors if n == 1 or self.d_model // n >= 16)
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.d_model % self.heads:
+            raise ValueError(f"n_heads = {self.heads} must divide d_model = {self.d_model}")
+        return self
+
+    def weight_count(self, vocab_size: int) -> int:
+        return 12 * self.n_layers * self.d_model**2 + 2 * vocab_size * self.d_model
+
+    def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
+        return 4 * rows * ((12 * self.n_layers + 12) * self.d_model + vocab_size)
+
+
+class NgramOptions(ModelOptions):
+    order: int = Field(7, ge=1, le=MAX_DEPTH, description="The n of the n-gram: 2 is a bigram.")
+    smoothing: Literal["kneser-ney", "laplace"] = Field(
+        "kneser-ney", description="Interpolated modified Kneser-Ney, or add one to every count."
+    )
+
+    def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
+        # Text offers far fewer short n-grams than its vocabulary could spell.
+        grams = sum(min(tokens, vocab_size * 12**k) for k in range(self.order))
+        return 40 * tokens + 36 * grams
+
+
+class TrigramOptions(ModelOptions):
+    d_model: Width = 64
+    hidden: Hidden = 128
+
+    def weight_count(self, vocab_size: int) -> int:
+        return (vocab_size + self.hidden) * self.d_model + self.hidden * vocab_size
+
+    def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
+        return 4 * rows * (vocab_size + 2 * self.hidden + 40 * self.d_model)
+
+
+class GraphAttentionOptions(TrigramOptions):
+    attention: Literal["geometric", "hybrid", "mixed", "windowed"] = Field(
+        "hybrid",
+        description="What a position attends to beside its token's neighbours: nothing "
+        "(geometric), all earlier positions (hybrid), those at some positions only (mixed), "
+        "or the last few (windowed).",
+    )
+    substrate: Literal["pmi", "transition", "random"] = Field(
+        "pmi", description="What places tokens on the sphere. random is the control."
+    )
+    dimensions: int = Field(3, ge=2, le=256, description="The substrate's dimensions.")
+    pmi_window: int = Field(1, ge=1, le=32, description="How far apart two tokens co-occur.")
+    neighbours: int = Field(4, ge=0, le=255, description="Neighbours of each token.")
+    rope: bool = Field(True, description="Rotate queries and keys by their position.")
+    curvature: bool = Field(False, description="Add an edge's curvature, scaled, to its score.")
+    plasticity: bool = Field(False, description="Learn a number for each edge, added to its score.")
+    window: int = Field(4, ge=1, le=MAX_CONTEXT, description="Earlier positions, when windowed.")
+    fraction: float = Field(
+        0.25, ge=0, le=1, description="The share of positions with full attention, when mixed."
+    )
+    rule: Literal["stride", "random", "entropy"] = Field(
+        "stride",
+        description="How mixed picks them: evenly, at random, or where the token leaves the next "
+        "least certain.",
+    )
+
+    def unused(self) -> set[str]:
+        unused = set() if self.attention == "mixed" else {"fraction", "rule"}
+        if self.attention != "windowed":
+            unused.add("window")
+        if self.substrate != "pmi":
+            unused.add("pmi_window")
+        return unused
+
+    def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
+        return super().working_bytes(vocab_size, rows, tokens) + 40 * tokens + 100_000_000
+
+
+MODELS.register(
+    ModelKind(
+        name="transformer",
+        summary="A pre-norm transformer with RoPE.",
+        options=TransformerOptions,
+        code="agpt_core.models.transformer:Transformer",
+    )
+)
+MODELS.register(
+    ModelKind(
+        name="ngram",
+        summary="Smoothed n-gram counts.",
+        options=NgramOptions,
+        code="agpt_core.models.ngram:Ngram",
+        neural=False,
+    )
+)
+MODELS.register(
+    ModelKind(
+        name="trigram-mlp",
+        summary="An MLP over the last two tokens' embeddings.",
+        options=TrigramOptions,
+        code="agpt_core.models.trigram:TrigramMlp",
+    )
+)
+MODELS.register(
+    ModelKind(
+        name="graph-attention",
+        summary="One head of attention over a token's neighbours and, by mode, its context.",
+        options=GraphAttentionOptions,
+        code="agpt_core.models.graph_attention:GraphAttention",
+    )
+)
+
+__all__ = ["MODELS"]

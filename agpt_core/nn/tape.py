@@ -1,0 +1,45 @@
+"""One thread's working memory for a forward and a backward pass."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from agpt_core.base.arrays import Floats, Matrix
+from agpt_core.nn.parameters import aligned_zeros
+
+
+class Tape:
+    """Layers keep no state of their own, so threads can share them. Each brings a tape."""
+
+    def __init__(self, weights: dict[str, Matrix]) -> None:
+        self.weights = weights
+        self.gradients: dict[str, Matrix] = {}
+        """Where the backward pass writes. It sets every gradient, and adds to none."""
+        self.saved: dict[str, Any] = {}
+        self.dropout = 0.0
+        self.noise = 0
+        """Seeds this pass's dropout."""
+        self._storage: dict[str, Floats] = {}
+        self._views: dict[tuple[str, tuple[int, ...]], Any] = {}
+
+    def buffer(self, name: str, *shape: int) -> Any:
+        """Reused float32 storage, with whatever it held last."""
+        view = self._views.get((name, shape))
+        if view is None:
+            size = math.prod(shape)
+            if name not in self._storage or len(self._storage[name]) < size:
+                self._storage[name] = aligned_zeros(size)
+                self._views = {key: old for key, old in self._views.items() if key[0] != name}
+            view = self._views[name, shape] = self._storage[name][:size].reshape(shape)
+        return view
+
+    def zeros(self, name: str, *shape: int) -> Any:
+        view = self.buffer(name, *shape)
+        view.fill(0)
+        return view
+
+    def rows_at(self, name: str, table: Matrix, index: Any) -> Matrix:
+        # With its default mode, `take` would write to a temporary first.
+        out = self.buffer(name, len(index), table.shape[1])
+        return np.take(table, index, axis=0, out=out, mode="clip")

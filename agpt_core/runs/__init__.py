@@ -1,0 +1,1 @@
+"""The store, the queue and its workers, comparisons and exports."""

@@ -1,0 +1,1 @@
+"""Synthetic corpora, sampled from a radix trie."""

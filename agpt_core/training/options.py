@@ -1,0 +1,80 @@
+"""The keys of `[train]`, and the recipes that name sets of them."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from agpt_core.base.options import Options
+
+# A released recipe never changes. A better one gets a new name.
+RECIPES: dict[str, dict[str, Any]] = {
+    "modern": {},
+    "published": {
+        "steps": 10_000,
+        "batch_size": 1,
+        "lr": 3e-4,
+        "optimizer": "adam",
+        "beta2": 0.999,
+        "schedule": "constant",
+        "warmup": 0.0,
+        "clip": 0.0,
+        "weight_decay": 0.0,
+        "dropout": 0.0,
+        "order": "sequential",
+        "initialization": "published",
+    },
+}
+
+
+class TrainOptions(Options):
+    recipe: Literal["modern", "published"] = Field(
+        "modern", description="A named set of the keys below, which they override."
+    )
+    steps: int = Field(1000, ge=0, le=10**9, description="Optimizer steps.")
+    epochs: int | None = Field(
+        None, ge=1, le=100_000, description="Passes over the training text, in place of steps."
+    )
+    patience: int | None = Field(
+        None,
+        ge=1,
+        description="Stop after this many checks with no gain on the validation slice, and keep "
+        "the best weights. Checks come each epoch, or else each tenth of the steps.",
+    )
+    batch_size: int = Field(8, ge=1, le=65_536, description="Windows in a step.")
+    lr: float = Field(0.01, gt=0, description="The peak learning rate.")
+    optimizer: Literal["muon", "adamw", "adam"] = Field(
+        "muon",
+        description="muon trains the hidden matrices, with AdamW for the rest. adam has no decay.",
+    )
+    beta2: float = Field(0.99, gt=0, lt=1, description="Adam's decay of the squared gradient.")
+    schedule: Literal["linear", "cosine", "constant"] = Field(
+        "linear", description="How the rate falls to 0 after the warm-up."
+    )
+    warmup: float = Field(0.02, ge=0, le=0.5, description="The share of steps that warm up.")
+    clip: float = Field(1.0, ge=0, description="The largest gradient norm, or 0 for no clipping.")
+    weight_decay: float = Field(0.1, ge=0, description="Decoupled decay of the matrices.")
+    dropout: float = Field(
+        0.0, ge=0, lt=1, description="Dropout on embeddings and residual branches."
+    )
+    order: Literal["random", "sequential"] = Field(
+        "random", description="Shuffle the windows anew each epoch, or take them in order."
+    )
+    initialization: Literal["scaled", "published"] = Field(
+        "scaled", description="scaled starts blocks near the identity. published is N(0, 2/fan_in)."
+    )
+    threads: int | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        description="Threads for a run, which never change its result. Unset, runs share the free cores.",
+    )
+
+    def unused(self) -> set[str]:
+        unused = {"steps"} if self.epochs else set()
+        return unused | ({"weight_decay"} if self.optimizer == "adam" else set())
+
+
+def shard_count(batch_size: int, seq_len: int) -> int:
+    """How many pieces a batch's gradient is summed from. No thread count has a say in it."""
+    most = min(batch_size, batch_size * seq_len // 192, 8)
+    return 1 << max(most.bit_length() - 1, 0)

@@ -1,0 +1,1 @@
+"""The radix trie of a corpus."""

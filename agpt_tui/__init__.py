@@ -1,0 +1,1 @@
+"""The terminal front ends: Typer commands and the Textual app."""
