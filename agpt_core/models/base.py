@@ -8,14 +8,16 @@ from numpy.typing import NDArray
 from agpt_core.base.arrays import TOKEN, Floats, Tokens, Windows
 from agpt_core.base.tables import Table
 from agpt_core.base.workspace import Arrays, Workspace
+from agpt_core.models.registry import ModelOptions
 
 
 class LanguageModel(ABC):
     """A registered model is made as `Model(options, vocab_size)`."""
 
-    vocab_size: int
-    context: int
-    """The most tokens that a prediction reads."""
+    def __init__(self, options: ModelOptions, vocab_size: int) -> None:
+        self.vocab_size, self.seq_len = vocab_size, options.seq_len
+        self.context = options.seq_len
+        """The longest window that the model is given."""
 
     def build(self, tokens: Tokens, workspace: Workspace) -> None:  # noqa: B027
         """Derive fixed structure, such as a graph, from the real training text."""

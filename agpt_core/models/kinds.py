@@ -87,6 +87,8 @@ class GraphAttentionOptions(TrigramOptions):
 
     def unused(self) -> set[str]:
         unused = set() if self.attention == "mixed" else {"fraction", "rule"}
+        if self.fraction in (0, 1):
+            unused.add("rule")
         if self.attention != "windowed":
             unused.add("window")
         if self.substrate != "pmi":
@@ -128,6 +130,7 @@ MODELS.register(
         summary="One head of attention over a token's neighbours and, by mode, its context.",
         options=GraphAttentionOptions,
         code="agpt_core.models.graph_attention:GraphAttention",
+        builds=True,
     )
 )
 

@@ -1,24 +1,33 @@
 """A model that is trained by gradient descent."""
 
+import functools
 import threading
 from abc import abstractmethod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agpt_core.base.arrays import Matrix, Windows
+from agpt_core.base.arrays import Ints, Matrix, Windows
 from agpt_core.base.workspace import Arrays
 from agpt_core.kernels.loss import cross_entropy
 from agpt_core.models.base import LanguageModel
+from agpt_core.models.registry import ModelOptions
 from agpt_core.nn.parameters import Parameter, Parameters
 from agpt_core.nn.tape import Tape
+
+
+@functools.lru_cache(maxsize=64)
+def final_rows(batch: int, length: int, last: int) -> Ints:
+    """The rows of the `last` final positions of each window."""
+    rows = np.arange(batch * length, dtype=np.int32).reshape(batch, length)
+    return np.ascontiguousarray(rows[:, -last:]).reshape(-1)
 
 
 class NeuralModel(LanguageModel):
     """A subclass declares its parameters, and writes `forward` and `backward`."""
 
-    def __init__(self, vocab_size: int, context: int, parameters: list[Parameter]) -> None:
-        self.vocab_size, self.context = vocab_size, context
+    def __init__(self, options: ModelOptions, vocab_size: int, parameters: list[Parameter]) -> None:
+        super().__init__(options, vocab_size)
         self.parameters = Parameters(parameters)
         self._threads = threading.local()
 

@@ -34,6 +34,8 @@ class ModelKind(Component):
 
     options: type[ModelOptions] = ModelOptions
     neural: bool = True
+    builds: bool = False
+    """Whether its `build` does anything."""
 
 
 MODELS: Registry[ModelKind] = Registry("model.kind")

@@ -4,24 +4,15 @@ Q, K and V are one matrix. The residual stream is updated in place. When only th
 are wanted, the last block computes nothing but keys and values for the others.
 """
 
-import functools
-
 import numpy as np
 
 from agpt_core.base.arrays import Floats, Ints, Matrix, Tokens, Windows
 from agpt_core.kernels.attention import attend, attend_backward, scratch_size
 from agpt_core.models.base import Decoder
 from agpt_core.models.kinds import TransformerOptions
-from agpt_core.models.neural import NeuralModel
+from agpt_core.models.neural import NeuralModel, final_rows
 from agpt_core.nn.layers import Dropout, Embedding, LayerNorm, Linear, Residual, Rope
 from agpt_core.nn.tape import Tape
-
-
-@functools.lru_cache(maxsize=64)
-def final_rows(batch: int, length: int, last: int) -> Ints:
-    """The rows of the `last` final positions of each window."""
-    rows = np.arange(batch * length, dtype=np.int32).reshape(batch, length)
-    return np.ascontiguousarray(rows[:, -last:]).reshape(-1)
 
 
 class Block:
@@ -74,7 +65,7 @@ class Transformer(NeuralModel):
         self.norm = LayerNorm("norm", width)
         self.head = Linear("head", width, vocab_size, "output")
         layers = (self.embedding, *self.blocks, self.norm, self.head)
-        super().__init__(vocab_size, options.seq_len, [p for x in layers for p in x.parameters])
+        super().__init__(options, vocab_size, [p for x in layers for p in x.parameters])
 
     def forward(self, tape: Tape, windows: Windows, last: int) -> Matrix:
         batch, length = windows.shape

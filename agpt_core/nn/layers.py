@@ -81,6 +81,24 @@ class Residual(Linear):
         return super().backward(tape, d_branch, through_relu=through_relu)
 
 
+class Mlp:
+    """Two layers with a ReLU between, from a hidden state to the logits."""
+
+    def __init__(self, width: int, hidden: int, vocab_size: int) -> None:
+        self.dropout = Dropout("mlp")
+        self.up = Linear("up", width, hidden)
+        self.head = Linear("head", hidden, vocab_size, "output")
+        self.parameters = self.up.parameters + self.head.parameters
+
+    def forward(self, tape: Tape, x: Matrix) -> Matrix:
+        x = self.dropout.apply(tape, x, "dropped")
+        return self.head.forward(tape, self.up.forward(tape, x, relu=True))
+
+    def backward(self, tape: Tape, d_logits: Matrix) -> Matrix:
+        d_x = self.up.backward(tape, self.head.backward(tape, d_logits, through_relu=True))
+        return self.dropout.apply(tape, d_x, "dropped")
+
+
 class Dropout:
     """The mask is a hash of the layer's name and the tape's noise, so no pass has to store it."""
 

@@ -41,7 +41,7 @@ class TrainOptions(Options):
         "the best weights. Checks come each epoch, or else each tenth of the steps.",
     )
     batch_size: int = Field(8, ge=1, le=65_536, description="Windows in a step.")
-    lr: float = Field(0.01, gt=0, description="The peak learning rate.")
+    lr: float = Field(0.02, gt=0, description="The peak learning rate.")
     optimizer: Literal["muon", "adamw", "adam"] = Field(
         "muon",
         description="muon trains the hidden matrices, with AdamW for the rest. adam has no decay.",
@@ -68,6 +68,7 @@ class TrainOptions(Options):
         le=1024,
         description="Threads for a run, which never change its result. Unset, runs share the free cores.",
     )
+    checkpoint_seconds: float = Field(30, gt=0, description="The time between checkpoints.")
 
     def unused(self) -> set[str]:
         unused = {"steps"} if self.epochs else set()

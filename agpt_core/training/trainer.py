@@ -114,16 +114,10 @@ class Trainer:
             parameters.version += 1
 
     def _buffers(self) -> Arrays:
-        optimizer, weights = self.optimizer, self.model.parameters.flat
-        return {
-            "weights": weights,
-            "first": optimizer.first,
-            "second": optimizer.second,
-            "best": self._best,
-        }
+        return {"first": self.optimizer.first, "second": self.optimizer.second, "best": self._best}
 
     def state(self) -> Arrays:
-        """The random state and the place in the data follow from the step."""
+        """All but the weights. The random state and the place in the data follow from the step."""
         best_loss = self.best_loss if self.best_step else 0
         counters = np.array([self.step, self.best_step, self.stale_checks, best_loss], np.float64)
         return {**self._buffers(), "counters": counters}
@@ -134,4 +128,3 @@ class Trainer:
         *counts, best_loss = checked_tensor(state, "counters", (4,), np.float64)
         self.step, self.best_step, self.stale_checks = map(int, counts)
         self.best_loss = float(best_loss) if self.best_step else math.inf
-        self.model.parameters.version += 1

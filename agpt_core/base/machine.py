@@ -1,0 +1,59 @@
+"""What this machine offers."""
+
+import contextlib
+import math
+import os
+import platform
+import sys
+from pathlib import Path
+
+import psutil
+
+from agpt_core.base.errors import InputError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _setting(variable: str) -> int | None:
+    value = os.environ.get(variable, "").strip()
+    if value and not (value.isdecimal() and int(value) > 0):
+        raise InputError(f"{variable} is {value!r}.", "Set it to a whole number above 0.")
+    return int(value) if value else None
+
+
+def usable_cores() -> int:
+    """`AGPT_CORES`, or else what the process's affinity and its container allow."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no container, or "max"
+        quota, period = map(int, (_CGROUP / "cpu.max").read_bytes().split())
+        cores = min(cores, math.ceil(quota / period))
+    return _setting("AGPT_CORES") or cores
+
+
+def total_memory() -> int:
+    """In bytes: `AGPT_MEMORY_MB`, or else the machine's or its container's."""
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        total = min(total, int((_CGROUP / "memory.max").read_bytes()))
+    return (_setting("AGPT_MEMORY_MB") or 0) * 10**6 or total
+
+
+def resident_mb() -> float:
+    return psutil.Process().memory_info().rss / 1e6
+
+
+def peak_resident_mb() -> float:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e6
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

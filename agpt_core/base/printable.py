@@ -1,0 +1,46 @@
+"""Users' text, made safe to show."""
+
+import re
+
+from agpt_core.base.tables import Cell
+
+# Control characters, the overrides that reorder text, lone surrogates, and the marker.
+_HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ue000]")
+
+
+def _picture(match: re.Match[str]) -> str:
+    point = ord(match[0])
+    if point < 0x20:
+        return chr(0x2400 + point)
+    return "◆" if point == 0xE000 else match[0].encode("unicode_escape").decode()
+
+
+def printable(text: str, *, one_line: bool = False) -> str:
+    """Escape codes and the like become visible, so a terminal shows them and obeys none."""
+    text = _HIDDEN.sub(_picture, text)
+    return text.replace("\n", "↵").replace("\t", "→") if one_line else text
+
+
+def format_cell(cell: Cell) -> str:
+    if isinstance(cell, float):
+        return (
+            f"{cell:,.0f}"
+            if abs(cell) >= 1000
+            else f"{cell:.1f}"
+            if abs(cell) >= 100
+            else f"{cell:.3f}"
+        )
+    return "" if cell is None else f"{cell:,}" if isinstance(cell, int) else cell
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 60:
+        return (
+            f"{seconds:.2f} s"
+            if seconds < 1
+            else f"{seconds:.1f} s"
+            if seconds < 10
+            else f"{seconds:.0f} s"
+        )
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes}m {seconds:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"

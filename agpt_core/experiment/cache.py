@@ -1,0 +1,116 @@
+"""Tries, tables, tokenizers and graphs, built once and memory-mapped.
+
+An entry is a folder of .npy files and a manifest of their checksums. The manifest is written last,
+so an entry that was cut short or damaged reads as absent, and is built again.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from agpt_core.base.files import write_atomically
+from agpt_core.base.workspace import Arrays
+
+FORMAT = 1
+_MANIFEST = "manifest.json"
+_ENTRY_NAME = re.compile(r"[\w-]+-[0-9a-f]{24}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    size: int
+    built: float
+
+    @property
+    def kind(self) -> str:
+        return self.name.rpartition("-")[0]
+
+
+def _checksum(array: np.ndarray) -> str:
+    return f"{array.dtype.str} {array.shape} {zlib.crc32(array.reshape(-1).view(np.uint8).data)}"
+
+
+class Cache:
+    def __init__(self, home: Path) -> None:
+        self.folder = home / "cache"
+
+    @staticmethod
+    def name(kind: str, inputs: Mapping[str, Any]) -> str:
+        key = hashlib.sha256(json.dumps([FORMAT, kind, inputs], sort_keys=True).encode())
+        return f"{re.sub(r'[^a-zA-Z0-9]+', '-', kind) or 'entry'}-{key.hexdigest()[:24]}"
+
+    def get(self, name: str, build: Callable[[], Arrays]) -> tuple[Arrays, bool]:
+        """The arrays, and whether they were there already."""
+        with self._lock(name):
+            if (arrays := self._read(name)) is not None:
+                return arrays, True
+            self._write(name, build())
+            arrays = self._read(name)
+            assert arrays is not None
+            return arrays, False
+
+    def _lock(self, name: str) -> FileLock:
+        return FileLock(self.folder / "locks" / name)
+
+    def _read(self, name: str) -> Arrays | None:
+        try:
+            manifest = json.loads((self.folder / name / _MANIFEST).read_bytes())
+            files = [self.folder / name / f"{number}.npy" for number in range(len(manifest))]
+            arrays = [np.asarray(np.lib.format.open_memmap(file, "r")) for file in files]
+            named = dict(zip(manifest, arrays, strict=True))
+            return named if all(_checksum(a) == manifest[key] for key, a in named.items()) else None
+        except (OSError, ValueError, EOFError, TypeError, SyntaxError):
+            return None
+
+    def _write(self, name: str, arrays: Arrays) -> None:
+        folder, manifest = self.folder / name, {}
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            for number, (key, array) in enumerate(arrays.items()):
+                array = np.ascontiguousarray(array)
+                with (folder / f"{number}.npy").open("wb") as file:
+                    # Not np.save, whose error on a full disk does not say so.
+                    np.lib.format.write_array_header_1_0(
+                        file, np.lib.format.header_data_from_array_1_0(array)
+                    )
+                    file.write(array.reshape(-1).view(np.uint8).data)
+                manifest[key] = _checksum(array)
+            write_atomically(folder / _MANIFEST, json.dumps(manifest).encode())
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def entries(self) -> list[Entry]:
+        found = []
+        for path in sorted(self.folder.glob("*")):
+            if _ENTRY_NAME.fullmatch(path.name) and path.is_dir() and not path.is_symlink():
+                try:
+                    size = sum(file.stat().st_size for file in path.iterdir())
+                    found.append(Entry(path.name, size, path.stat().st_mtime))
+                except FileNotFoundError:  # it is being built
+                    continue
+        return found
+
+    def clear(self, in_use: Collection[str] = ()) -> list[Entry]:
+        """Remove the entries that no run is using or building, and return them."""
+        removed = []
+        for entry in self.entries():
+            try:
+                with self._lock(entry.name).acquire(blocking=False):
+                    if entry.name not in in_use:
+                        shutil.rmtree(self.folder / entry.name)
+                        removed.append(entry)
+            except Timeout:
+                continue
+        return removed

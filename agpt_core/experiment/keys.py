@@ -1,0 +1,153 @@
+"""The schema as dotted keys, such as `train.lr`: what exists, and how a typed value is read."""
+
+import difflib
+import tomllib
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field
+from pydantic.fields import FieldInfo
+
+from agpt_core.base.errors import InputError
+from agpt_core.base.options import Options
+from agpt_core.evaluation.options import EvalOptions
+from agpt_core.models.kinds import MODELS
+from agpt_core.synthesis.methods import METHODS
+from agpt_core.text.options import CorpusOptions
+from agpt_core.training.options import TrainOptions
+from agpt_core.trie.options import TrieOptions
+
+Settings = dict[str, Any]
+"""Values by dotted key."""
+
+SECTIONS = ("corpus", "trie", "synth", "model", "train", "eval")
+CORPUS_KEYS = ("corpus.source", "corpus.vocab", "eval.corpus")
+"""Each holds a corpus's name or path."""
+FILE_KEYS = ("synth.path", "model.init")
+RESOURCE_KEYS = ("train.threads", "train.checkpoint_seconds")
+"""They change how a run is carried out, and never its result."""
+
+Until = Literal["build", "sample", "eval"]
+
+
+class RunChoice(Options):
+    until: Until = Field("eval", description="The last stage to run.")
+
+
+class SynthChoice(Options):
+    method: str = Field("none", description="Where the training text comes from.")
+
+
+class ModelChoice(Options):
+    kind: str = Field("transformer", description="The model.")
+    init: str | None = Field(None, description="A checkpoint to start from. It brings its sizes.")
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    field: FieldInfo
+    users: tuple[str, ...] = ()
+    """The methods or kinds that have it, or none if all do."""
+
+    @property
+    def types(self) -> tuple[Any, ...]:
+        kind = self.field.annotation
+        return typing.get_args(kind) if isinstance(kind, types.UnionType) else (kind,)
+
+    @property
+    def choices(self) -> list[Any]:
+        registry = {"synth.method": METHODS, "model.kind": MODELS}.get(self.name)
+        if registry:
+            return list(registry.components)
+        if typing.get_origin(self.field.annotation) is Literal:
+            return list(typing.get_args(self.field.annotation))
+        return [True, False] if self.field.annotation is bool else []
+
+    @property
+    def default(self) -> Any:
+        return None if self.field.is_required() else self.field.default
+
+
+def schema() -> dict[str, Key]:
+    """Every key, with those of the methods and kinds that are registered by now."""
+    groups: list[tuple[str, type[Options], tuple[str, ...]]] = [
+        ("", RunChoice, ()),
+        ("corpus.", CorpusOptions, ()),
+        ("trie.", TrieOptions, ()),
+        ("synth.", SynthChoice, ()),
+        *(("synth.", method.options, (method.name,)) for method in METHODS),
+        ("model.", ModelChoice, ()),
+        *(("model.", kind.options, (kind.name,)) for kind in MODELS),
+        ("train.", TrainOptions, ()),
+        ("eval.", EvalOptions, ()),
+    ]
+    keys: dict[str, Key] = {}
+    for prefix, options, users in groups:
+        for name, field in options.model_fields.items():
+            key = keys.get(prefix + name, Key(prefix + name, field))
+            keys[key.name] = Key(key.name, key.field, key.users + users)
+    return keys
+
+
+def unknown_key(name: str, known: typing.Iterable[str]) -> InputError:
+    keys, leaf = list(known), name.rpartition(".")[2]
+    nearest = [key for key in keys if key.rpartition(".")[2] == leaf]
+    nearest = nearest or difflib.get_close_matches(name, keys, n=1, cutoff=0.5)
+    hint = f"Did you mean {nearest[0]}?" if nearest else "`agpt presets --keys` lists them."
+    return InputError(f"Unknown key {name}.", hint)
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for name, value in table.items():
+        entries = (
+            flatten(value, f"{prefix}{name}.")
+            if isinstance(value, dict)
+            else {prefix + name: value}
+        )
+        for key in entries.keys() & flat.keys():
+            raise InputError(f"{key} is set twice.", "Keep one.")
+        flat |= entries
+    return flat
+
+
+def nest(settings: Settings) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        if name:
+            nested.setdefault(section, {})[name] = value
+        else:
+            nested[key] = value
+    return nested
+
+
+def parse_value(name: str, text: str) -> Any:
+    """A value as typed on a command line or in a form: TOML, with no need for quotes."""
+    key, text = schema().get(name), text.strip()
+    wants_text = key is not None and str in key.types
+    if key and type(None) in key.types and (not text or (text == "none" and not wants_text)):
+        return None
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return text
+    return text if wants_text and not isinstance(value, str) else value
+
+
+def format_value(value: Any) -> str:
+    """What `parse_value` reads back."""
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def split_assignment(text: str, option: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise InputError(
+            f"{option} {text} is not KEY=VALUE.", f"Write it as in {option} trie.depth=16."
+        )
+    return name.strip(), value

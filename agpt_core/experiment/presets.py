@@ -1,0 +1,153 @@
+"""Preset files. Reading one runs no code."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+import agpt_core
+from agpt_core.base.errors import InputError, suggest
+from agpt_core.base.limits import MAX_PRESET_BYTES
+from agpt_core.experiment.keys import (
+    CORPUS_KEYS,
+    FILE_KEYS,
+    SECTIONS,
+    Settings,
+    flatten,
+    schema,
+    unknown_key,
+)
+from agpt_core.text.files import composed, read_file
+from agpt_core.text.sources import absolute_path, locate
+
+MAX_SEED = 2**63 - 1
+Seed = Annotated[int, Field(ge=0, le=MAX_SEED, strict=True)]
+_STRICT = ConfigDict(extra="forbid", defer_build=True, allow_inf_nan=False)
+
+
+class Published(BaseModel):
+    model_config = _STRICT
+
+    ppl: float = Field(gt=0)
+    low: float | None = None
+    high: float | None = None
+
+
+class Arm(BaseModel):
+    model_config = _STRICT
+
+    settings: Settings = {}
+    published: Published | None = None
+
+
+class Preset(BaseModel):
+    """Its paths are absolute, and its sections are dotted keys."""
+
+    model_config = _STRICT
+
+    name: str
+    title: str = ""
+    description: str = ""
+    seeds: list[Seed] = Field([42], min_length=1)
+    baseline: str | None = None
+    plugins: list[str] = []
+    settings: Settings = {}
+    arms: dict[str, Arm] = Field({"default": Arm()}, min_length=1)
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+
+
+_TOP_LEVEL = ("title", "description", "seeds", "baseline", "plugins", "arms", "sweep")
+
+
+def preset_files() -> dict[str, Path]:
+    """By name. Those in ./presets hide the built-in ones."""
+    package = Path(agpt_core.__file__).parent
+    built_in = package / "presets" if (package / "presets").is_dir() else package.parent / "presets"
+    folders = (built_in, Path.cwd() / "presets")
+    found = {composed(path.stem): path for folder in folders for path in folder.glob("[!.]*.toml")}
+    return dict(sorted(found.items(), key=lambda item: (item[0] != "quickstart", item[0])))
+
+
+def find_preset(name: str) -> Path:
+    files, path = preset_files(), Path(absolute_path(name, Path.cwd()))
+    if composed(name) in files:
+        return files[composed(name)]
+    if path.is_file():
+        return path
+    raise InputError(f"There is no preset {name}.", suggest(path.stem, files))
+
+
+def preset_text(path: Path) -> str:
+    try:
+        return composed(read_file(path, limit=MAX_PRESET_BYTES))
+    except InputError as error:
+        raise InputError(error.message, "A preset is a small TOML file, saved as UTF-8.") from None
+
+
+def load_preset(name: str) -> Preset:
+    path = find_preset(name)
+    text = preset_text(path)
+    try:
+        return parse_preset(text, composed(path.stem), path.parent)
+    except InputError as error:
+        raise InputError(f"{path}: {error.message}", error.hint) from None
+
+
+def parse_preset(text: str, name: str, folder: Path) -> Preset:
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = "Text needs straight quotes, and a path with backslashes 'single' ones."
+        raise InputError(f"It is not TOML: {error}.", hint) from None
+    if not table:
+        raise InputError("It is empty.", "Start from `agpt presets quickstart`.")
+    top = {key: table.pop(key) for key in _TOP_LEVEL if key in table}
+    if isinstance(top.get("arms"), dict):
+        top["arms"] = {arm: _parse_arm(arm, keys, folder) for arm, keys in top["arms"].items()}
+    if isinstance(top.get("sweep"), dict):
+        top["sweep"] = flatten(top["sweep"])
+    try:
+        preset = Preset(name=name, settings=_section_keys(table, folder), **top)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise InputError(
+            f"{where}: {problem['msg']}.", "Compare `agpt presets wormhole`."
+        ) from None
+    if preset.baseline is not None and preset.baseline not in preset.arms:
+        raise InputError(
+            f"The baseline {preset.baseline} is no arm.", suggest(preset.baseline, preset.arms)
+        )
+    preset.plugins = [absolute_path(plugin, folder) for plugin in preset.plugins]
+    preset.sweep = anchored_sweep(preset.sweep, folder)
+    return preset
+
+
+def _parse_arm(name: str, table: Any, folder: Path) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise InputError(f"The arm {name} is not a table.", f"Write it as [arms.{name}].")
+    return {"published": table.pop("published", None), "settings": _section_keys(table, folder)}
+
+
+def _section_keys(table: dict[str, Any], folder: Path) -> Settings:
+    settings = flatten(table)
+    for key in settings:
+        if key != "until" and not ("." in key and key.partition(".")[0] in SECTIONS):
+            raise unknown_key(key, [*_TOP_LEVEL, *schema()])
+    return anchored(settings, folder)
+
+
+def anchored(settings: Settings, folder: Path) -> Settings:
+    """With each path made absolute, from `folder`."""
+
+    def anchor(key: str, value: Any) -> Any:
+        if not (isinstance(value, str) and value and key in CORPUS_KEYS + FILE_KEYS):
+            return value
+        return locate(value, folder) if key in CORPUS_KEYS else absolute_path(value, folder)
+
+    return {key: anchor(key, value) for key, value in settings.items()}
+
+
+def anchored_sweep(sweep: dict[str, list[Any]], folder: Path) -> dict[str, list[Any]]:
+    return {key: [anchored({key: v}, folder)[key] for v in values] for key, values in sweep.items()}

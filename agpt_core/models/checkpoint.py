@@ -1,0 +1,146 @@
+"""Checkpoints: a model's tensors with its settings, vocabulary and provenance. Reading needs no numba."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from agpt_core.base.errors import InputError
+from agpt_core.base.files import write_atomically
+from agpt_core.base.limits import MAX_VOCABULARY
+from agpt_core.base.tensor_files import read_tensors, write_tensors
+from agpt_core.base.workspace import Arrays
+from agpt_core.models.base import LanguageModel
+from agpt_core.models.kinds import MODELS, TransformerOptions
+from agpt_core.models.mgpt import MAGIC, format_mgpt, parse_mgpt
+from agpt_core.models.registry import ModelOptions
+from agpt_core.text.records import Provenance, Record, read_record, write_record
+from agpt_core.text.tokenizers import Tokenizer, restore_tokenizer
+
+CHECKPOINT_FILE = "model.safetensors"
+"""In a run's folder."""
+TRAINER_PREFIX = "trainer."
+"""Of the tensors that only a resume needs."""
+MGPT_SUFFIXES = (".model", ".mgpt")
+
+
+class Description(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    model: dict[str, Any]
+    """`kind` and that kind's keys."""
+    vocab_size: int = Field(ge=1, le=MAX_VOCABULARY + 1)
+    """One more than the tokenizer's, if the model knows the marker."""
+    tokenizer: dict[str, str] | None = None
+    provenance: Provenance = Provenance(complete=False)
+    config: dict[str, Any] = {}
+    """The run's, for the record."""
+    metrics: dict[str, float | int] = {}
+    """Of its training so far."""
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    hint = "Give a run's id, or a checkpoint that agpt or µGPT wrote."
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Cannot use {path}. {error.message}", error.hint or hint) from None
+    except ValidationError:
+        raise InputError(f"Cannot use {path}. Its settings are impossible.", hint) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", hint) from None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    description: Description
+    tensors: Arrays
+    path: Path = Path("the checkpoint")
+
+    def options(self) -> ModelOptions:
+        keys = dict(self.description.model)
+        kind = str(keys.pop("kind", ""))
+        if kind not in MODELS:  # a file must never choose what code runs
+            raise InputError(
+                f"{self.path} holds a model of kind {kind!r}.", "Name its plugin: --plugin."
+            )
+        with _naming(self.path):
+            options = MODELS[kind].options.model_validate(keys)
+            held = sum(tensor.size for tensor in self.tensors.values())
+            if options.weight_count(self.description.vocab_size) > held:
+                raise InputError("It has fewer weights than its settings need.")
+        return options
+
+    def tokenizer(self, given: Tokenizer | None = None) -> Tokenizer:
+        """Its own vocabulary, which `given` must equal. One that has none takes `given`."""
+        own, size = self.description.tokenizer, self.description.vocab_size
+        with _naming(self.path):
+            tokenizer = restore_tokenizer(own) if own else given
+            if tokenizer is None:
+                raise InputError(
+                    "It holds no vocabulary.", "Name the corpus it was trained on: --vocab."
+                )
+            if given and given.describe() != tokenizer.describe():
+                raise InputError("It was trained with another vocabulary.", "Leave out --vocab.")
+            if size - tokenizer.size not in ((0, 1) if own else (0,)):
+                raise InputError(
+                    f"It has {size:,} tokens, and this vocabulary {tokenizer.size:,}.",
+                    "Name the corpus it was trained on: --vocab.",
+                )
+        return tokenizer
+
+    def load_into(self, model: LanguageModel) -> None:
+        with _naming(self.path):
+            model.load(self.tensors)
+
+    def model(self) -> LanguageModel:
+        options = self.options()
+        model: LanguageModel = MODELS[self.description.model["kind"]].load()(
+            options, self.description.vocab_size
+        )
+        self.load_into(model)
+        return model
+
+    def save(self, path: Path) -> None:
+        """As safetensors, or by its suffix as MGPT, with what MGPT has no room for beside it."""
+        if path.suffix not in MGPT_SUFFIXES:
+            return write_tensors(path, self.description.model_dump(mode="json"), self.tensors)
+        self.save_mgpt(path)
+
+    def save_mgpt(self, path: Path) -> None:
+        options, about = self.options(), self.description
+        if not isinstance(options, TransformerOptions):
+            raise InputError("MGPT files hold transformers only.", "Write .safetensors instead.")
+        content = format_mgpt(options, about.vocab_size, self.tensors)
+        write_atomically(path, content)
+        if about.tokenizer:
+            checksum = hashlib.sha256(content).hexdigest()
+            write_record(
+                path,
+                Record(sha256=checksum, tokenizer=about.tokenizer, provenance=about.provenance),
+            )
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with _naming(path):
+        with path.open("rb") as file:
+            is_mgpt = file.read(len(MAGIC)) == MAGIC
+        header, tensors = _read_mgpt(path) if is_mgpt else read_tensors(path)
+        if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+            raise InputError("Some of its weights are not finite.")
+        return Checkpoint(Description.model_validate(header), tensors, path)
+
+
+def _read_mgpt(path: Path) -> tuple[dict[str, Any], Arrays]:
+    content, record = path.read_bytes(), read_record(path)
+    model, vocab_size, tensors = parse_mgpt(content)
+    header = {"model": model, "vocab_size": vocab_size}
+    if record and record.sha256 == hashlib.sha256(content).hexdigest():
+        header |= {"tokenizer": record.tokenizer, "provenance": record.provenance}
+    return header, tensors

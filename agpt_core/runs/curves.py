@@ -1,0 +1,62 @@
+"""A run's curves as arrays, and what charts do to them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agpt_core.base.arrays import Doubles
+from agpt_core.runs.store import Store
+
+POINTS = np.dtype([("step", "<u4"), ("value", "<f4"), ("seconds", "<f4")])
+Curve = NDArray[np.void]
+
+
+class Curves:
+    """Each `read` fetches only what is new."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self.store, self.run_id = store, run_id
+        self._bytes: dict[str, bytes] = {}
+        self._last = self._chunks = 0
+
+    def read(self) -> dict[str, Curve]:
+        if self.store.chunk_count(self.run_id, self._last) != self._chunks:  # a resume rewound it
+            self._bytes, self._last, self._chunks = {}, 0, 0
+        parts: dict[str, list[bytes]] = {}
+        for number, name, points in self.store.curve_chunks(self.run_id, self._last):
+            parts.setdefault(name, [self._bytes.get(name, b"")]).append(points)
+            self._last, self._chunks = number, self._chunks + 1
+        self._bytes |= {name: b"".join(chunks) for name, chunks in parts.items()}
+        return {name: np.frombuffer(packed, POINTS) for name, packed in self._bytes.items()}
+
+
+def smooth(values: NDArray[np.floating], weight: float) -> Doubles:
+    """A debiased exponential moving average, which gives the past this `weight`."""
+    if weight <= 0 or len(values) == 0:
+        return values.astype(np.float64)
+    # In blocks short enough that weight^-n stays finite, the recurrence is a cumulative sum.
+    size = int(min(len(values), max(1, 200 / -np.log(weight))))
+    blocks = np.zeros((-(-len(values) // size), size))
+    blocks.reshape(-1)[: len(values)] = values
+    powers = weight ** np.arange(size)
+    blocks /= powers
+    np.cumsum(blocks, axis=1, out=blocks)
+    # Whatever lies before the previous block has faded by e^-200.
+    blocks[1:] += (blocks[:-1, -1] * (powers[-1] * weight))[:, None]
+    blocks *= powers * (1 - weight)
+    blocks[0] /= 1 - powers * weight
+    return blocks.reshape(-1)[: len(values)]
+
+
+def thin(
+    x: NDArray[np.number], y: Doubles, buckets: int, *, log_x: bool = False
+) -> tuple[Doubles, Doubles]:
+    """At most two points for each of `buckets` spans of x, and both ends. Extremes are kept."""
+    if len(x) <= 2 * buckets:
+        return x.astype(np.float64), y
+    space = np.geomspace if log_x and x[0] > 0 else np.linspace
+    cuts = np.unique(x.searchsorted(space(x[0], x[-1], buckets + 1)[:-1].astype(x.dtype)))
+    kept = [0, len(x) - 1]
+    for start, stop in zip(cuts.tolist(), [*cuts[1:].tolist(), len(x)], strict=True):
+        kept += [start + int(y[start:stop].argmin()), start + int(y[start:stop].argmax())]
+    index = np.unique(kept)
+    return x[index].astype(np.float64), y[index]

@@ -1,0 +1,77 @@
+"""The built-in synthesis methods. Importing this registers them and loads no numba."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from agpt_core.base.options import Options
+from agpt_core.synthesis.registry import METHODS, Method, WalkOptions
+
+
+class FileOptions(Options):
+    path: str = Field(min_length=1, description="The text to train on, in place of the corpus.")
+
+
+class WrapOptions(WalkOptions):
+    space_cut: bool = Field(False, description="End a walk at the last space in its leaf's edge.")
+
+
+class WormholeOptions(WalkOptions):
+    tunnel: Literal["walk", "skip"] = Field(
+        "walk", description="Emit a cap's tunnel, or none of it."
+    )
+
+
+class BridgeOptions(WalkOptions):
+    candidates: int = Field(1024, ge=1, le=16_384, description="Heaviest nodes to re-enter at.")
+    d_k: int = Field(16, ge=1, le=256, description="The width of the bridge's queries and keys.")
+    cycle_weight: float = Field(0.1, ge=0, description="λ, the cycle consistency loss's weight.")
+    cycle_smoothing: float = Field(
+        1.0, gt=0, description="Pseudo-counts of the unigram distribution that BayesInv gets."
+    )
+    tail_symbols: int = Field(
+        2, ge=0, le=8, description="The tail's last symbols that a query sees."
+    )
+    bridge_steps: int = Field(1500, ge=1, le=10**7, description="Steps that train the bridge.")
+    bridge_lr: float = Field(0.05, gt=0, le=10, description="The bridge's peak learning rate.")
+
+    def unused(self) -> set[str]:
+        return set() if self.cycle_weight else {"cycle_smoothing"}
+
+
+for _method in (
+    Method(name="none", summary="Train on the real text.", options=Options, code=""),
+    Method(name="file", summary="Train on a text of your own.", options=FileOptions, code=""),
+    Method(
+        name="wrap",
+        summary="Emit the tunnel, then re-enter at the symbol that follows it.",
+        options=WrapOptions,
+        code="agpt_core.synthesis.wrap:wrap",
+    ),
+    Method(
+        name="wormhole-v1",
+        summary="Jump from a cap to the root's child for the cap's head.",
+        options=WormholeOptions,
+        code="agpt_core.synthesis.wormholes:by_cap_head",
+    ),
+    Method(
+        name="wormhole-v2",
+        summary="Jump from a cap to the root's child for its boundary symbol.",
+        options=WormholeOptions,
+        code="agpt_core.synthesis.wormholes:by_boundary",
+    ),
+    Method(
+        name="suffix-link",
+        summary="Re-enter at the longest tail of the output that still branches.",
+        code="agpt_core.synthesis.suffix_link:suffix_link",
+    ),
+    Method(
+        name="attention-bridge",
+        summary="Re-enter at an internal node that a trained attention picks.",
+        options=BridgeOptions,
+        code="agpt_core.synthesis.bridge_router:attention_bridge",
+    ),
+):
+    METHODS.register(_method)
+
+__all__ = ["METHODS"]

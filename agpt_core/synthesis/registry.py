@@ -1,0 +1,36 @@
+"""How a synthesis method is registered, and the keys that all methods share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from agpt_core.base.limits import MAX_SYNTHETIC_TOKENS
+from agpt_core.base.options import Options
+from agpt_core.base.registry import Component, Registry
+
+
+class WalkOptions(Options):
+    """The keys of `[synth]` that every method which walks the trie has. A method adds its own."""
+
+    tokens: int = Field(
+        10_000_000, ge=1, le=MAX_SYNTHETIC_TOKENS, description="The synthetic corpus's length."
+    )
+    layout: Literal["stream", "aligned"] = Field(
+        "stream", description="One unbroken walk, or a restart from the root every seq_len tokens."
+    )
+    marker: bool = Field(False, description="Emit a reserved token at each transition.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(Component):
+    """`code(source, options)` returns a `Router`."""
+
+    options: type[Options] = WalkOptions
+
+    @property
+    def walks(self) -> bool:
+        return issubclass(self.options, WalkOptions)
+
+
+METHODS: Registry[Method] = Registry("synth.method")

@@ -1,0 +1,196 @@
+"""Walking the trie.
+
+To descend by mass is to draw one start uniformly from the entry node's ranks and copy the text
+from there. So a walk costs a draw, a copy and a look-up of where to re-enter.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from agpt_core.base.arrays import TOKEN, Bytes, Ints, LongsOut, Tokens, TokensOut
+from agpt_core.base.errors import RunError
+from agpt_core.base.workspace import Workspace
+from agpt_core.kernels.jit import kernel, routine
+from agpt_core.trie.radix import Trie
+
+# A walker's state. Its entry node is the ranks from FIRST, MASS of them, with SKIP symbols behind.
+RANDOM, WRITTEN, FIRST, MASS, SKIP, WALKS, ROUTED, WALKED, DEPTH, BLOCK, MARKER = range(11)
+_CHUNK = 1 << 20
+
+
+class Entries(NamedTuple):
+    """Nodes to re-enter at: their ranks, and how much of their path is not emitted again."""
+
+    first: Ints
+    mass: Ints
+    skip: Bytes
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: Tokens
+    density: float
+    """Tokens per transition, markers aside."""
+    routed_share: float
+    origins: LongsOut
+    """If traced: 256 × rank + place in the path for each token, and -1 for a marker."""
+
+
+class Router(ABC):
+    def __init__(self, trie: Trie) -> None:
+        self.trie = trie
+
+    @abstractmethod
+    def advance(self, state: LongsOut, out: TokensOut, origins: LongsOut, until: int) -> None:
+        """Walk on until at least `until` tokens of `out` are written."""
+
+    def sample(
+        self,
+        count: int,
+        seed: int,
+        workspace: Workspace | None = None,
+        *,
+        aligned_to: int | None = None,
+        marker: int | None = None,
+        trace: bool = False,
+    ) -> Sample:
+        state = np.zeros(MARKER + 1, np.int64)
+        state[RANDOM] = (
+            np.random.SeedSequence([seed, 2]).generate_state(1, np.uint64).view(np.int64)[0]
+        )
+        state[DEPTH], state[BLOCK] = self.trie.depth, aligned_to or 0
+        state[MARKER] = -1 if marker is None else marker
+        out, origins = np.empty(count, TOKEN), np.full(count * trace, -1, np.int64)
+        while state[WRITTEN] < count:
+            self.advance(state, out, origins, min(count, int(state[WRITTEN]) + _CHUNK))
+            if workspace:
+                workspace.progress(int(state[WRITTEN]) / count)
+        walks = int(state[WALKS])
+        return Sample(out, int(state[WALKED]) / walks, int(state[ROUTED]) / walks, origins)
+
+
+class Routes(Router):
+    """A router given by tables, each with one value for all ranks or one for each.
+
+    A walk emits its path up to `stop`, then re-enters at entry `target`. Without `entries`,
+    `target` is a symbol: the walk re-enters at the root's child for it, and emits it once.
+    `routed` marks the walks that the method itself routed.
+    """
+
+    def __init__(
+        self,
+        trie: Trie,
+        *,
+        stop: ArrayLike,
+        target: ArrayLike,
+        routed: ArrayLike = True,
+        entries: Entries | None = None,
+    ) -> None:
+        super().__init__(trie)
+        count, sizes = len(trie.tokens), np.diff(trie.roots)
+        first, mass, skip = entries or (trie.roots[:-1], sizes, 0)
+        size = len(first)
+        self.entries = Entries(
+            _table("entries.first", first, size, 0, count, np.int32),
+            _table("entries.mass", mass, size, 0, count, np.int32),
+            _table("entries.skip", skip, size, 0, trie.depth, np.uint8),
+        )
+        if (self.entries.mass > count - self.entries.first).any():
+            raise RunError("The router's entries reach past the trie's last rank.")
+        self.stop = _table("stop", stop, count, 1, trie.depth + 1, np.uint8)
+        self.target = _table("target", target, count, 0, size - 1, np.int32)
+        self.routed = _table("routed", routed, count, 0, 1, np.uint8)
+
+    def advance(self, state: LongsOut, out: TokensOut, origins: LongsOut, until: int) -> None:
+        tables = self.stop, self.target, self.routed, *self.entries
+        _follow(self.trie.tokens, self.trie.starts, *tables, state, out, origins, until)
+
+
+def _table(name: str, given: ArrayLike, size: int, low: int, high: int, dtype: Any) -> Any:
+    """Kernels check no bounds, and a plugin may have made these."""
+    values = np.asarray(given)
+    if values.shape not in ((), (size,)) or not low <= values.min() <= values.max() <= high:
+        raise RunError(f"The router's {name} must be 1 or {size:,} values from {low} to {high}.")
+    return np.ascontiguousarray(np.broadcast_to(values, size), dtype)
+
+
+@routine
+def random_bits(state: LongsOut) -> np.uint64:
+    """32 bits of SplitMix64."""
+    bits = np.uint64(state[RANDOM]) + np.uint64(0x9E3779B97F4A7C15)
+    state[RANDOM] = bits
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (bits ^ (bits >> np.uint64(31))) >> np.uint64(32)
+
+
+@routine
+def draw_rank(state: LongsOut, starts: Ints) -> int:
+    """A start of the entry node. With no node, or too near the text's end, one from the root."""
+    while True:
+        if not state[MASS]:
+            state[FIRST], state[MASS], state[SKIP] = 0, len(starts), 0
+        rank = state[FIRST] + np.int64(random_bits(state) * np.uint64(state[MASS]) >> np.uint64(32))
+        if starts[rank] + state[DEPTH] < len(starts):
+            return rank
+        state[MASS] = 0
+
+
+@routine
+def emit(
+    state: LongsOut,
+    tokens: Tokens,
+    start: int,
+    rank: int,
+    stop: int,
+    out: TokensOut,
+    origins: LongsOut,
+) -> bool:
+    """Copy a walk and its marker. False if the next walk must restart from the root."""
+    at, skip, end = state[WRITTEN], state[SKIP], len(out)
+    state[MASS] = 0
+    if stop <= skip:
+        return False
+    if state[BLOCK]:
+        end = min(end, at - at % state[BLOCK] + state[BLOCK])
+    count = min(stop - skip, end - at)
+    for i in range(count):
+        out[np.uintp(at + i)] = tokens[np.uintp(start + skip + i)]
+    if len(origins):
+        for i in range(count):
+            origins[at + i] = 256 * rank + skip + i
+    at += count
+    if state[MARKER] >= 0 and at < end:
+        out[at] = state[MARKER]
+        at += 1
+    state[WRITTEN] = at
+    state[WALKS] += 1
+    state[WALKED] += stop - skip
+    return at < end
+
+
+@kernel
+def _follow(
+    tokens: Tokens,
+    starts: Ints,
+    stop: Bytes,
+    target: Ints,
+    routed: Bytes,
+    first: Ints,
+    mass: Ints,
+    skip: Bytes,
+    state: LongsOut,
+    out: TokensOut,
+    origins: LongsOut,
+    until: int,
+) -> None:
+    while state[WRITTEN] < until:
+        rank = draw_rank(state, starts)
+        entry = target[rank]
+        state[ROUTED] += routed[rank] if stop[rank] > state[SKIP] else 0
+        if emit(state, tokens, starts[rank], rank, stop[rank], out, origins):
+            state[FIRST], state[MASS], state[SKIP] = first[entry], mass[entry], skip[entry]

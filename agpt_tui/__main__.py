@@ -1,0 +1,3 @@
+from agpt_tui.cli.main import main
+
+main()

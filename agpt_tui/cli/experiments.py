@@ -1,0 +1,134 @@
+"""Commands for presets and whole experiments."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from agpt_tui.cli.parameters import Detach, Encoding, Json, Sets, Targets
+
+if TYPE_CHECKING:
+    from agpt_core.experiment.plan import Plan
+    from agpt_core.runs.records import Run
+    from agpt_core.runs.store import Store
+
+
+def presets(
+    preset: Annotated[str | None, Argument(help="Print this one, to copy and edit.")] = None,
+    keys: Annotated[bool, Option("--keys", help="List the keys that a preset may set.")] = False,
+) -> None:
+    """List the presets, or print one."""
+    from agpt_core.base.printable import printable
+    from agpt_core.experiment.catalogue import key_tables, preset_table
+    from agpt_core.experiment.presets import find_preset, preset_text
+    from agpt_tui.cli.output import print_tables
+
+    if preset:
+        print(printable(preset_text(find_preset(preset))), end="")
+    else:
+        print_tables(key_tables() if keys else [preset_table()])
+
+
+def run(
+    preset: Annotated[str, Argument(help="A preset's name or path, or an experiment's id.")],
+    sets: Sets = None,
+    sweep: Annotated[
+        list[str] | None, Option(metavar="KEY=A,B", help="Try each value. Repeats.")
+    ] = None,
+    arm: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Run only this arm. Repeats.")
+    ] = None,
+    seeds: Annotated[str | None, Option(metavar="42,44", help="In place of the preset's.")] = None,
+    corpus: Annotated[
+        str | None, Option(help="A file, folder or name, in place of the preset's.")
+    ] = None,
+    encoding: Encoding = None,
+    jobs: Annotated[
+        int | None, Option(min=1, max=10_000, help="The most of its runs at once.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+    ] = None,
+    detach: Detach = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the runs, and start none.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a preset, and compare its arms."""
+    from agpt_core.experiment.plan import Overrides, parse_seeds, parse_sweep
+    from agpt_core.runs.control import preset_or_experiment
+    from agpt_core.runs.processes import open_store
+    from agpt_tui.cli.waiting import launch, plan_aloud, read_settings
+
+    overrides = Overrides(
+        read_settings(sets, {"corpus.source": corpus, "corpus.encoding": encoding}),
+        parse_sweep(sweep or (), Path.cwd()),
+        tuple(arm or ()),
+        parse_seeds(seeds) if seeds is not None else (),
+    )
+    store = open_store()
+    plan = plan_aloud(preset_or_experiment(store, preset), overrides, run_plugins=not dry_run)
+    if dry_run:
+        _print_plan(plan, as_json=as_json)
+    else:
+        _see_through(store, launch(store, plan, jobs=jobs, scheduler=scheduler), detach, as_json)
+
+
+def resume(targets: Targets, detach: Detach = False, as_json: Json = False) -> None:
+    """Finish stopped, interrupted or failed runs, from their checkpoints."""
+    from agpt_core.runs import control
+    from agpt_core.runs.processes import open_store
+    from agpt_tui.cli.output import say
+
+    store = open_store()
+    runs = store.select(targets)
+    for plugin in {p for run in runs if run.state != "done" for p in run.config["plugins"]}:
+        say(f"Running the plugin {plugin}", "yellow")
+    _see_through(store, control.resume(store, runs), detach, as_json)
+
+
+def _see_through(store: "Store", queued: "list[Run]", detach: bool, as_json: bool) -> None:
+    from agpt_tui.cli.output import print_json, say
+    from agpt_tui.cli.results import print_comparison
+    from agpt_tui.cli.waiting import exit_status, follow
+
+    experiments = " ".join(dict.fromkeys(run.experiment for run in queued))
+    say(f"{experiments}: {sum(run.is_active for run in queued)} to run. Watch with `agpt`.", "bold")
+    runs = queued if detach else follow(store, queued)
+    if as_json:
+        print_json([run.to_json() for run in runs])
+    elif detach:
+        print(experiments)
+    else:
+        print_comparison(store, runs)
+    raise typer.Exit(0 if detach else exit_status(runs, len(queued)))
+
+
+def _print_plan(plan: "Plan", *, as_json: bool) -> None:
+    from agpt_core.base.tables import Table
+    from agpt_tui.cli.output import print_json, print_tables
+
+    configs = [run.config.to_json() for run in plan.runs]
+    if as_json:
+        pairs = zip(plan.runs, configs, strict=True)
+        print_json(
+            [{"arm": r.arm, "seed": c["seed"], "point": r.point, "config": c} for r, c in pairs]
+        )
+        return
+    swept = list(plan.preset.sweep)
+    rows = [
+        [
+            run.arm,
+            *(str(run.point.get(key, "")) for key in swept),
+            str(run.config.seed) * run.config.is_random,
+        ]
+        for run in plan.runs
+    ]
+    title = f"{plan.preset.name}: {len(rows)} run{'s' * (len(rows) > 1)}"
+    print_tables(
+        [
+            Table(
+                title=title, columns=["arm", *swept, "seed"], rows=[[*row] for row in rows], note=""
+            )
+        ]
+    )

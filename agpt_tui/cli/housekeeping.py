@@ -1,0 +1,105 @@
+"""Commands that look after runs, corpora and the cache."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from agpt_tui.cli.parameters import Json, Targets
+
+
+def stop(targets: Targets) -> None:
+    """Stop runs. One that is training saves a checkpoint first."""
+    from agpt_core.runs import control
+    from agpt_core.runs.processes import open_store
+    from agpt_tui.cli.output import print_line
+
+    store = open_store()
+    stopped = control.wait(store, control.stop(store, store.select(targets)))
+    if stopped:
+        print_line(f"Stopped {len(stopped)}. To go on: agpt resume {' '.join(targets)}")
+    else:
+        print_line("None of these is queued or running.")
+
+
+def remove(
+    targets: Targets,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask, even on a terminal.")] = False,
+) -> None:
+    """Delete runs that have ended, with their checkpoints and logs."""
+    import sys
+
+    import typer
+
+    from agpt_core.runs import control
+    from agpt_core.runs.processes import open_store
+    from agpt_tui.cli.output import print_line
+
+    store = open_store()
+    runs = store.select(targets)
+    if sys.stdin.isatty() and not yes:
+        experiments = ", ".join(dict.fromkeys(run.experiment for run in runs))
+        typer.confirm(f"Delete {len(runs)} of the runs of {experiments}?", abort=True, err=True)
+    control.remove(store, runs)
+    print_line(f"Deleted {len(runs)}.")
+
+
+def data(
+    names: Annotated[list[str] | None, Argument(help="Fetch these.", show_default=False)] = None,
+    as_json: Json = False,
+) -> None:
+    """List the named corpora, or fetch some."""
+    from agpt_core.base.errors import InputError, suggest
+    from agpt_core.base.paths import data_dir
+    from agpt_core.base.tables import Cell, Table
+    from agpt_core.text.named import NAMED
+    from agpt_tui.cli.output import print_json, print_tables
+    from agpt_tui.cli.waiting import progress_line
+
+    for name in names or ():
+        if name not in NAMED:
+            raise InputError(f"No corpus is named {name}.", suggest(name, NAMED))
+        if NAMED[name].missing():
+            with progress_line(f"Fetching {name}") as progress:
+                NAMED[name].fetch(progress)
+    listed = [NAMED[name] for name in names or NAMED]
+    if as_json:
+        return print_json(
+            [{"name": c.name, "summary": c.summary, "at_hand": not c.missing()} for c in listed]
+        )
+    rows: list[list[Cell]] = [
+        [c.name, "not fetched" if c.missing() else "at hand", c.summary] for c in listed
+    ]
+    note = f"Kept in {data_dir()} (AGPT_DATA). Fetch one with: agpt data NAME"
+    print_tables(
+        [Table(title="Corpora", columns=["name", "state", "content"], rows=rows, note=note)]
+    )
+
+
+def cache(
+    action: Annotated[
+        Literal["show", "clear"], Argument(help="clear spares what live runs use.")
+    ] = "show",
+    as_json: Json = False,
+) -> None:
+    """Show or clear the cache of tries, tables, tokenizers and graphs."""
+    from agpt_core.base.tables import Cell, Table
+    from agpt_core.experiment.cache import Cache
+    from agpt_core.runs.control import clear_cache
+    from agpt_core.runs.processes import open_store
+    from agpt_tui.cli.output import print_json, print_line, print_tables
+
+    store = open_store()
+    entries = clear_cache(store) if action == "clear" else Cache(store.home).entries()
+    total = f"{len(entries)} entries, {sum(entry.size for entry in entries) / 1e6:,.1f} MB"
+    if as_json:
+        return print_json([{"name": e.name, "kind": e.kind, "bytes": e.size} for e in entries])
+    if action == "clear":
+        return print_line(f"Removed {total}.")
+    sizes: dict[str, list[int]] = {}
+    for entry in entries:
+        sizes.setdefault(entry.kind, []).append(entry.size)
+    rows: list[list[Cell]] = [
+        [kind, len(each), f"{sum(each) / 1e6:,.1f}"] for kind, each in sizes.items()
+    ]
+    note = f"{total}, in {Cache(store.home).folder}. Free it with: agpt cache clear"
+    print_tables([Table(title="Cache", columns=["kind", "entries", "MB"], rows=rows, note=note)])

@@ -1,0 +1,74 @@
+"""The `agpt` command. Commands import what they need as they run, so that `--help` is quick."""
+
+import io
+import os
+import sqlite3
+import sys
+from typing import Annotated
+
+import typer
+
+import agpt_core
+from agpt_core.base.errors import AgptError, InputError
+from agpt_tui.cli import experiments, housekeeping, results, stages, tools
+
+app = typer.Typer(
+    help="A terminal laboratory for small language models. With no command, it opens the TUI.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+for _name, _command in {
+    "presets": experiments.presets,
+    "run": experiments.run,
+    "build": stages.build,
+    "sample": stages.sample,
+    "train": stages.train,
+    "eval": stages.evaluate,
+    "generate": tools.generate,
+    "runs": results.runs,
+    "show": results.show,
+    "compare": results.compare,
+    "export": results.export,
+    "stop": housekeeping.stop,
+    "resume": experiments.resume,
+    "rm": housekeeping.remove,
+    "data": housekeeping.data,
+    "cache": housekeeping.cache,
+}.items():
+    app.command(_name)(_command)
+app.add_typer(tools.bench, name="bench")
+
+
+@app.callback(invoke_without_command=True)
+def _open_tui(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        print(f"agpt {agpt_core.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        if not sys.stdout.isatty():
+            raise InputError("The TUI needs a terminal.", "`agpt --help` lists the commands.")
+        from agpt_tui.app import run_app
+
+        run_app()
+
+
+def main() -> None:
+    if sys.getfilesystemencoding() == "ascii":  # such a locale can name no file in another script
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and slow the start
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        app()
+    except (AgptError, OSError, sqlite3.Error) as error:
+        from agpt_tui.cli.output import print_error
+
+        print_error(error)
+        sys.exit(2 if isinstance(error, InputError) else 1)

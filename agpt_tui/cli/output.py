@@ -1,0 +1,86 @@
+"""Results go to stdout, and all else to stderr. Users' text is never read as markup."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from agpt_core.base.errors import AgptError
+from agpt_core.base.printable import format_cell, printable
+from agpt_core.base.tables import Table
+from agpt_tui.styles import WORD_STYLES
+
+_NUMBER = re.compile(r"[-+\d][\d.,%×–/]*( to .*| s|m \d+s| MB)?|exact|exponent|")
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A file or a pipe has no width to wrap at."""
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else 200
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+def say(message: str, style: str = "") -> None:
+    console(stderr=True).print(Text(printable(message), style), soft_wrap=True)
+
+
+def print_line(message: str, style: str = "") -> None:
+    console().print(Text(printable(message), style), soft_wrap=not sys.stdout.isatty())
+
+
+def print_error(error: Exception) -> None:
+    if not isinstance(error, AgptError):
+        error = AgptError(f"{error}.", "Check the disk's free space and permissions.")
+    say(f"{error.title}: {error.message}", "bold red")
+    if error.hint:
+        say(error.hint)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1))
+
+
+def print_facts(facts: dict[str, str]) -> None:
+    width = max(map(len, facts))
+    if not sys.stdout.isatty():
+        for name, fact in facts.items():
+            print_line(f"{name:{width}}  {fact}")
+        return
+    grid = RichTable.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for name, fact in facts.items():
+        grid.add_row(name, Text(printable(fact)))
+    console().print(grid)
+
+
+def print_tables(tables: Sequence[Table]) -> None:
+    for table in tables:
+        rows = [
+            [printable(format_cell(cell), one_line=True) for cell in row] for row in table["rows"]
+        ]
+        shown = RichTable(
+            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+        )
+        for place, name in enumerate(table["columns"]):
+            numeric = all(_NUMBER.fullmatch(row[place]) for row in rows)
+            widest = max((len(row[place]) for row in rows), default=0)
+            shown.add_column(
+                Text(printable(name)),
+                justify="right" if numeric else "left",
+                overflow="fold",
+                min_width=min(widest, 16 if numeric or not place else 10),
+            )
+        for row in rows:
+            shown.add_row(*(Text(cell, WORD_STYLES.get(cell, "")) for cell in row))
+        print_line(table["title"], "bold")
+        console().print(shown)
+        if table["note"]:
+            print_line(table["note"], "dim")
+        print()

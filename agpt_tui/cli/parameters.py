@@ -1,0 +1,33 @@
+"""Arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Corpus = Annotated[str, Argument(help="A text file, a folder, or a name from `agpt data`.")]
+Model = Annotated[str, Argument(help="A run's id, or a checkpoint file.")]
+Targets = Annotated[list[str], Argument(metavar="RUN|EXPERIMENT...", show_default=False)]
+OptionalTargets = Annotated[
+    list[str] | None, Argument(metavar="[RUN|EXPERIMENT]...", show_default=False)
+]
+
+Sets = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set any preset key. Repeats.")
+]
+Encoding = Annotated[str | None, Option(help="The corpus's encoding, if it is not UTF-8.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Detach = Annotated[bool, Option("--detach", help="Queue the runs, and do not wait.")]
+Force = Annotated[bool, Option("--force", help="Let --out overwrite a file.")]
+Out = Annotated[Path | None, Option(help="The file to write.")]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="The random seed.")]
+Depth = Annotated[int | None, Option(help="The trie's depth. [default: 32]")]
+SeqLen = Annotated[int | None, Option(help="The context, in tokens. [default: 128]")]
+Vocab = Annotated[
+    str | None, Option(metavar="CORPUS", help="The corpus to take the vocabulary from.")
+]
+Plugins = Annotated[
+    list[str] | None,
+    Option("--plugin", metavar="FILE", help="Run this Python file first. Repeats."),
+]
+Baseline = Annotated[str | None, Option(help="An arm, an id or KEY=VALUE. [default: the preset's]")]

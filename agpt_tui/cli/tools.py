@@ -1,0 +1,96 @@
+"""Commands that compute in this process, and store no run."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from agpt_tui.cli.parameters import Encoding, Force, Json, Model, Plugins, Seed, Vocab
+
+bench = typer.Typer(help="Time parts of agpt.", no_args_is_help=True, rich_markup_mode=None)
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, Option(help="The text to continue.")] = "",
+    tokens: Annotated[int, Option(min=0, max=10**8, help="How many to add.")] = 400,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[
+        int | None, Option(min=1, help="Draw from this many likeliest tokens.")
+    ] = None,
+    seed: Seed = 42,
+    vocab: Vocab = None,
+    encoding: Encoding = None,
+    plugins: Plugins = None,
+) -> None:
+    """Continue a prompt."""
+    from agpt_core.base.printable import printable
+    from agpt_core.experiment.shortcuts import open_model
+    from agpt_core.models import generation
+    from agpt_core.runs.control import find_model
+    from agpt_core.runs.store import Store
+
+    path, its_plugins = find_model(Store(), model)
+    loaded, tokenizer = open_model(path, [*(plugins or ()), *its_plugins], vocab, encoding)
+    pieces = generation.generate(
+        loaded, tokenizer, prompt, tokens, temperature=temperature, top_k=top_k, seed=seed
+    )
+    print(printable(prompt), end="")
+    for piece in pieces:
+        print(printable(piece), end="", flush=True)
+    print()
+
+
+@bench.command()
+def attention(
+    max_length: Annotated[int, Option(min=8, max=16_384, help="The longest context.")] = 4096,
+    out: Annotated[Path | None, Option(help="Also write a .png, .svg, .csv, .json or .md.")] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Time each attention mode's forward pass over context lengths."""
+    from agpt_core.base.errors import InputError
+    from agpt_core.evaluation.attention_timing import MODES, time_attention
+    from agpt_core.runs import export
+    from agpt_core.runs.figures import draw_timings
+    from agpt_tui.cli.output import print_json, print_line, print_tables
+    from agpt_tui.cli.waiting import progress_line
+
+    format_ = out.suffix.removeprefix(".") if out else ""
+    if out:
+        export.check_target(out, force=force)
+        if format_ not in export.TEXT_FORMATS + export.IMAGE_FORMATS:
+            raise InputError(
+                f"Timings cannot be written as {out.name}.", "Use png, svg, csv, json or md."
+            )
+    with progress_line("Timing") as progress:
+        timings = time_attention(max_length, progress)
+    if as_json:
+        exponents = {mode: timings.exponent(mode) for mode in MODES}
+        print_json({"lengths": timings.lengths, "seconds": timings.seconds, "exponents": exponents})
+    else:
+        print_line("Time on a log scale: h hybrid, m mixed, w windowed, g geometric", "bold")
+        for line in _dot_plot(timings.lengths, timings.seconds):
+            print_line(line)
+        print()
+        print_tables([timings.table()])
+    if out and format_ in export.IMAGE_FORMATS:
+        draw_timings(timings.lengths, timings.seconds, out, format_)
+    elif out:
+        export.write_text(out, export.tables_text([timings.table()], format_))
+
+
+def _dot_plot(lengths: list[int], seconds: dict[str, list[float]], width: int = 64) -> list[str]:
+    low, high = min(map(min, seconds.values())), max(map(max, seconds.values()))
+    lines = []
+    for row, length in enumerate(lengths):
+        cells = ["·"] * (width + 1)
+        for mode, times in seconds.items():
+            cells[round(width * math.log(times[row] / low) / (math.log(high / low) or 1))] = mode[0]
+        lines.append(f"{length:>6} {''.join(cells)}")
+    return [
+        *lines,
+        f"{'':7}{f'{1e6 * low:,.0f} µs':<{width // 2}}{f'{1e6 * high:,.0f} µs':>{width // 2 + 1}}",
+    ]

@@ -1,0 +1,145 @@
+"""Launching runs, and showing their progress until they end."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
+
+from agpt_core.base.printable import format_duration, printable
+from agpt_core.experiment.keys import Settings, parse_value, split_assignment
+from agpt_core.experiment.plan import Overrides, Plan, make_plan
+from agpt_core.experiment.preflight import corpora_to_fetch
+from agpt_core.experiment.presets import Preset, anchored
+from agpt_core.runs import control
+from agpt_core.runs.pace import experiment_seconds_left
+from agpt_core.runs.records import Run
+from agpt_core.runs.reports import run_label, run_result
+from agpt_core.runs.store import Store
+from agpt_tui.cli.output import console, say
+from agpt_tui.styles import STATE_MARKS, WORD_STYLES, bar
+
+_PLAIN_INTERVAL = 10
+
+
+def read_settings(sets: Sequence[str] | None, named: Settings) -> Settings:
+    """The options that were given, then `--set`, with paths taken from the current folder."""
+    settings = {key: value for key, value in named.items() if value is not None}
+    for assignment in sets or ():
+        key, text = split_assignment(assignment, "--set")
+        settings[key] = parse_value(key, text)
+    return anchored(settings, Path.cwd())
+
+
+@contextmanager
+def progress_line(label: str) -> Iterator[Callable[[float], None]]:
+    if not sys.stderr.isatty():
+        say(label)
+        yield lambda _: None
+        return
+    with Live(Text(label), console=console(stderr=True), transient=True) as live:
+        yield lambda done: live.update(Text(f"{label} {bar(done, 30)} {done:4.0%}"))
+
+
+def plan_aloud(preset: Preset, overrides: Overrides, *, run_plugins: bool = True) -> Plan:
+    for plugin in preset.plugins:
+        say(
+            f"{'Running' if run_plugins else 'This preset would run'} the plugin {plugin}", "yellow"
+        )
+    plan = make_plan(preset, overrides, run_plugins=run_plugins)
+    for note in plan.notes:
+        say(f"Note: {note}", "yellow")
+    return plan
+
+
+def launch(store: Store, plan: Plan, **options: Any) -> list[Run]:
+    for corpus in corpora_to_fetch([run.config for run in plan.runs]):
+        with progress_line(f"Fetching {corpus.name}") as progress:
+            corpus.fetch(progress)
+    return control.launch(store, plan, **options)
+
+
+def follow(store: Store, runs: Sequence[Run]) -> list[Run]:
+    """Wait for the runs. Ctrl-C stops them."""
+    try:
+        with _Display(runs) as display:
+            return control.wait(store, runs, display.show)
+    except KeyboardInterrupt:
+        control.stop(store, runs)
+        experiments = " ".join(dict.fromkeys(run.experiment for run in runs))
+        say(f"Stopping. To go on from here: agpt resume {experiments}", "yellow")
+        control.wait(store, runs)
+        raise typer.Exit(130) from None
+
+
+def exit_status(runs: Sequence[Run], expected: int) -> int:
+    unfinished = [run for run in runs if run.state != "done"]
+    if unfinished and len(unfinished) == len(runs) and all(run.bad_input for run in unfinished):
+        return 2
+    return int(bool(unfinished) or len(runs) < expected)
+
+
+class _Display:
+    """Live on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.live = (
+            Live(console=console(stderr=True), transient=True, auto_refresh=False)
+            if sys.stderr.isatty()
+            else None
+        )
+        self.told = {run.id: (run.state, run.stage, 0.0) for run in runs}
+
+    def __enter__(self) -> "_Display":
+        if self.live:
+            self.live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.live:
+            self.live.stop()
+
+    def show(self, runs: list[Run]) -> None:
+        now = time.monotonic()
+        for run in runs:
+            state, stage, when = self.told[run.id]
+            moved = (run.state, run.stage) != (state, stage)
+            overdue = (run.state == "running" or run.note) and now - when > _PLAIN_INTERVAL
+            if (moved and not run.is_active) or (not self.live and (moved or overdue)):
+                self.told[run.id] = run.state, run.stage, now
+                (self.live.console if self.live else console(stderr=True)).print(
+                    self._line(run), soft_wrap=True
+                )
+        if self.live:
+            active = [run for run in runs if run.state == "running"] or [
+                run for run in runs if run.is_active
+            ][:1]
+            lines = [self._line(run) for run in active[:16]]
+            if len(runs) > 1 and active:
+                left, ended = experiment_seconds_left(runs), sum(not run.is_active for run in runs)
+                estimate = f", about {format_duration(left)} left" if left else ""
+                lines.append(Text(f"{ended} of {len(runs)} runs ended{estimate}", "dim"))
+            self.live.update(Group(*lines), refresh=True)
+
+    def _line(self, run: Run) -> Text:
+        if run.state == "running":
+            drawn = f" {bar(run.progress, 16)}" if self.live else ""
+            speed = (
+                f"{run.metrics['ms_per_step']:.1f} ms/step" if "ms_per_step" in run.metrics else ""
+            )
+            status = f"{run.stage:7}{drawn} {run.progress:4.0%} {run.note or speed}"
+        else:
+            status = f"{run.state} {run.error or run.note or run_result(run)}"
+        line = f"{STATE_MARKS[run.state]} {run.id} {run_label(run)}: {status}".rstrip()
+        return Text(
+            printable(line, one_line=True),
+            WORD_STYLES[run.state],
+            no_wrap=run.is_active,
+            overflow="ellipsis",
+        )

@@ -1,0 +1,28 @@
+"""The marks and colours that the CLI and the TUI share. A colour is never the only cue."""
+
+STATE_MARKS = {
+    "queued": "·",
+    "running": "▶",
+    "done": "✓",
+    "failed": "✗",
+    "stopped": "■",
+    "interrupted": "!",
+}
+
+WORD_STYLES = {
+    "done": "green",
+    "running": "cyan",
+    "queued": "dim",
+    "failed": "red",
+    "stopped": "yellow",
+    "interrupted": "yellow",
+    "better": "green",
+    "worse": "red",
+    "baseline": "dim",
+    "too few seeds": "yellow",
+}
+
+
+def bar(fraction: float, width: int) -> str:
+    filled = round(width * min(max(fraction, 0), 1))
+    return "━" * filled + "┄" * (width - filled)
