@@ -54,47 +54,46 @@ class _Product:
 
     def emit(self) -> None:
         b, rows = self.builder, self.args["rows"]
-        # Tiles of four rows take what tiles of six leave: 8 = 4 + 4 wastes less than 6 + 6.
-        tall = b.sdiv(b.add(rows, INDEX(1)), INDEX(6))
-        left = b.sub(rows, b.mul(tall, INDEX(6)))
-        spare = b.and_(b.icmp_signed(">", tall, INDEX(0)), _between(b, left, 1, 2))
-        split = b.mul(b.sub(tall, b.zext(spare, INDEX)), INDEX(6))
-        for height, start, stop in ((6, INDEX(0), split), (4, split, rows)):
+        # Tiles of four rows take what tiles of six leave, as 8 = 4 + 4 is quicker than 6 + 1 + 1.
+        tall, left = b.udiv(rows, INDEX(6)), b.urem(rows, INDEX(6))
+        spare = b.and_(b.icmp_signed(">", tall, INDEX(0)), _between(b, left, 2, 3))
+        sixes = b.mul(b.sub(tall, b.zext(spare, INDEX)), INDEX(6))
+        fours = b.add(sixes, b.and_(b.sub(rows, sixes), INDEX(-4)))
+        for height, start, stop in ((6, INDEX(0), sixes), (4, sixes, fours), (1, fours, rows)):
             with cgutils.for_range_slice(b, start, stop, INDEX(height)) as (first, _):
                 self.tile(first, height)
         b.ret_void()
 
     def tile(self, first: Value, height: int) -> None:
         b, args = self.builder, self.args
-        # Rows past the end repeat the last one, and store the same values over it.
-        last = b.sub(args["rows"], INDEX(1))
-        rows = [b.add(first, INDEX(row)) for row in range(height)]
-        rows = [b.select(b.icmp_signed("<", row, last), row, last) for row in rows]
         sums = self.sums[:height]
         for pair in sums:
             for half in pair:
                 b.store(emit.constant(0), half)
-        starts = [b.gep(args["a"], [b.mul(row, args["row_stride"])]) for row in rows]
+        top = b.gep(args["a"], [b.mul(first, args["row_stride"])])
+        offsets = [b.mul(INDEX(row), args["row_stride"]) for row in range(height)]
         with cgutils.for_range(b, args["depth"]) as loop:
             line = b.gep(args["panel"], [b.mul(loop.index, INDEX(WIDTH))])
             halves = [emit.load(b, b.gep(line, [INDEX(at)])) for at in (0, LANES)]
-            step = b.mul(loop.index, args["depth_stride"])
-            for start, pair in zip(starts, sums, strict=True):
-                factor = emit.splat(b, b.load(b.gep(start, [step])))
+            column = b.gep(top, [b.mul(loop.index, args["depth_stride"])])
+            for offset, pair in zip(offsets, sums, strict=True):
+                factor = emit.splat(b, b.load(b.gep(column, [offset])))
                 for half, value in zip(pair, halves, strict=True):
                     b.store(emit.fma(b, factor, value, b.load(half)), half)
         with b.if_else(b.icmp_signed(">=", args["columns"], INDEX(WIDTH)), True) as (whole, part):
             with whole:
-                self.finish(rows, [None, None])
+                self.finish(first, height, [None, None])
             with part:
                 counts = (b.sub(args["columns"], INDEX(at)) for at in (0, LANES))
-                self.finish(rows, [emit.first_lanes(b, count) for count in counts])
+                self.finish(first, height, [emit.first_lanes(b, count) for count in counts])
 
-    def finish(self, rows: list[Value], masks: list[Value]) -> None:
+    def finish(self, first: Value, height: int, masks: list[Value]) -> None:
         b, c, extra, zero = self.builder, self.args["c"], self.args["extra"], emit.constant(0)
+        stride = self.args["c_stride"]
+        c, gates = (b.gep(start, [b.mul(first, stride)]) for start in (c, extra))
         cells = [
-            (half, b.add(b.mul(row, self.args["c_stride"]), INDEX(column)), INDEX(column), mask)
-            for row, pair in zip(rows, self.sums, strict=False)
+            (half, b.add(b.mul(INDEX(row), stride), INDEX(column)), INDEX(column), mask)
+            for row, pair in enumerate(self.sums[:height])
             for half, column, mask in zip(pair, (0, LANES), masks, strict=True)
         ]
         for flag in (ADD, BIAS, RELU, GATE):
@@ -108,7 +107,7 @@ class _Product:
                     elif flag == RELU:
                         value = emit.maximum(b, zero, value)
                     else:
-                        gate = emit.load(b, b.gep(extra, [offset]), mask)
+                        gate = emit.load(b, b.gep(gates, [offset]), mask)
                         value = b.select(b.fcmp_ordered(">", gate, zero), value, zero)
                     b.store(value, half)
         for half, offset, _, mask in cells:

@@ -89,6 +89,8 @@ class GraphAttentionOptions(TrigramOptions):
         unused = set() if self.attention == "mixed" else {"fraction", "rule"}
         if self.fraction in (0, 1):
             unused.add("rule")
+        if self.attention == "geometric":  # all that it attends to stands at one position
+            unused.add("rope")
         if self.attention != "windowed":
             unused.add("window")
         if self.substrate != "pmi":
