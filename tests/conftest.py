@@ -1,10 +1,11 @@
-import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+from agpt_core.runs import control
+from agpt_core.runs.store import Store
+from tests.support import TINY, prose
 
 settings.register_profile(
     "quick",
@@ -37,14 +38,32 @@ def reference():
     return _shared_folder("reference")
 
 
-@pytest.fixture(scope="session")
-def shakespeare(corpora):
-    return (corpora / "tinyshakespeare.txt").read_text(encoding="utf-8")
-
-
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """Every test has a store of its own and an empty folder of named corpora."""
+    """Every test has its own folder and store, and no named corpus at hand."""
     monkeypatch.setenv("AGPT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("AGPT_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("AGPT_CORES", "2")
+    monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    path = tmp_path / "corpus.txt"
+    path.write_text(prose(20_000), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def tiny(corpus):
+    """The settings of a run that trains in a few milliseconds."""
+    return {"corpus.source": str(corpus), **TINY}
+
+
+@pytest.fixture
+def store(home):
+    store = Store(home)
+    yield store
+    control.wait(store, control.stop(store, store.runs()))
+    store.close()

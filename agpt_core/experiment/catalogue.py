@@ -65,3 +65,22 @@ def key_tables() -> list[Table]:
             Table(title=f"[{section}]", columns=["key", "default", "meaning"], rows=rows, note="")
         )
     return tables
+
+
+def distinctions(plan: Plan) -> dict[str, str]:
+    """For each arm, a few words on what sets it apart."""
+    arms = {name: arm.settings for name, arm in plan.preset.arms.items()}
+    words = {}
+    for name, settings in arms.items():
+        telling = [
+            f"{key.rpartition('.')[2]} {format_value(value)}"
+            for key, value in settings.items()
+            if key not in ("synth.method", "model.kind")
+            and any(other.get(key, value) != value for other in arms.values())
+        ]
+        method, kind = settings.get("synth.method"), settings.get("model.kind")
+        text = [f"{'real' if method == 'none' else method} text"] if method else []
+        words[name] = ", ".join(
+            [*([kind] if kind not in (None, "transformer") else text), *telling]
+        )
+    return words

@@ -148,7 +148,7 @@ def merge(*layers: Settings) -> Settings:
 
 
 def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
-    """Check `settings`. With `unloaded_plugins`, what only a plugin could explain is let through."""
+    """Check `settings`. With `unloaded_plugins`, let through what a plugin may explain."""
     known = schema()
     for name, value in settings.items():
         if name not in known and not (unloaded_plugins and name.startswith(("synth.", "model."))):
@@ -226,7 +226,8 @@ def _split_for(
 def _check_together(config: RunConfig) -> None:
     if config.trie.reverse and config.method.walks:
         raise InputError("No synthesis method walks a reversed trie.", "Turn trie.reverse off.")
-    if config.samples and config.scores and config.synth.tokens <= config.model.seq_len:  # type: ignore[attr-defined]
+    sampled = getattr(config.synth, "tokens", 0)
+    if config.samples and config.scores and sampled <= config.model.seq_len:
         raise InputError(
             "synth.tokens is too few to fill one window.", "Raise it above model.seq_len."
         )

@@ -1,4 +1,4 @@
-"""Reading what a run starts from: its texts, its vocabulary and its checkpoint. It needs no numba."""
+"""Reading what a run starts from: texts, a vocabulary and a checkpoint. It needs no numba."""
 
 import hashlib
 from dataclasses import dataclass
@@ -90,7 +90,7 @@ def learns_bpe(config: RunConfig, sources: Sources) -> bool:
 
 
 def _tokenizer(config: RunConfig, sources: Sources, workspace: Workspace) -> Tokenizer:
-    """A checkpoint's own comes first, then that of `corpus.vocab`, a sampled file's, the corpus's."""
+    """In order: a checkpoint's own, that of `corpus.vocab`, a sampled file's, the corpus's."""
     file, init = sources.file, sources.init
     given = (
         learn_tokenizer(sources.vocabulary, config.corpus, workspace)

@@ -27,7 +27,7 @@ SECTIONS = ("corpus", "trie", "synth", "model", "train", "eval")
 CORPUS_KEYS = ("corpus.source", "corpus.vocab", "eval.corpus")
 """Each holds a corpus's name or path."""
 FILE_KEYS = ("synth.path", "model.init")
-RESOURCE_KEYS = ("train.threads", "train.checkpoint_seconds")
+RESOURCE_KEYS = ("trie.cache", "train.threads", "train.checkpoint_seconds")
 """They change how a run is carried out, and never its result."""
 
 Until = Literal["build", "sample", "eval"]
@@ -60,9 +60,8 @@ class Key:
 
     @property
     def choices(self) -> list[Any]:
-        registry = {"synth.method": METHODS, "model.kind": MODELS}.get(self.name)
-        if registry:
-            return list(registry.components)
+        if self.name in ("synth.method", "model.kind"):
+            return list((METHODS if self.name == "synth.method" else MODELS).components)
         if typing.get_origin(self.field.annotation) is Literal:
             return list(typing.get_args(self.field.annotation))
         return [True, False] if self.field.annotation is bool else []

@@ -88,7 +88,7 @@ def run_pipeline(stored: dict[str, Any], workspace: RunWorkspace) -> None:
             vocab_size=inputs.vocab_size,
             tokenizer=corpus.tokenizer.describe(),
             provenance=provenance,
-            config=stored,
+            config=stored.get("as_queued", stored),  # a cluster reads copies of the inputs
         )
         with workspace.stage("train"):
             train_model(config, inputs, model, tokens, description, workspace)
@@ -137,6 +137,7 @@ def _build_trie(config: RunConfig, inputs: Inputs, workspace: RunWorkspace) -> "
     from agpt_core.trie.radix import build_trie
 
     options, corpus = config.trie, inputs.corpus
+    workspace.uses_cache = options.cache
     trie = build_trie(
         corpus.train_tokens,
         options.depth,

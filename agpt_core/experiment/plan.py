@@ -71,9 +71,9 @@ def make_plan(
 ) -> Plan:
     """Check and expand. It reads no corpus and, without `run_plugins`, runs no code."""
     overrides = overrides or Overrides()
-    for arm in overrides.arms:
-        if arm not in preset.arms:
-            raise InputError(f"{preset.name} has no arm {arm}.", suggest(arm, preset.arms))
+    for name in overrides.arms:
+        if name not in preset.arms:
+            raise InputError(f"{preset.name} has no arm {name}.", suggest(name, preset.arms))
     for key in overrides.sweep.keys() & overrides.settings.keys():
         raise InputError(f"{key} is both swept and set.", "Keep one of the two.")
     arms = [arm for arm in preset.arms if arm in overrides.arms or not overrides.arms]
@@ -154,7 +154,7 @@ def _grid(sweep: dict[str, list[Any]]) -> list[Settings]:
 def _distinct(
     by_arm: dict[str, list[PlannedRun]], seeds: list[int], baseline: str | None
 ) -> list[PlannedRun]:
-    """Seed by seed, so that a first answer comes early. Of arms that coincide, the baseline stays."""
+    """Seed by seed, for an early first answer. Of arms that coincide, the baseline stays."""
     owners: dict[str, PlannedRun] = {}
     for arm in sorted(by_arm, key=lambda arm: arm != baseline):
         for run in by_arm[arm]:

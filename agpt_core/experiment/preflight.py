@@ -58,7 +58,7 @@ def _check_fits_checkpoint(config: RunConfig, sources: Sources) -> None:
     if not sources.init:
         return
     own, kind = sources.init.options(), sources.init.description.model["kind"]
-    pairs = {"kind": (kind, config.kind.name)}
+    pairs: dict[str, tuple[object, object]] = {"kind": (kind, config.kind.name)}
     for key in (*_SIZE_KEYS, "heads", "order"):
         pairs["n_heads" if key == "heads" else key] = (
             getattr(own, key, None),

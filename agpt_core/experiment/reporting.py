@@ -1,10 +1,12 @@
 """A run's workspace. It gathers what the stages report, for whoever passes it on."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,11 @@ from agpt_core.experiment.cache import Cache
 STAGES = ("compile", "corpus", "build", "sample", "train", "eval")
 # What no plugin has a hand in, so that its runs share these with all others.
 _PLUGIN_FREE = {"trie", "profile", "leaves", "tails", "tokenizer", "tokens"}
+
+
+def log(message: str) -> None:
+    with suppress(OSError):  # the disk may be what failed
+        print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {message}", file=sys.stderr, flush=True)
 
 
 class Stopped(BaseException):
@@ -47,6 +54,7 @@ class RunWorkspace(Workspace):
         self.folder, self.cache, self.send = folder, cache, send
         self.plugin_checksums: list[str] = []
         self.stop_wanted = False
+        self.uses_cache = True
         self.stage_name = STAGES[0]
         self.seconds = dict(seconds or {})
         self.metrics: dict[str, Any] = {}
@@ -58,13 +66,15 @@ class RunWorkspace(Workspace):
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Stages may nest. The inner one's time is not the outer one's."""
-        outer, nested = self.stage_name, self._since is not None
+        before = self.stage_name if self.seconds else None
         self._switch(name, running=True)
         try:
+            if name != before:
+                log(name)
+            self.flush()
             yield
         finally:
-            self._switch(outer if nested else name, running=nested)
+            self._switch(name, running=False)
 
     def _switch(self, name: str, *, running: bool) -> None:
         with self._lock:
@@ -119,7 +129,9 @@ class RunWorkspace(Workspace):
         self.show(tables=list(self._tables))
 
     def cached(self, kind: str, inputs: Mapping[str, Any], build: Callable[[], Arrays]) -> Arrays:
-        if kind not in _PLUGIN_FREE:
+        if not self.uses_cache:
+            return build()
+        if self.plugin_checksums and kind not in _PLUGIN_FREE:
             inputs = {**inputs, "plugins": self.plugin_checksums}
         name = self.cache.name(kind, inputs)
 

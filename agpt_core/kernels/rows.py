@@ -105,7 +105,7 @@ def add_rows_at(rows: Matrix, index: Ints, table: MatrixOut) -> None:
 
 @kernel
 def add_dropped(x: Matrix, rate: float, key: np.uint32, out: MatrixOut) -> None:
-    """out += x / (1 − rate), except at a share `rate` of the cells, which a hash with `key` picks."""
+    """out += x / (1 − rate), but for a share `rate` of the cells, picked by a hash with `key`."""
     source, target = pointer(x), pointer(out)
     threshold, boost = np.uint32(rate * 2.0**32), np.float32(1 / (1 - rate))
     for i in range(x.size):

@@ -1,4 +1,4 @@
-"""Checkpoints: a model's tensors with its settings, vocabulary and provenance. Reading needs no numba."""
+"""A model's tensors with its settings, vocabulary and provenance. Reading needs no numba."""
 
 import hashlib
 from collections.abc import Iterator

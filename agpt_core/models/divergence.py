@@ -1,6 +1,7 @@
 """How far one model's sparse modes stray from its hybrid mode, by position."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -36,10 +37,7 @@ def divergence(
             kl += (np.exp(full) * (full - sparse)).sum(axis=1)
             loss += full[scored] - sparse[scored]
     cuts = sorted({0, length, *(1 << power for power in range(length.bit_length()))})
-    spans = [
-        (f"{a + 1}–{b}" if b > a + 1 else str(b), a, b)
-        for a, b in zip(cuts, cuts[1:], strict=False)
-    ]
+    spans = [(f"{a + 1}–{b}" if b > a + 1 else str(b), a, b) for a, b in pairwise(cuts)]
     rows: list[list[Cell]] = []
     for mode, means in zip(_SPARSE_MODES, sums / len(windows), strict=True):
         for label, start, stop in [*spans, ("all", 0, length)]:

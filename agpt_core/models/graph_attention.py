@@ -1,4 +1,4 @@
-"""Geometric attention: one head over a token's neighbours in the vocabulary, and perhaps its context.
+"""Geometric attention: one head over a token's neighbours, and perhaps its context.
 
 Q, K and V depend on the token alone, so they are projected once for each vocabulary entry: for
 the entries of a batch in training, and for the whole vocabulary at inference. The modes differ

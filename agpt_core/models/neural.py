@@ -33,7 +33,7 @@ class NeuralModel(LanguageModel):
 
     @abstractmethod
     def forward(self, tape: Tape, windows: Windows, last: int) -> Matrix:
-        """The logits at the `last` final positions of each window, as [batch × last, vocabulary]."""
+        """The logits at each window's `last` final positions, as [batch × last, vocabulary]."""
 
     @abstractmethod
     def backward(self, tape: Tape, d_logits: Matrix) -> None:

@@ -69,13 +69,14 @@ class Ngram(CountModel):
                 tokens, trie.starts, trie.shared, size, shorter, ids, parent, suffix, symbol, counts
             )
             if size > 1:  # below the top order, a gram counts the symbols that come before it
-                before = np.bincount(suffix[:found], minlength=len(shorter_parent))
+                before = np.bincount(suffix[:found], minlength=len(shorter_parent)).astype(np.int32)
                 close_level(size - 1, shorter_parent, before)
             shorter_parent = parent[:found]
             symbols.append(symbol[:found].copy())
             workspace.progress(size / self.order)
         close_level(self.order, shorter_parent, counts[:found])
-        self.symbols, self.shares, self.backoffs = map(np.concatenate, (symbols, shares, backoffs))
+        self.symbols, self.shares = np.concatenate(symbols), np.concatenate(shares)
+        self.backoffs = np.concatenate(backoffs)
         self.children = np.cumsum(np.concatenate(([1], *fanouts)))
 
     def _weights(

@@ -4,6 +4,8 @@ Q, K and V are one matrix. The residual stream is updated in place. When only th
 are wanted, the last block computes nothing but keys and values for the others.
 """
 
+from typing import Any
+
 import numpy as np
 
 from agpt_core.base.arrays import Floats, Ints, Matrix, Tokens, Windows
@@ -64,7 +66,7 @@ class Transformer(NeuralModel):
         self.blocks = [Block(f"block{i}", width, heads, rope) for i in range(options.n_layers)]
         self.norm = LayerNorm("norm", width)
         self.head = Linear("head", width, vocab_size, "output")
-        layers = (self.embedding, *self.blocks, self.norm, self.head)
+        layers: tuple[Any, ...] = (self.embedding, *self.blocks, self.norm, self.head)
         super().__init__(options, vocab_size, [p for x in layers for p in x.parameters])
 
     def forward(self, tape: Tape, windows: Windows, last: int) -> Matrix:

@@ -38,10 +38,10 @@ class Optimizer:
         self._sums = _pieces(0, size) if shards > 1 or clip else []
         self._updates: list[Callable[[int, float, float], None]] = []
         if muon:
-            views = [parameters.views(flat) for flat in (self.gradients[0], self.first)]
+            gradients, momenta = parameters.views(self.gradients[0]), parameters.views(self.first)
             hidden = [p for p in parameters.declared if p.role in ("hidden", "residual")]
             self._updates += [
-                partial(self._muon, parameters.weights[p.name], *(view[p.name] for view in views))
+                partial(self._muon, parameters.weights[p.name], gradients[p.name], momenta[p.name])
                 for p in sorted(hidden, key=lambda p: -math.prod(p.shape))
             ]
         # Gains and biases never decay.

@@ -188,7 +188,7 @@ def preset_baseline(store: Store, runs: Sequence[Run]) -> str | None:
 
 
 def compare(runs: Sequence[Run], baseline: str | None = None) -> Comparison:
-    """`baseline` is an arm, a run or experiment's id, or KEY=VALUE. By default it is the first arm."""
+    """`baseline` is an arm, a run or experiment's id, or KEY=VALUE. Unset, the first arm."""
     if baseline and not any(_is_named(run, baseline) for run in runs):
         raise InputError(
             f"The baseline {baseline} is not among these runs.",
@@ -252,13 +252,16 @@ def _differing(settings: Sequence[Settings]) -> list[str]:
 
 def _describe(groups: Sequence[Group]) -> None:
     differing = _differing([group.identity for group in groups])
+    within_arm = {
+        arm: _differing([group.identity for group in groups if group.arm == arm])
+        for arm in {group.arm for group in groups}
+    }
     for group in groups:
         run = group.runs[0]
         shown = {**group.identity, **stored_settings(run.config), "plugins": run.config["plugins"]}
         group.settings = {key: shown[key] for key in differing if key in group.identity}
-        namesakes = [other.identity for other in groups if other.arm == group.arm]
         telling = [
-            key for key in dict.fromkeys([*run.point, *_differing(namesakes)]) if key in shown
+            key for key in dict.fromkeys([*run.point, *within_arm[group.arm]]) if key in shown
         ]
         group.label = " ".join([group.arm, *(short_setting(key, shown[key]) for key in telling)])
     labels = [group.label for group in groups]

@@ -47,7 +47,8 @@ def launch(
         }
     elif (most := max(run.memory for run in checked)) > total_memory():
         raise InputError(
-            f"A run would need about {most / 1e9:,.1f} GB of memory, and there is {total_memory() / 1e9:,.1f} GB.",
+            f"A run would need about {most / 1e9:,.1f} GB of memory, "
+            f"and there is {total_memory() / 1e9:,.1f} GB.",
             "Use a smaller model, batch or corpus.",
         )
     usable_cores()  # a bad AGPT_CORES must fail here, not in the supervisor
@@ -91,7 +92,7 @@ def wait(
 
 
 def stop(store: Store, runs: Sequence[Run]) -> list[Run]:
-    """Ask the active ones to stop, and return them. One that is training saves a checkpoint first."""
+    """Ask the active ones to stop, and return them. Training saves a checkpoint first."""
     with store.writing():
         return [
             run

@@ -4,27 +4,20 @@ import contextlib
 import os
 import signal
 import sqlite3
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any
 
 from agpt_core.base.errors import AgptError, InputError
-from agpt_core.experiment.reporting import RunWorkspace, Stopped
+from agpt_core.experiment.reporting import RunWorkspace, Stopped, log
 
 Outcome = dict[str, Any]
 """The run's last `state`, `error` and `bad_input`."""
 
 _HEARTBEAT = 0.2
 _GRACE = 1.0
-
-
-def log(message: str) -> None:
-    with contextlib.suppress(OSError):  # the disk may be what failed
-        print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {message}", file=sys.stderr, flush=True)
 
 
 def execute(
@@ -44,18 +37,18 @@ def execute(
             os._exit(0)  # tearing LLVM down is slow, and another thread may be inside it
 
     def beat() -> None:
-        stage, asked_at, beats = "", None, 0
+        asked_at, beats = None, 0
         while True:
             # Memory is sampled ever more rarely, so that a day's run has a few thousand points.
             beats += 1
             with contextlib.suppress(OSError, sqlite3.OperationalError):
                 workspace.flush(with_memory=beats % (1 + beats // 1500) == 0)
-            if stage != workspace.stage_name:
-                log(stage := workspace.stage_name)
             if workspace.stop_wanted:
                 asked_at = asked_at or time.monotonic()
                 # Only training has anything to save. Other stages need not reach a good moment.
-                if time.monotonic() - asked_at > (60 if stage == "train" else _GRACE):
+                if time.monotonic() - asked_at > (
+                    60 if workspace.stage_name == "train" else _GRACE
+                ):
                     end({"state": "stopped"})
             time.sleep(_HEARTBEAT)
 
@@ -77,7 +70,7 @@ def _attempt(config: dict[str, Any], workspace: RunWorkspace) -> Outcome:
     except (OSError, sqlite3.Error) as error:
         hint = "Free some space or mend the folder's permissions, then resume."
         return {"state": "failed", "error": f"A file could not be written or read: {error}. {hint}"}
-    except Exception as error:  # noqa: BLE001 (a fault of ours or a plugin's still has to be recorded)
+    except Exception as error:  # noqa: BLE001 (a bug, ours or a plugin's, must be recorded too)
         log(traceback.format_exc())
         return {"state": "failed", "error": f"{type(error).__name__}: {error}"}
     return {"state": "done", "progress": 1.0}

@@ -11,14 +11,14 @@ from typing import Any
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import write_atomically
 from agpt_core.base.printable import format_cell, printable
-from agpt_core.base.tables import Table
+from agpt_core.base.tables import Cell, Table
 from agpt_core.experiment.keys import flatten
 from agpt_core.experiment.pipeline import SAMPLE_FILE
 from agpt_core.models.checkpoint import TRAINER_PREFIX, Checkpoint, read_checkpoint
 from agpt_core.runs.comparison import Comparison, compare, preset_baseline
-from agpt_core.runs.figures import draw_comparison, draw_curves
 from agpt_core.runs.control import find_model
 from agpt_core.runs.curves import Curves
+from agpt_core.runs.figures import draw_comparison, draw_curves
 from agpt_core.runs.records import Run
 from agpt_core.runs.reports import comparison_notes, comparison_tables
 from agpt_core.runs.store import Store
@@ -45,7 +45,11 @@ def markdown_text(text: str) -> str:
 def markdown(tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
     blocks = []
     for table in tables:
-        rows = [table["columns"], ["---"] * len(table["columns"]), *table["rows"]]
+        rows: list[Sequence[Cell]] = [
+            table["columns"],
+            ["---"] * len(table["columns"]),
+            *table["rows"],
+        ]
         lines = [
             "| " + " | ".join(markdown_text(format_cell(cell)) for cell in row) + " |"
             for row in rows
@@ -74,7 +78,7 @@ def records_text(records: Sequence[Mapping[str, Any]], format_: str, title: str)
     if format_ == "md":
         return markdown([Table(title=title, columns=columns, rows=rows, note="")])
     out = io.StringIO()
-    csv.writer(out).writerows([map(_inert, row) for row in [columns, *rows]])
+    csv.writer(out).writerows([map(_inert, columns), *(map(_inert, row) for row in rows)])
     return out.getvalue()
 
 

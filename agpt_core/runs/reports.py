@@ -122,7 +122,7 @@ def cost_table(ranking: Ranking) -> Table:
     if any(group.identity["until"] != "build" for group in ranking.groups):
         notes.append("Time and memory leave out compiling and the shared build.")
     elif any(group.costs()[0] is None for group in ranking.groups):
-        notes.append("To time a cached build, run `agpt cache clear` first.")
+        notes.append("To time a build that is cached, set trie.cache = false.")
     table["note"] = " ".join(notes)
     return table
 
@@ -152,7 +152,8 @@ def comparison_notes(comparison: Comparison) -> list[str]:
     notes = []
     if sum(ranking.protocol is not None for ranking in comparison.rankings) > 1:
         notes.append(
-            "These runs scored different texts or used different protocols, so each table stands alone."
+            "These runs scored different texts or used different protocols, "
+            "so each table stands alone."
         )
     by_state: dict[str, list[str]] = {}
     for run in comparison.unfinished:
@@ -199,7 +200,8 @@ def run_facts(run: Run) -> dict[str, str]:
     if "copied_length" in m:
         grams = [f"{m[key]:.1%} of {n}-grams" for n in (2, 4, 8) if (key := f"real_{n}grams") in m]
         facts["sample"] = (
-            f"{m['tokens']:,} tokens, copied {m['copied_length']:.1f} at a time; real: {', '.join(grams)}"
+            f"{m['tokens']:,} tokens, copied {m['copied_length']:.1f} at a time; real: "
+            f"{', '.join(grams)}"
         )
     if "steps" in m:
         speed = f" at {m['ms_per_step']:.2f} ms" if "ms_per_step" in m else ""

@@ -88,7 +88,7 @@ class Store:
     def add_experiment(
         self, name: str, details: Mapping[str, Any], runs: Sequence[Mapping[str, Any]]
     ) -> str:
-        """Queue `runs`. The experiment's id is like `wormhole-3`, and a run's like `wormhole-3.1`."""
+        """Queue `runs`. Returns an id like `wormhole-3`, whose first run is `wormhole-3.1`."""
         stem = re.sub(r"[\W_]+", "-", name)[:40].strip("-") or "run"
         with self.writing() as revision:
             number = self._insert("experiments", {**details, "created": time.time()})

@@ -104,7 +104,10 @@ class Supervisor:
         for run in held:
             note = f"waiting for {run.memory_estimate / 1e6:,.0f} MB of free memory"
             if run.memory_estimate > self.memory:  # it was queued from a shell that allowed more
-                error = f"It needs about {run.memory_estimate / 1e6:,.0f} MB, more than the queue may use."
+                error = (
+                    f"It needs about {run.memory_estimate / 1e6:,.0f} MB, "
+                    "more than the queue may use."
+                )
                 self.store.update(run.id, {"state": "failed", "error": error}, if_state=["queued"])
             elif run.note != note:
                 self.store.update(run.id, {"note": note}, if_state=["queued"])

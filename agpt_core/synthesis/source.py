@@ -73,7 +73,7 @@ class Source:
 
     @cached_property
     def tail_lengths(self) -> Bytes:
-        """The steps backwards from each path's end before the symbol in front is all but certain."""
+        """The steps back from each path's end before the symbol in front is all but certain."""
 
         def build() -> Arrays:
             steps = np.full(len(self.trie.tokens), self.trie.depth, np.int32)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from agpt_core.base.arrays import Bytes, BytesOut, Ints, IntsOut
+from agpt_core.base.arrays import Bytes, BytesOut, Ints, IntsOut, Longs
 from agpt_core.base.workspace import Arrays
 from agpt_core.kernels.jit import kernel
 from agpt_core.synthesis.registry import WalkOptions
@@ -13,7 +13,7 @@ from agpt_core.synthesis.walk import Entries, Routes
 from agpt_core.trie.nodes import Nodes
 
 
-def internal_nodes(source: Source, keep: Callable[[Ints], Ints] | None = None) -> Entries:
+def internal_nodes(source: Source, keep: Callable[[Ints], Longs] | None = None) -> Entries:
     """The root, then the nodes that branch above the trie's depth. `keep` picks some by mass."""
 
     def internal(nodes: Nodes) -> tuple[Ints, Ints, Bytes]:

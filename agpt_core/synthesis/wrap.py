@@ -20,7 +20,7 @@ def wrap(source: Source, options: WrapOptions) -> Routes:
 
     def build() -> Arrays:
         stop = np.full(len(trie.tokens), trie.depth, np.uint8)
-        routed = source.leaves.is_cap
+        routed = source.leaves.is_cap > 0
         if spaces:
             places = np.arange(len(trie.tokens), dtype=np.int32)
             last_space = np.maximum.accumulate(np.where(np.isin(trie.tokens, spaces), places, -1))

@@ -35,7 +35,8 @@ class NamedCorpus:
         for file, text in zip(self.files, texts, strict=True):
             if file.sha256 and checksum(text) != file.sha256:
                 raise InputError(
-                    f"{data_dir() / file.name} is not the text of {self.name}: its checksum differs.",
+                    f"{data_dir() / file.name} is not the text of {self.name}: "
+                    "its checksum differs.",
                     "Move it away, and the right one is fetched.",
                 )
         return self.assemble(texts)

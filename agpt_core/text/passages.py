@@ -35,7 +35,7 @@ def passage_hashes(text: str) -> Iterator[Words]:
 
 
 @routine
-def _slot(table: Words, value: np.uint64) -> int:
+def _slot(table: Words, value: np.uint64) -> np.int64:
     slot = np.int64(value >> np.uint64(24)) & (len(table) - 1)
     while table[slot] != value and table[slot]:
         slot = (slot + 1) & (len(table) - 1)

@@ -1,4 +1,4 @@
-"""What a checkpoint or a sampled file came from. Files with no room for it get a file beside them."""
+"""What a checkpoint or a sampled file came from, kept in it or in a file beside it."""
 
 from pathlib import Path
 from typing import Literal

@@ -42,7 +42,8 @@ def split_text(text: str, options: CorpusOptions) -> SplitText:
     name, source_checksum = short_name(options.source), checksum(text)
     if options.sha256 not in (None, source_checksum):
         raise InputError(
-            f"{options.source} has changed: its checksum is {source_checksum}, not {options.sha256}.",
+            f"{options.source} has changed: its checksum is {source_checksum}, "
+            f"not {options.sha256}.",
             "Put the old text back, or start a new run without corpus.sha256.",
         )
     documents = [part.strip("\n") for part in text.split(SEPARATOR) if part.strip("\n")]

@@ -58,7 +58,8 @@ class CharTokenizer(Tokenizer):
         self.symbols = "".join(sorted(set(symbols)))
         if len(self.symbols) > MAX_VOCABULARY:
             raise InputError(
-                f"The text has {len(self.symbols):,} symbols, past the limit of {MAX_VOCABULARY:,}.",
+                f"The text has {len(self.symbols):,} symbols, "
+                f"past the limit of {MAX_VOCABULARY:,}.",
                 'Set corpus.tokenizer = "bpe".',
             )
         super().__init__([symbol.encode() for symbol in self.symbols])

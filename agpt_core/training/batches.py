@@ -1,4 +1,4 @@
-"""Which windows a step trains on. It follows from the seed and the step, so a resume replays none."""
+"""Which windows a step trains on. They follow from seed and step, so a resume replays none."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view

@@ -66,7 +66,8 @@ class TrainOptions(Options):
         None,
         ge=1,
         le=1024,
-        description="Threads for a run, which never change its result. Unset, runs share the free cores.",
+        description="Threads for a run, which never change its result. Unset, "
+        "runs share the free cores.",
     )
     checkpoint_seconds: float = Field(30, gt=0, description="The time between checkpoints.")
 

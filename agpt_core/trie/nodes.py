@@ -62,7 +62,7 @@ def _list(
         while live < high:
             ends = depth
             for rank in range(np.uintp(live + 1), np.uintp(high)):
-                ends = min(ends, np.intp(shared[rank]))
+                ends = min(ends, shared[rank])
             if starts[live] + ends < len(starts):
                 break
             live += 1

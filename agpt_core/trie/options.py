@@ -18,4 +18,5 @@ class TrieOptions(Options):
     builder: Literal["sort", "compact"] = Field(
         "sort", description="Both give the same trie. compact is the published, slower one."
     )
+    cache: bool = Field(True, description="Turn it off to time a build: nothing is read or kept.")
     reverse: bool = Field(False, description="Build the suffix trie, in a run that only builds.")

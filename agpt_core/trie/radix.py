@@ -55,7 +55,12 @@ def build_trie(
 ) -> Trie:
     workspace = workspace or Workspace()
     tokens = np.ascontiguousarray(tokens[::-1] if reverse else tokens)
-    key: dict[str, str | int] = {"tokens": digest(tokens), "depth": depth, "layout": 1}
+    key: dict[str, str | int] = {
+        "tokens": digest(tokens),
+        "depth": depth,
+        "builder": builder,
+        "layout": 1,
+    }
 
     def build() -> Arrays:
         symbols = int(tokens.max()) + 1
@@ -74,7 +79,7 @@ def build_trie(
         parallel_map(subtree, _largest_first(roots[:-1]), workspace.threads, workspace.progress)
         return {"starts": starts, "shared": shared, "roots": roots[:-1]}
 
-    arrays = workspace.cached("trie", {**key, "builder": builder}, build)
+    arrays = workspace.cached("trie", key, build)
     return Trie(tokens, depth, arrays["starts"], arrays["shared"], arrays["roots"], key)
 
 

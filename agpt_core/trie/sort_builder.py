@@ -25,9 +25,14 @@ def sort_subtree(
 
 
 @routine
+def _zeros(bits: np.uint64) -> int:
+    return int(np.intp(leading_zeros(bits)))
+
+
+@routine
 def _insertion_sort(keys: WordsOut, starts: IntsOut, low: int, high: int) -> None:
     for i in range(np.uintp(low + 1), np.uintp(high)):
-        key, start, j = keys[i], starts[i], i
+        key, start, j = keys[i], starts[i], np.uintp(i)
         while j > np.uintp(low) and keys[j - np.uintp(1)] > key:
             keys[j], starts[j] = keys[j - np.uintp(1)], starts[j - np.uintp(1)]
             j -= np.uintp(1)
@@ -56,11 +61,7 @@ def _sort(
     top = 3 if len(starts) > 1 else 0
     while top:
         top -= 3
-        low, high, level = (
-            np.intp(pending[top]),
-            np.intp(pending[top + 1]),
-            np.intp(pending[top + 2]),
-        )
+        low, high, level = pending[top], pending[top + 1], pending[top + 2]
         first, stop = (
             np.uintp(low),
             np.uintp(high),
@@ -85,8 +86,8 @@ def _sort(
         if high - low <= _SMALL:
             _insertion_sort(keys, starts, low, high)
         else:
-            width = min(_DIGIT_BITS, 65 - np.intp(leading_zeros(high - low)))
-            shift = np.uint64(max(0, 64 - np.intp(leading_zeros(differing)) - width))
+            width = min(_DIGIT_BITS, 65 - _zeros(np.uint64(high - low)))
+            shift = np.uint64(max(0, 64 - _zeros(differing) - width))
             mask = np.uint64((1 << width) - 1)
             for digit in range(1 << width):
                 counts[digit] = 0
@@ -107,7 +108,7 @@ def _sort(
                 change = keys[np.uintp(after)] ^ keys[np.uintp(after - 1)]
                 if not change >> shift:
                     continue
-                shared[np.uintp(after)] = level + (np.intp(leading_zeros(change)) * per_bit >> 16)
+                shared[np.uintp(after)] = level + (_zeros(change) * per_bit >> 16)
             if after - run > 1:
                 pending[top], pending[top + 1], pending[top + 2] = run, after, level
                 top += 3

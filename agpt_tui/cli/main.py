@@ -4,6 +4,7 @@ import io
 import os
 import sqlite3
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -20,7 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-for _name, _command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "presets": experiments.presets,
     "run": experiments.run,
     "build": stages.build,
@@ -37,7 +38,8 @@ for _name, _command in {
     "rm": housekeeping.remove,
     "data": housekeeping.data,
     "cache": housekeeping.cache,
-}.items():
+}
+for _name, _command in _COMMANDS.items():
     app.command(_name)(_command)
 app.add_typer(tools.bench, name="bench")
 

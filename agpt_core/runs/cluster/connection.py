@@ -1,0 +1,63 @@
+"""Reaching a scheduler, and making sure that its workers run this code."""
+
+import functools
+import hashlib
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import agpt_core
+from agpt_core.base.errors import InputError
+
+_TIMEOUT = 8
+
+
+@functools.cache
+def package_version() -> str:
+    """The version with a hash of the source, since two checkouts can share a version number."""
+    package, running = Path(agpt_core.__file__).parent, hashlib.sha256()
+    for path in sorted(package.rglob("*.py"), key=Path.as_posix):
+        running.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return f"{agpt_core.__version__}+{running.hexdigest()[:8]}"
+
+
+def _version_probe() -> Callable[[], str]:
+    # A nested function travels by value, so a worker without the package can still run it.
+    def probe() -> str:
+        try:
+            from agpt_core.runs.cluster.connection import package_version as installed
+        except ImportError:
+            return "no agpt"
+        return f"agpt {installed()}"
+
+    return probe
+
+
+def connect(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError(
+            "A cluster needs Dask.", 'In agpt\'s folder: pip install ".[cluster]"'
+        ) from None
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of library versions, at length
+            return Client(address, timeout=_TIMEOUT, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        hint = "Check that `dask scheduler` runs there, and the TLS settings if it has any."
+        raise InputError(f"Cannot reach the scheduler at {address}: {error}.", hint) from None
+
+
+def check_cluster(address: str) -> None:
+    """Workers that join later are checked as each task starts."""
+    with connect(address) as client:
+        for worker, version in client.run(_version_probe(), on_error="ignore").items():
+            if version != f"agpt {package_version()}":
+                raise InputError(
+                    f"The worker {worker} has {version}, and this machine agpt "
+                    f"{package_version()}.",
+                    "Install the same agpt on every machine, and restart the workers.",
+                )

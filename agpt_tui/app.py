@@ -1,0 +1,171 @@
+"""The Textual app: five screens over one store."""
+
+import contextlib
+import pkgutil
+import sqlite3
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, ClassVar
+
+from textual import work
+from textual.app import App, SystemCommand
+from textual.binding import Binding, BindingType
+from textual.message import Message
+from textual.screen import ModalScreen, Screen
+
+from agpt_core.base.errors import AgptError
+from agpt_core.base.printable import printable
+from agpt_core.runs.store import Store
+from agpt_tui.feed import Snapshot, read_snapshot
+from agpt_tui.screens.base import SCREEN_NAMES, LabScreen
+from agpt_tui.screens.dialogs import Help, Notice
+
+_POLL_SECONDS = 0.5
+
+
+def _screen(name: str) -> Screen[Any]:
+    """Imported on first use, so that the first frame waits for no other screen."""
+    screen: Screen[Any] = pkgutil.resolve_name(f"agpt_tui.screens.{name}:{name.title()}Screen")()
+    return screen
+
+
+class StoreChanged(Message):
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self.snapshot = snapshot
+
+
+class AgptApp(App[None]):
+    TITLE = "agpt"
+    CSS_PATH = "app.tcss"
+    MODES: ClassVar = {name: partial(_screen, name) for name in SCREEN_NAMES}
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]  # noqa: RUF012
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(
+            Binding(
+                str(number), f"open('{name}')", name.title(), show=False, tooltip=f"Go to {name}"
+            )
+            for number, name in enumerate(SCREEN_NAMES, 1)
+        ),
+        Binding("question_mark", "help", "help", tooltip="Explain this screen and its keys"),
+        Binding("t", "toggle_theme", "theme", show=False, tooltip="Switch between light and dark"),
+        Binding("b", "bench", "bench", show=False, tooltip="Time the attention modes"),
+        Binding("q", "quit", "quit", tooltip="Leave. Runs keep going"),
+    ]
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.store, self.snapshot = store, Snapshot()
+        self.experiment: str | None = None
+        """The one last launched or looked at, which the screens follow."""
+        self._theme_file = store.home / "theme"
+        self._poll_now, self._leaving = threading.Event(), False
+
+    def on_mount(self) -> None:
+        with contextlib.suppress(OSError):
+            saved = self._theme_file.read_text(encoding="utf-8")
+            self.theme = saved if saved in self.available_themes else self.theme
+        self.theme_changed_signal.subscribe(self, self._theme_changed)
+        self.switch_mode(
+            "monitor" if self.store.ids("running") or self.store.ids("queued") else "presets"
+        )
+        threading.Thread(target=self._poll, daemon=True).start()
+
+    def on_unmount(self) -> None:
+        self._leaving = True
+
+    def _theme_changed(self, _: object) -> None:
+        with contextlib.suppress(OSError):
+            self._theme_file.write_text(self.theme, encoding="utf-8")
+        self._refresh_screen()
+
+    def _poll(self) -> None:
+        snapshot = self.snapshot
+        while not self._leaving:
+            with contextlib.suppress(sqlite3.Error):  # the next poll may find the disk well again
+                before, snapshot = snapshot, read_snapshot(self.store, snapshot)
+                if snapshot is not before:
+                    self.post_message(StoreChanged(snapshot))
+            self._poll_now.wait(_POLL_SECONDS)
+            self._poll_now.clear()
+
+    def on_store_changed(self, message: StoreChanged) -> None:
+        before, self.snapshot = self.snapshot, message.snapshot
+        failed = [
+            run
+            for run in self.snapshot.runs.values()
+            if run.state in ("failed", "interrupted")
+            and before.revision >= 0
+            and run.revision > before.revision
+            and (run.id not in before.runs or before.runs[run.id].state != run.state)
+        ]
+        if failed:
+            more = f"\n(and {len(failed) - 1} more)" if len(failed) > 1 else ""
+            self.tell(f"{failed[0].id} {failed[0].state}: {failed[0].error}{more}", error=True)
+        self._refresh_screen()
+
+    def _refresh_screen(self) -> None:
+        if self.screen_stack and isinstance(self.screen, LabScreen):
+            self.screen.catch_up()
+
+    def tell(self, message: str, *, error: bool = False) -> None:
+        severity: Any = "error" if error else "information"
+        self.notify(printable(message), severity=severity, timeout=12 if error else 4, markup=False)
+
+    @work(thread=True)
+    def attempt(
+        self, title: str, task: Callable[[], Any], then: Callable[[Any], None] | None = None
+    ) -> None:
+        """Do something slow off the event loop. If it fails, say why under `title`."""
+        try:
+            result = task()
+        except (AgptError, OSError, sqlite3.Error) as error:
+            self.call_from_thread(self.push_screen, Notice(title, str(error)))
+            return
+        self._poll_now.set()
+        if then:
+            self.call_from_thread(then, result)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action not in ("open", "bench") or not isinstance(self.screen, ModalScreen)
+
+    def action_open(self, name: str) -> None:
+        self.switch_mode(name)
+
+    def action_help(self) -> None:
+        if isinstance(self.screen, LabScreen):
+            self.push_screen(Help(self.screen.HELP or "", self._commands(self.screen)))
+
+    def action_toggle_theme(self) -> None:
+        self.theme = "textual-light" if self.current_theme.dark else "textual-dark"
+
+    def action_bench(self) -> None:
+        from agpt_tui.screens.bench import Bench
+
+        self.push_screen(Bench())
+
+    def _commands(self, screen: Screen[Any]) -> list[tuple[Any, Binding]]:
+        owned = [
+            (node, binding)
+            for node in (screen, self)
+            for binding in Binding.make_bindings(node.BINDINGS)
+        ]
+        return [(node, binding) for node, binding in owned if binding.tooltip]
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for node, binding in self._commands(screen):
+            action = partial(self.call_later, self.run_action, binding.action, node)
+            yield SystemCommand(binding.tooltip, f"key: {self.get_key_display(binding)}", action)
+        yield SystemCommand("Choose a theme", "Any of the built-in ones", self.action_change_theme)
+
+
+def run_app() -> None:
+    store = Store()
+    app = AgptApp(store)
+    app.run()
+    if active := len(store.ids("running")) + len(store.ids("queued")):
+        runs = "1 run keeps" if active == 1 else f"{active} runs keep"
+        print(f"{runs} going. Open `agpt` to watch, or use `agpt runs` and `agpt stop`.")
+    raise SystemExit(app.return_code)

@@ -1,0 +1,39 @@
+"""What the app knows of the store. A thread reads only what has changed."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from agpt_core.runs.processes import tend
+from agpt_core.runs.records import Experiment, Run
+from agpt_core.runs.store import Store
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    runs: dict[str, Run] = field(default_factory=dict)
+    experiments: dict[str, Experiment] = field(default_factory=dict)
+    """Oldest first."""
+    revision: int = -1
+
+    @cached_property
+    def by_experiment(self) -> dict[str, list[Run]]:
+        grouped: dict[str, list[Run]] = {name: [] for name in self.experiments}
+        for run in self.runs.values():
+            grouped.get(run.experiment, []).append(run)
+        return {name: runs for name, runs in grouped.items() if runs}
+
+    def count(self, state: str) -> int:
+        return sum(run.state == state for run in self.runs.values())
+
+
+def read_snapshot(store: Store, before: Snapshot) -> Snapshot:
+    tend(store)
+    revision = store.revision()
+    if revision == before.revision:
+        return before
+    ids = store.ids()
+    known = before.runs | {run.id: run for run in store.runs(after_revision=before.revision)}
+    runs = {run_id: known[run_id] for run_id in ids if run_id in known}
+    same = before.experiments.keys() == {run.experiment for run in runs.values()}
+    experiments = before.experiments if same else {e.id: e for e in store.experiments()}
+    return Snapshot(runs, experiments, revision)

@@ -1,0 +1,80 @@
+"""What the five screens share."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+from textual.screen import Screen
+from textual.widget import Widget
+from textual.widgets import Footer, Static
+
+from agpt_core.base.printable import printable
+
+if TYPE_CHECKING:
+    from agpt_tui.app import AgptApp
+
+SCREEN_NAMES = ("presets", "monitor", "compare", "trie", "generate")
+
+
+def literal(text: str, style: str = "") -> Text:
+    """Users' text, which no widget may read as markup."""
+    return Text(printable(text), style)
+
+
+def one_line(text: str, style: str = "") -> Text:
+    return Text(printable(text, one_line=True), style, no_wrap=True, overflow="ellipsis")
+
+
+def titled(widget: Widget, title: str) -> Widget:
+    widget.border_title = title
+    return widget.add_class("panel")
+
+
+class TabLabel(Static):
+    def __init__(self, number: int, target: str, current: bool) -> None:
+        super().__init__(
+            f"{number} {target.title()}", id=f"tab-{target}", classes="-current" * current
+        )
+        self.target = target
+
+    async def on_click(self) -> None:
+        await self.run_action(f"app.open('{self.target}')")
+
+
+class LabScreen(Screen[None]):
+    app: "AgptApp"
+    TAB = ""
+
+    def compose(self) -> ComposeResult:
+        with Horizontal(id="top"):
+            yield Static("agpt", id="brand")
+            for number, name in enumerate(SCREEN_NAMES, 1):
+                yield TabLabel(number, name, name == self.TAB)
+            yield Static(id="queue")
+        yield from self.compose_body()
+        yield Footer(compact=True)
+
+    def compose_body(self) -> Iterable[Widget]:
+        raise NotImplementedError
+
+    def on_screen_resume(self) -> None:
+        self.call_after_refresh(self.catch_up)
+
+    def catch_up(self) -> None:
+        """The store or the theme has changed, or the screen has come to the front."""
+        if not self.is_mounted:
+            return
+        running, queued = self.app.snapshot.count("running"), self.app.snapshot.count("queued")
+        roomy = self.size.width >= 100
+        words = (
+            f"{running} running · {queued} queued" if roomy else f"▶ {running} · {queued} queued"
+        )
+        self.query_one("#queue", Static).update(
+            words if running or queued else "idle", layout=False
+        )
+        self.show_snapshot()
+
+    def show_snapshot(self) -> None:
+        pass

@@ -1,0 +1,48 @@
+"""From a request to queued runs, for the screens that launch."""
+
+from typing import TYPE_CHECKING
+
+from agpt_core.experiment.plan import Plan
+from agpt_core.experiment.preflight import corpora_to_fetch
+from agpt_tui.launcher import Request, run_detached
+from agpt_tui.screens.dialogs import Confirm
+from agpt_tui.styles import bar
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from agpt_tui.app import AgptApp
+
+
+def fetch_corpora(app: "AgptApp", plan: Plan, status: "Callable[[str], None]") -> None:
+    """Blocks, so it runs in a thread."""
+    for corpus in corpora_to_fetch([run.config for run in plan.runs]):
+        corpus.fetch(lambda done: app.call_from_thread(status, f"Fetching {bar(done, 20)}"))
+
+
+def launch(app: "AgptApp", request: Request, plan: Plan, status: "Callable[[str], None]") -> None:
+    """`status` gets a line to show while the launch is under way, and an empty one after."""
+
+    def queue() -> str:
+        try:
+            fetch_corpora(app, plan, status)
+            return run_detached(request.arguments())
+        finally:
+            app.call_from_thread(status, "")
+
+    async def watch(experiment: str) -> None:
+        app.experiment = experiment
+        while len(app.screen_stack) > 1:
+            await app.pop_screen()
+        await app.switch_mode("monitor")
+
+    def go(agreed: bool | None) -> None:
+        if agreed:
+            status("Launching…")
+            app.attempt("Nothing was launched", queue, watch)
+
+    if plan.preset.plugins:
+        files = "\n".join(plan.preset.plugins)
+        app.push_screen(Confirm("Run this code?", f"This preset runs these files:\n{files}"), go)
+    else:
+        go(True)

@@ -1,0 +1,29 @@
+"""Results tables as widgets show them."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+from textual.widgets import DataTable
+
+from agpt_core.base.printable import format_cell
+from agpt_core.base.tables import Table
+from agpt_tui.screens.base import one_line
+from agpt_tui.styles import WORD_STYLES
+
+
+class ResultsTable(DataTable[Text]):
+    def __init__(self, id: str) -> None:
+        super().__init__(
+            id=id, cursor_type="row", fixed_columns=1, cursor_foreground_priority="css"
+        )
+
+    def show(self, table: Table, headings: Sequence[str] = ()) -> None:
+        row, (x, y) = self.cursor_row, self.scroll_offset
+        self.clear(columns=True)
+        self.add_columns(*map(one_line, headings or table["columns"]))
+        for cells in table["rows"]:
+            self.add_row(
+                *(one_line(text, WORD_STYLES.get(text, "")) for text in map(format_cell, cells))
+            )
+        self.move_cursor(row=row, scroll=False)
+        self.scroll_to(x, y, animate=False)
