@@ -152,7 +152,10 @@ class CompareScreen(LabScreen):
             headings[self.sorted_by] += " ↓" if self.descending else " ↑"
         ordered = Ranking([group for _, group in pairs])
         results = self.query_one("#results", ResultsTable)
-        results.show({**table, "rows": [row for row, _ in pairs]}, headings)
+        rows = [row for row, _ in pairs]
+        if not self.has_class("-wide"):  # the plot below has the verdict in full
+            rows = [[row[0], *map(_shortened, row[1:])] for row in rows]
+        results.show({**table, "rows": rows}, headings, tight=not self.has_class("-wide"))
         results.border_title = one_line(table["title"])
         results.border_subtitle = (
             f"[@click=screen.next('ranking')]n next of {len(rankings)} tables[/]"
@@ -224,6 +227,7 @@ class CompareScreen(LabScreen):
 
     def on_resize(self) -> None:
         self.call_after_refresh(self.action_view, self.view)
+        self.call_after_refresh(self._show)
 
     def action_next(self, what: str) -> None:
         self.turns[what] += 1
@@ -275,6 +279,10 @@ class CompareScreen(LabScreen):
                 "A name such as my-curves.png gets the loss curves."
             )
             app.push_screen(Ask("Export", about, f"{runs[0].experiment}.md"), export)
+
+
+def _shortened(cell: Cell) -> Cell:
+    return "not detected" if cell == "no detectable difference" else str(cell).partition(" (")[0]
 
 
 def _sort_key(cell: Cell) -> tuple[float, str]:

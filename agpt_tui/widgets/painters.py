@@ -93,7 +93,7 @@ def interval_lines(
         lines.append(line.append(f"  {group.verdict or ''}" if verdicts else ""))
     if len(lines) < len(groups):
         lines.append(Text(f"+{len(groups) - len(lines)} more", "dim"))
-    ends = f"{low:+.0f}%", f"{high:+.0f}%"
+    ends = [f"{end:+.{int(abs(end) < 10)}f}%" if end else "0" for end in (low, high)]
     if columns > len("".join(ends)):
         legend = (
             "  P published"

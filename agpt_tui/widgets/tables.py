@@ -17,13 +17,13 @@ class ResultsTable(DataTable[Text]):
             id=id, cursor_type="row", fixed_columns=1, cursor_foreground_priority="css"
         )
 
-    def show(self, table: Table, headings: Sequence[str] = ()) -> None:
+    def show(self, table: Table, headings: Sequence[str] = (), *, tight: bool = False) -> None:
         row, (x, y) = self.cursor_row, self.scroll_offset
         self.clear(columns=True)
-        self.add_columns(*map(one_line, headings or table["columns"]))
+        self.cell_padding, gap = (0, " ") if tight else (1, "")
+        self.add_columns(*(one_line(name + gap) for name in headings or table["columns"]))
         for cells in table["rows"]:
-            self.add_row(
-                *(one_line(text, WORD_STYLES.get(text, "")) for text in map(format_cell, cells))
-            )
+            texts = map(format_cell, cells)
+            self.add_row(*(one_line(text + gap, WORD_STYLES.get(text, "")) for text in texts))
         self.move_cursor(row=row, scroll=False)
         self.scroll_to(x, y, animate=False)

@@ -1,0 +1,1 @@
+"""Speed and memory, each beside its peer or its limit. Run `python -m benchmarks --help`."""

@@ -1,0 +1,42 @@
+"""What the benchmarks share."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from agpt_core.text.corpus import Corpus, load_corpus
+from agpt_core.text.options import CorpusOptions
+
+Row = tuple[str, str, str, str]
+AGPT = [sys.executable, "-m", "agpt_tui"]
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 5, seconds: float = 0.5
+) -> dict[str, float]:
+    """Each one's median time for a call. They take turns, so that noise falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            turn_ends = time.perf_counter() + seconds
+            while (began := time.perf_counter()) < turn_ends:
+                call()
+                times[name].append(time.perf_counter() - began)
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def shown(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{1e3 * seconds:.3g} ms"
+
+
+def whole(name: str) -> Corpus:
+    return load_corpus(CorpusOptions(source=name, holdout=0))
+
+
+def agpt_json(*arguments: object) -> Any:
+    command = [*AGPT, *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -1,0 +1,186 @@
+import csv
+import io
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from scipy import stats
+
+from agpt_core.base.errors import InputError
+from agpt_core.runs.comparison import compare
+from agpt_core.runs.export import export_runs
+from agpt_core.runs.reports import comparison_notes, comparison_tables
+from agpt_core.runs.statistics import holm, welch
+from tests.made_up import add_experiment
+
+ARMS = {"real": {}, "wrap": {"synth.method": "wrap"}, "v1": {"synth.method": "wormhole-v1"}}
+samples = st.lists(
+    st.integers(100, 999).map(lambda n: n / 100), min_size=2, max_size=6, unique=True
+)
+
+
+def scores(**by_arm):
+    return lambda arm, point, seed: by_arm[arm][(seed or 1) - 1]
+
+
+def rows(runs, baseline="real"):
+    return {group["label"]: group for group in compare(runs, baseline).to_json()}
+
+
+@given(samples, samples)
+def test_welch_matches_scipy(a, b):
+    test = stats.ttest_ind(a, b, equal_var=False)
+    assert tuple(welch(a, b)) == pytest.approx((*test.confidence_interval(), test.pvalue), abs=1e-9)
+    assert welch(a, b[:1]).p_value == pytest.approx(stats.ttest_1samp(a, b[0]).pvalue, abs=1e-9)
+
+
+def test_holm():
+    assert holm([0.01, 0.04, 0.03, 0.005, 0.9]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.9])
+
+
+def test_groups_intervals_and_verdicts(store):
+    real, wrap = [7.0, 7.1, 6.9], [7.6, 7.7, 7.9]
+    found = rows(add_experiment(store, ARMS, scores(real=real, wrap=wrap, v1=[6.9, 7.2, 7.0])))
+    assert [(g["baseline"], g["n"], g["verdict"]) for g in found.values()] == [
+        (True, 3, "baseline"),
+        (False, 3, "worse"),
+        (False, 3, "no detectable difference"),
+    ]
+    interval = stats.ttest_ind(wrap, real, equal_var=False).confidence_interval()
+    assert found["wrap"]["interval"] == pytest.approx([100 * end / 7 for end in interval])
+    assert found["wrap"]["delta_percent"] == pytest.approx(100 * (np.mean(wrap) / 7 - 1))
+    assert found["wrap"]["settings"] == {"synth.method": "wrap"}
+
+
+def test_a_verdict_allows_for_the_number_of_comparisons(store):
+    runs = add_experiment(
+        store, ARMS, scores(real=[7.0, 7.1, 6.9], wrap=[6.75, 6.85, 6.65], v1=[7.0, 7.1, 6.9])
+    )
+    assert rows([run for run in runs if run.arm != "v1"])["wrap"]["verdict"] == "better"
+    assert rows(runs)["wrap"]["verdict"] == "no detectable difference"
+
+
+def test_one_seed_is_too_few_but_an_arm_without_randomness_is_exact(store):
+    arms = {**ARMS, "v1": {"model.kind": "ngram"}}
+    found = rows(
+        add_experiment(store, arms, scores(real=[7.0, 7.1, 6.9], wrap=[9, None, None], v1=[4.5]))
+    )
+    assert (found["wrap"]["verdict"], found["wrap"]["interval"]) == ("too few seeds", None)
+    assert (found["v1"]["n"], found["v1"]["verdict"]) == (1, "better")
+
+
+def test_repeats_count_once_and_unfinished_runs_are_named(store):
+    first = add_experiment(
+        store, ARMS, scores(real=[7, 7.1, None], wrap=[8, 8.1, None], v1=[9, 9.1, 9.2])
+    )
+    second = add_experiment(
+        store,
+        ARMS,
+        scores(real=[7, 7.1, 7.2], wrap=[8, None, None], v1=[9, 9.1, 9.2]),
+        settings={"train.threads": 2},
+    )
+    comparison = compare(first + second, "real")
+    assert [len(group.runs) for group in comparison.groups] == [3, 2, 3]
+    assert comparison_notes(comparison) == [
+        "Left out as failed: study-1.8 (wrap 3), study-2.8 (wrap 3)."
+    ]
+
+
+def test_the_baseline_is_matched_at_each_sweep_point(store):
+    def score(arm, point, seed):
+        return point["train.steps"] * (1.1 if arm == "wrap" else 1) + seed / 1000
+
+    sweep = {"train.steps": [5, 10], "trie.depth": [4, 8]}
+    runs = add_experiment(store, {arm: ARMS[arm] for arm in ("real", "wrap")}, score, sweep=sweep)
+    wraps = [group for group in rows(runs).values() if group["arm"] == "wrap"]
+    assert [group["compared_with"] for group in wraps] == ["real steps=5"] * 2 + [
+        "real steps=10"
+    ] * 2
+    assert [group["delta_percent"] for group in wraps] == pytest.approx([10] * 4, abs=0.01)
+    assert (
+        rows(runs, "trie.depth=4")["wrap steps=10 depth=8"]["compared_with"]
+        == "wrap steps=10 depth=4"
+    )
+    lacking = [run for run in runs if not (run.arm == "real" and run.point["train.steps"] == 10)]
+    assert rows(lacking)["wrap steps=10 depth=4"]["delta_percent"] is None
+
+
+def test_one_swept_arm_faces_its_first_point(store):
+    runs = add_experiment(
+        store,
+        {"wrap": ARMS["wrap"]},
+        lambda _, p, seed: p["trie.depth"] + seed / 99,
+        sweep={"trie.depth": [32, 48]},
+    )
+    assert [group["verdict"] for group in rows(runs, "wrap").values()] == ["baseline", "worse"]
+
+
+@pytest.mark.parametrize(
+    "other", [{"metrics": {"scored_sha256": "b"}}, {"settings": {"eval.protocol": "published"}}]
+)
+def test_other_texts_and_protocols_are_never_ranked_together(store, other):
+    first = add_experiment(store, {"real": {}}, scores(real=[7, 7.1, 7.2]))
+    second = add_experiment(store, {"wrap": ARMS["wrap"]}, scores(wrap=[3, 3.1, 3.2]), **other)
+    found = rows(first + second)
+    assert (found["wrap"]["delta_percent"], found["wrap"]["ranking"]) == (None, 1)
+
+
+def test_tokenizers_are_compared_in_bits_per_character(store):
+    first = add_experiment(store, {"real": {}}, scores(real=[4, 4, 4]))
+    pieces = {"tokenizer": "bpe", "positions": 30, "bpc": 1.5}
+    second = add_experiment(
+        store, {"bpe": {"corpus.tokenizer": "bpe"}}, scores(bpe=[40, 41, 42]), metrics=pieces
+    )
+    assert rows(first + second)["bpe"]["delta_percent"] == pytest.approx(-25)
+    assert "bpc" in comparison_tables(compare(first + second))[0]["columns"]
+
+
+NAMES = ["=SUM(A1:A9)", '@x, "y"', "a|b *c* <script> [d](e) `f` $g$", "-三\n国\x1b[2J"]
+
+
+@pytest.fixture
+def awkward(store):
+    arms = {name: {"train.steps": steps} for steps, name in enumerate(NAMES, 1)}
+    return add_experiment(
+        store, arms, lambda arm, _, seed: 9 - NAMES.index(arm) + seed / 10, steps=20
+    )
+
+
+def test_names_stay_text_in_a_spreadsheet(store, awkward):
+    for what in ("comparison", "curves"):
+        table = list(
+            csv.DictReader(io.StringIO(export_runs(store, awkward, None, what=what, format_="csv")))
+        )
+        assert list(dict.fromkeys(row["arm"] for row in table)) == [
+            "'" + NAMES[0],
+            "'" + NAMES[1],
+            NAMES[2],
+            "'-三↵国␛[2J",
+        ]
+    second = list(csv.DictReader(io.StringIO(export_runs(store, awkward, None, format_="csv"))))[1]
+    assert float(second["interval.low"]) < float(second["delta_percent"]) < 0
+    assert [
+        group["arm"] for group in json.loads(export_runs(store, awkward, None, format_="json"))
+    ] == NAMES
+
+
+def test_names_stay_text_in_markdown(store, awkward):
+    page = ElementTree.fromstring(
+        "<p>" + MarkdownIt().enable("table").render(export_runs(store, awkward, None)) + "</p>"
+    )
+    assert [row[0].text for row in page.find("table/tbody")] == [*NAMES[:3], "-三↵国␛[2J"]
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+@pytest.mark.parametrize("what", ["comparison", "curves"])
+def test_pictures(store, awkward, tmp_path, what):
+    for name in ("a.png", "a.svg"):
+        export_runs(store, awkward, tmp_path / name, what=what)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert NAMES[2] in "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    with pytest.raises(InputError, match="--force"):
+        export_runs(store, awkward, tmp_path / "a.png", what=what)

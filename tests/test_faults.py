@@ -1,0 +1,228 @@
+"""Real processes, killed, starved and crowded."""
+
+import os
+import random
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from agpt_core.base.errors import InputError
+from agpt_core.experiment.reporting import STAGES
+from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
+from agpt_core.runs import control
+from agpt_core.runs.processes import tend
+from tests.support import AGPT, agpt, agpt_json, losses, prose, queue, sets, until, weights
+
+ENDLESS = {"train.steps": 10**8}
+
+
+def ours(home, module=""):
+    """The live processes that serve a store."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if f"agpt_core.runs.{module}" in " ".join(process.cmdline()) and process.environ().get(
+                "AGPT_HOME"
+            ) == str(home):
+                found.append(process)
+    return found
+
+
+def state_of(store, run):
+    tend(store)
+    return store.run(run.id).state
+
+
+def training(store, run, steps=20):
+    return until(
+        lambda: (
+            (now := store.run(run.id)).state == "running"
+            and now.metrics.get("steps", 0) >= steps
+            and now
+        )
+    )
+
+
+def test_a_run_killed_in_every_stage_resumes_to_the_same_bits(store, tiny, corpus):
+    corpus.write_text(prose(400_000) * 8, encoding="utf-8")
+    settings = tiny | {
+        "synth.method": "wormhole-v2",
+        "synth.tunnel": "skip",
+        "synth.tokens": 30_000_000,
+    }
+    settings |= {
+        "train.steps": 2500,
+        "train.dropout": 0.1,
+        "train.checkpoint_seconds": 0.05,
+        "train.threads": 1,
+    }
+    (run,) = queue(store, settings)
+    rng, killed_in = random.Random(0), []
+    for stage in (*STAGES[:-1], "train", "train", "eval"):
+        now = until(
+            lambda s=stage: (now := store.run(run.id)).pid and now.stage == s and now, pause=0.002
+        )
+        time.sleep(
+            rng.uniform(0.05, 0.25) if stage in ("train", "compile") else rng.uniform(0, 0.02)
+        )
+        os.kill(now.pid, signal.SIGKILL)
+        until(lambda: state_of(store, run) == "interrupted", timeout=10)
+        killed_in.append(store.run(run.id).stage)
+        control.resume(store, [store.run(run.id)])
+    run, unbroken = control.wait(store, [store.run(run.id), *queue(store, settings)])
+    assert set(killed_in) == set(STAGES)
+    assert (run.state, run.metrics["ppl"], run.metrics["steps"]) == (
+        "done",
+        unbroken.metrics["ppl"],
+        2500,
+    )
+    assert weights(run.folder) == weights(unbroken.folder)
+    assert losses(store, run.id) == losses(store, unbroken.id)
+    assert {path.name for path in run.folder.iterdir()} == {CHECKPOINT_FILE, "log.txt"}
+
+
+def test_ctrl_c_stops_cleanly_and_resume_finishes_the_experiment(store, tiny):
+    arguments = [
+        "run",
+        "quickstart",
+        "--arm",
+        "real",
+        "--seeds",
+        "1,2",
+        "--jobs",
+        "1",
+        *sets(tiny | {"train.steps": 4000}),
+    ]
+    with subprocess.Popen(
+        [*AGPT, *arguments], stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as cli:
+        first, _ = until(store.runs)
+        training(store, first)
+        os.killpg(cli.pid, signal.SIGINT)
+        assert "agpt resume quickstart-1" in cli.communicate(timeout=60)[1]
+    assert cli.returncode == 130
+    assert [run.state for run in store.runs()] == ["stopped", "stopped"]
+    until(lambda: not ours(store.home), timeout=10)
+    saved = read_checkpoint(first.folder / CHECKPOINT_FILE).description.metrics["steps"]
+    assert losses(store, first.id)["train"][-1][0] == saved < 4000
+    assert [run["state"] for run in agpt_json("resume", "quickstart-1")] == ["done", "done"]
+    assert [step for step, _ in losses(store, first.id)["train"]] == list(range(1, 4001))
+
+
+def test_resume_refuses_a_changed_corpus(store, tiny, corpus):
+    (run,) = queue(store, tiny | ENDLESS)
+    training(store, run)
+    agpt("stop", run.id)
+    corpus.write_text(prose(20_000, seed=1), encoding="utf-8")
+    assert "has changed" in agpt("resume", run.id, status=2).stderr
+    assert store.run(run.id).state == "stopped"
+
+
+def test_a_dead_queue_is_noticed_even_if_its_process_ids_are_reused(store, tiny):
+    first, second = queue(store, tiny | ENDLESS, seeds=[1, 2], jobs=1)
+    training(store, first)
+    for process in ours(store.home, "supervisor") + ours(store.home):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    until(lambda: not ours(store.home))
+    store.update(first.id, {"pid": os.getpid()})
+    assert agpt_json("show", first.id)["state"] == "interrupted"
+    assert training(store, second).pid != os.getpid()
+
+
+def test_workers_outlive_the_supervisor_and_start_the_next(store, tiny):
+    first, second = queue(store, tiny | {"train.steps": 2000}, seeds=[1, 2], jobs=1)
+    training(store, first)
+    for supervisor in ours(store.home, "supervisor"):
+        supervisor.kill()
+    until(lambda: store.run(second.id).state == "done")
+    assert (store.run(first.id).state, store.run(first.id).attempt) == ("done", 1)
+
+
+def test_eight_launches_at_once_keep_to_the_cores(home, tiny, request):
+    arguments = ["run", "quickstart", "--arm", "wrap", *sets(tiny)]
+    launches = [
+        subprocess.Popen([*AGPT, *arguments, "--seeds", str(seed % 2)], stdout=subprocess.DEVNULL)
+        for seed in range(8)
+    ]
+    until(home.joinpath("runs").exists)
+    store, most = request.getfixturevalue("store"), 0
+    while any(launch.poll() is None for launch in launches):
+        most = max(most, len(store.ids("running")))
+        time.sleep(0.02)
+    assert [launch.returncode for launch in launches] == [0] * 8
+    assert most == 2
+    assert len({(run.seed, run.metrics["ppl"]) for run in store.runs()}) == 2
+    assert (
+        sum(not hit for run in store.runs() for name, hit in run.cache.items() if "trie" in name)
+        == 1
+    )
+
+
+def test_a_lone_run_takes_the_free_cores_and_gives_them_back(store, tiny):
+    (first,) = queue(store, tiny | ENDLESS)
+    assert training(store, first).threads == 2
+    (second,) = queue(store, tiny | ENDLESS)
+    assert (training(store, second).threads, store.run(first.id).threads) == (1, 1)
+    with pytest.raises(InputError, match="still active"):
+        control.remove(store, [first])
+
+
+def test_a_run_waits_for_memory(store, tiny, monkeypatch):
+    monkeypatch.setenv("AGPT_MEMORY_MB", "300")
+    first, second = queue(store, tiny | ENDLESS, seeds=[1, 2])
+    training(store, first)
+    assert store.run(second.id).state == "queued"
+    assert "memory" in store.run(second.id).note
+    control.stop(store, [first])
+    assert training(store, second).metrics["rss_mb"] * 1e6 < 1.2 * second.memory_estimate
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_write_that_fails_midway_leaves_the_store_and_the_last_checkpoint_whole(store, tiny):
+    (run,) = queue(
+        store,
+        tiny
+        | ENDLESS
+        | {"model.d_model": 256, "train.optimizer": "adam", "train.checkpoint_seconds": 0.1},
+    )
+    until((run.folder / CHECKPOINT_FILE).exists)
+    psutil.Process(store.run(run.id).pid).rlimit(psutil.RLIMIT_FSIZE, (8_000_000, 8_000_000))
+    (run,) = control.wait(store, [run])
+    assert run.state == "failed"
+    assert "File too large" in run.error
+    assert {path.name for path in run.folder.iterdir()} == {CHECKPOINT_FILE, "log.txt"}
+    assert sqlite3.connect(store.path).execute("PRAGMA integrity_check").fetchone() == ("ok",)
+    saved = read_checkpoint(run.folder / CHECKPOINT_FILE).description.metrics["steps"]
+    control.resume(store, [run])
+    training(store, run, steps=run.metrics["steps"] + saved + 1)
+    steps = [step for step, _ in losses(store, run.id)["train"]]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+@pytest.mark.parametrize("blocked", ["runs", "cache"])
+def test_an_unwritable_folder_fails_the_run_with_the_cause(store, tiny, blocked):
+    (store.home / blocked).touch()  # permissions would not stop root
+    (run,) = control.wait(store, queue(store, tiny | {"until": "build"}))
+    assert run.state == "failed"
+    assert str(store.home / blocked) in run.error
+
+
+def test_a_crash_in_native_code_fails_only_its_run(store, tiny, tmp_path):
+    plugin = """import ctypes
+from agpt_core.synthesis.methods import METHODS, Method
+METHODS.register(Method(name="crash", summary="", code=lambda *_: ctypes.string_at(0)))"""
+    (tmp_path / "crash.py").write_text(plugin, encoding="utf-8")
+    run = agpt_json(
+        "sample", tiny["corpus.source"], "--plugin", "crash.py", "--method", "crash", status=1
+    )
+    assert run["state"] in ("failed", "interrupted")
+    assert "Segmentation fault" in until(
+        lambda: (now := store.run(run["id"])).state == "failed" and now.error
+    )
