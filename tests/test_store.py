@@ -61,6 +61,10 @@ def test_removing_takes_all_or_none_and_ids_are_never_reused(store, runs):
         control.remove(store, runs)
     assert len(store.runs()) == 6
     assert runs[0].folder.exists()
+    reads = runs[1].config | {"checksums": {str(runs[0].folder / "model.safetensors"): ""}}
+    store.update(runs[1].id, {"config": reads})
+    with pytest.raises(InputError, match="still needs a file"):
+        control.remove(store, runs[:1])
     store.update(runs[1].id, {"state": "done"})
     control.remove(store, runs)
     assert not (

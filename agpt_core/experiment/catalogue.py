@@ -1,12 +1,13 @@
 """Listings of the presets and of the keys that they may set. They run no plugin."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.tables import Cell, Table
 from agpt_core.experiment.keys import SECTIONS, format_value, schema
 from agpt_core.experiment.plan import Plan, make_plan
-from agpt_core.experiment.presets import Preset, load_preset, preset_files
+from agpt_core.experiment.presets import Preset, find_preset, load_preset, preset_files, preset_text
 from agpt_core.text.sources import is_at_hand, short_name
 
 
@@ -15,16 +16,18 @@ class Listing:
     name: str
     preset: Preset | None
     plan: Plan | None
+    text: str
     problem: str = ""
 
 
 def list_preset(name: str) -> Listing:
-    preset = None
+    preset, text = None, ""
     try:
+        text = preset_text(find_preset(name))
         preset = load_preset(name)
-        return Listing(name, preset, make_plan(preset, run_plugins=False))
+        return Listing(name, preset, make_plan(preset, run_plugins=False), text)
     except InputError as error:
-        return Listing(name, preset, None, str(error))
+        return Listing(name, preset, None, text, str(error))
 
 
 def corpus_status(plan: Plan) -> str:
@@ -67,20 +70,15 @@ def key_tables() -> list[Table]:
     return tables
 
 
-def distinctions(plan: Plan) -> dict[str, str]:
-    """For each arm, a few words on what sets it apart."""
-    arms = {name: arm.settings for name, arm in plan.preset.arms.items()}
-    words = {}
-    for name, settings in arms.items():
-        telling = [
-            f"{key.rpartition('.')[2]} {format_value(value)}"
-            for key, value in settings.items()
-            if key not in ("synth.method", "model.kind")
-            and any(other.get(key, value) != value for other in arms.values())
-        ]
-        method, kind = settings.get("synth.method"), settings.get("model.kind")
-        text = [f"{'real' if method == 'none' else method} text"] if method else []
-        words[name] = ", ".join(
-            [*([kind] if kind not in (None, "transformer") else text), *telling]
-        )
-    return words
+def distinctions(preset: Preset) -> dict[str, str]:
+    """For each arm, the keys that it sets, in a few words."""
+    spelled = {("synth.method", "none"): "the real text", ("model.kind", "ngram"): "n-grams"}
+
+    def words(key: str, value: Any) -> str:
+        name = "" if key in ("synth.method", "model.kind") else f"{key.rpartition('.')[2]} "
+        return spelled.get((key, str(value))) or name + format_value(value)
+
+    return {
+        name: ", ".join(words(*item) for item in arm.settings.items())
+        for name, arm in preset.arms.items()
+    }

@@ -92,9 +92,11 @@ def make_plan(
 
     @functools.cache
     def checkpoint_keys(path: str) -> Settings:
-        return {
-            f"model.{key}": value
-            for key, value in read_checkpoint(Path(path)).description.model.items()
+        about = read_checkpoint(Path(path)).description
+        keys = {f"model.{key}": value for key, value in about.model.items()}
+        trained_on = about.config.get("corpus", {})
+        return keys | {
+            f"corpus.{k}": trained_on[k] for k in ("tokenizer", "vocab_size") if k in trained_on
         }
 
     def config_of(*layers: Settings) -> RunConfig:

@@ -43,7 +43,9 @@ def launch(
 
         check_cluster(scheduler)
         environment |= {
-            name: value for name, value in os.environ.items() if name.startswith("DASK_")
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith("DASK_DISTRIBUTED__COMM__")
         }
     elif (most := max(run.memory for run in checked)) > total_memory():
         raise InputError(
@@ -123,7 +125,14 @@ def resume(store: Store, runs: Sequence[Run]) -> list[Run]:
 
 def remove(store: Store, runs: Sequence[Run]) -> None:
     """Delete runs and their folders: all of them or, if one is active, none."""
+    folders = {run.folder.resolve(): run for run in runs}
     with store.writing():
+        for reader in store.in_state("queued") + store.in_state("running"):
+            for read in {Path(path).parent for path in reader.config["checksums"]} & folders.keys():
+                raise InputError(
+                    f"{reader.id} still needs a file of {folders[read].id}.",
+                    "Wait for it, or stop it.",
+                )
         for run in runs:
             if not store.delete(run.id) and store.run(run.id):
                 raise InputError(f"{run.id} is still active.", f"Stop it first: agpt stop {run.id}")

@@ -33,7 +33,10 @@ from agpt_core.kernels.vector import (
     maximum,
     pointer,
     splat,
+    stack_space,
     store,
+    total,
+    where_less,
 )
 from agpt_core.synthesis.bridge_data import gather
 from agpt_core.synthesis.bridge_training import train_bridge
@@ -55,6 +58,7 @@ from agpt_core.synthesis.walk import (
 from agpt_core.trie.radix import Trie
 
 _STRIP = 4 * LANES  # candidates whose scores are summed together
+_one_per_lane = stack_space(LANES)
 
 
 def attention_bridge(source: Source, options: BridgeOptions) -> Router:
@@ -119,22 +123,25 @@ def _accumulate(queries: Matrix, tail: int, strips: Matrix, count: int, sums: Fl
 
 
 @routine
-def _draw(sums: FloatsOut, count: int, state: LongsOut) -> int:
-    """A lane by its total, then a row within the lane."""
-    cells, rows = pointer(sums), (count + LANES - 1) // LANES
+def _draw(
+    sums: FloatsOut, count: int, state: LongsOut, pools: TokensOut, start: int, stop: int
+) -> None:
+    """Fill a pool. Each draw picks a lane by its total, then a row within the lane."""
+    cells, rows, bounds = pointer(sums), (count + LANES - 1) // LANES, _one_per_lane()
     totals, whole = cells + (rows - 1) * LANES, np.float32(0)
     for lane in range(LANES):
         whole += totals[lane]
-    point, passed, chosen = random_bits(state) * 2.0**-32 * whole, np.float32(0), 0
-    for lane in range(LANES - 1):
-        passed += totals[lane]
-        chosen += passed <= point
-    point, low = random_bits(state) * 2.0**-32 * totals[chosen], 0
-    while rows > 1:
-        half = rows >> 1
-        low += half * (cells[(low + half - 1) * LANES + chosen] <= point)
-        rows -= half
-    return min(low * LANES + chosen, count - 1)
+        bounds[lane] = whole
+    for cell in range(start, stop):
+        point = splat(np.int64(random_bits(state)) * 2.0**-32 * whole)
+        passed = where_less(point, load(bounds, LANES), splat(0.0), splat(1.0))
+        lane = min(int(total(passed)), LANES - 1)
+        odds, low, left = np.int64(random_bits(state)) * 2.0**-32 * totals[lane], lane, rows
+        while left > 1:
+            half = left >> 1
+            low += half * LANES * (cells[low + (half - 1) * LANES] <= odds)
+            left -= half
+        pools[cell] = min(low, count - 1)
 
 
 @kernel
@@ -164,8 +171,7 @@ def _follow(
             if cursors[tail] == pool_starts[tail + 1]:
                 cursors[tail] = pool_starts[tail]
                 _accumulate(queries, tail, strips, len(first), sums)
-                for cell in range(pool_starts[tail], pool_starts[tail + 1]):
-                    pools[cell] = _draw(sums, len(first), state)
+                _draw(sums, len(first), state, pools, pool_starts[tail], pool_starts[tail + 1])
             entry = pools[cursors[tail]]
             cursors[tail] += 1
             state[FIRST], state[MASS], state[SKIP] = first[entry], mass[entry], skip[entry]

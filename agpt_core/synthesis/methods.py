@@ -24,16 +24,16 @@ class WormholeOptions(WalkOptions):
 
 class BridgeOptions(WalkOptions):
     candidates: int = Field(1024, ge=1, le=16_384, description="Heaviest nodes to re-enter at.")
-    d_k: int = Field(16, ge=1, le=256, description="The width of the bridge's queries and keys.")
+    d_k: int = Field(32, ge=1, le=256, description="The width of the bridge's queries and keys.")
     cycle_weight: float = Field(0.1, ge=0, description="λ, the cycle consistency loss's weight.")
     cycle_smoothing: float = Field(
-        1.0, gt=0, description="Pseudo-counts of the unigram distribution that BayesInv gets."
+        10.0, gt=0, description="Pseudo-counts of the unigram distribution that BayesInv gets."
     )
     tail_symbols: int = Field(
-        2, ge=0, le=8, description="The tail's last symbols that a query sees."
+        4, ge=0, le=8, description="The tail's last symbols that a query sees."
     )
-    bridge_steps: int = Field(1500, ge=1, le=10**7, description="Steps that train the bridge.")
-    bridge_lr: float = Field(0.05, gt=0, le=10, description="The bridge's peak learning rate.")
+    bridge_steps: int = Field(4000, ge=1, le=10**7, description="Steps that train the bridge.")
+    bridge_lr: float = Field(0.15, gt=0, le=10, description="The bridge's peak learning rate.")
 
     def unused(self) -> set[str]:
         return set() if self.cycle_weight else {"cycle_smoothing"}

@@ -195,6 +195,7 @@ class CompareScreen(LabScreen):
         else:
             intervals.plot(Plot(empty="These runs stop before scoring."))
         keys, metrics = swept_keys(ranking.groups), metrics_of(ranking)
+        self.query_one("#views").set_class(not (keys and metrics), "-unswept")
         if not (keys and metrics):
             sweep.border_title = "Sweep"
             return sweep.plot(

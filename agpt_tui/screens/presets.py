@@ -13,6 +13,7 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
 from textual.widgets import Button, OptionList, Static
 
+from agpt_core.base.printable import printable
 from agpt_tui.screens.base import LabScreen, literal, one_line, titled
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class PresetsScreen(LabScreen):
                     yield Button(
                         "Launch", "primary", id="launch", compact=True, action="screen.launch"
                     )
+            yield titled(VerticalScroll(Static(id="toml"), id="file"), "Its file")
 
     def on_screen_resume(self) -> None:
         self.call_after_refresh(self._load)
@@ -74,6 +76,8 @@ class PresetsScreen(LabScreen):
 
     @on(OptionList.OptionHighlighted)
     def _describe(self) -> None:
+        from rich.syntax import Syntax
+
         from agpt_core.experiment.preflight import corpora_to_fetch
 
         if not (listing := self.listing):
@@ -85,6 +89,8 @@ class PresetsScreen(LabScreen):
         self.query_one("#about", Static).update(
             _about(listing) if plan else literal(listing.problem, "red")
         )
+        source = Syntax(printable(listing.text), "toml", theme="ansi_dark", word_wrap=True)
+        self.query_one("#toml", Static).update(source)
         self.query_one("#fetch").display = bool(plan and corpora_to_fetch([plan.runs[0].config]))
         self.query_one("#launch").disabled, self.query_one("#edit").disabled = (
             not plan,
@@ -137,7 +143,7 @@ def _about(listing: "Listing") -> Group:
     from agpt_core.runs.reports import PROTOCOL_NAMES
     from agpt_tui.launcher import Request
 
-    assert listing.plan
+    assert listing.plan and listing.preset
     plan, preset = listing.plan, listing.plan.preset
     first, corpus = plan.runs[0].config, corpus_status(plan)
     facts = {
@@ -158,11 +164,11 @@ def _about(listing: "Listing") -> Group:
         if fact:
             grid.add_row(Text(name, "dim", no_wrap=True), literal(fact))
     counts = Counter(run.arm for run in plan.runs)
-    for arm, words in distinctions(plan).items():
-        role = "baseline, " * (arm == preset.baseline)
+    for arm, words in distinctions(listing.preset).items():
+        role = " (baseline)" * (arm == preset.baseline)
         arms.add_row(
             one_line(arm, "bold"),
             Text(f"× {counts[arm]}", "dim", no_wrap=True),
-            literal(role + words),
+            literal((words + role).strip()),
         )
     return Group(literal(preset.description + "\n", "bold"), grid, Text("\nArms", "dim"), arms)

@@ -22,8 +22,9 @@ class LossChart(Chart):
     def change(self, view: View) -> None:
         self.view = view
         axis = f"{'log ' * view.log_x}{view.x_axis}"
+        smoothing = "auto" if view.smoothing is None else f"{view.smoothing:g}"
         controls = {
-            "smooth(1)": f"[b]w[/] smooth {view.smoothing:g}",
+            "smooth(1)": f"[b]w[/] smooth {smoothing}",
             "x_axis": f"[b]x[/] {axis}",
             "flip('log_y')": f"[b]y[/] {'log' if view.log_y else 'lin'}",
             "flip('means')": f"[b]m[/] {'means' if view.means else 'seeds'}",

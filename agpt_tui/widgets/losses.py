@@ -14,14 +14,15 @@ from agpt_tui.widgets.canvas import Axis, Plot, Series, short_number
 from agpt_tui.widgets.palette import Look, faint, group_key
 
 X_AXES = ("step", "tokens", "seconds")
-SMOOTHINGS = (0.0, 0.6, 0.9, 0.97, 0.99, 0.999)
+SMOOTHINGS = (None, 0.0, 0.6, 0.9, 0.97, 0.99, 0.999)
 MOST_RUNS = 48
 Line = tuple[Doubles, Doubles]
 
 
 @dataclass(frozen=True)
 class View:
-    smoothing: float = 0.9
+    smoothing: float | None = None
+    """Unset, it follows the length of what shows."""
     x_axis: str = "step"
     log_x: bool = False
     log_y: bool = False
@@ -106,13 +107,19 @@ def loss_plot(
     if not runs:
         return Plot(empty="Loss curves appear here once a run trains.")
 
+    steps = max(len(cache.curves(run)[name]) for run in runs) * (view.window[1] - view.window[0])
+    # In powers of two, so that a growing curve's shape seldom shifts.
+    weight = (
+        1 - 1 / (1 << int(steps / 50).bit_length()) if view.smoothing is None else view.smoothing
+    )
+
     def smoothed(run: Run) -> Line:
-        curve, inputs = cache.curves(run)[name], (name, view.x_axis, view.smoothing)
+        curve, inputs = cache.curves(run)[name], (name, view.x_axis, weight)
         return cache.derived(
             run,
             "smoothed",
             inputs,
-            lambda: (_x_values(run, curve, view.x_axis), smooth(curve["value"], view.smoothing)),
+            lambda: (_x_values(run, curve, view.x_axis), smooth(curve["value"], weight)),
         )
 
     whole = Axis(
@@ -124,7 +131,7 @@ def loss_plot(
     def visible(run: Run) -> Line:
         x, y = smoothed(run)
         part = slice(max(0, int(x.searchsorted(low)) - 1), int(x.searchsorted(high, "right")) + 1)
-        inputs = name, view.x_axis, view.smoothing, view.log_x, part, width
+        inputs = name, view.x_axis, weight, view.log_x, part, width
         return cache.derived(
             run, "visible", inputs, lambda: thin(x[part], y[part], 2 * width, log_x=view.log_x)
         )

@@ -1,0 +1,36 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from agpt_core.experiment.plan import make_plan
+from agpt_core.experiment.presets import parse_preset
+from tests.support import ROOT
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
+    )
+
+
+@pytest.mark.parametrize(
+    ("example", "printed"), [(0, r"^\d\.\d+\n."), (1, r"real [\d.]+ None baseline\nwrap ")]
+)
+def test_the_python_examples_run(example, printed):
+    code = blocks("docs/python.md", "python")[example]
+    assert re.search(
+        printed, subprocess.check_output([sys.executable, "-c", code], encoding="utf-8"), re.DOTALL
+    )
+
+
+def test_the_example_preset_gives_the_runs_that_its_page_says(tmp_path):
+    plan = make_plan(parse_preset(blocks("docs/presets.md", "toml")[0], "example", tmp_path))
+    assert [run.arm for run in plan.runs] == ["real", "skip", "skip"] * 3
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
