@@ -143,6 +143,8 @@ def test_local_presets_come_first(tmp_path):
         ("[corpus]\nencoding = 'rot13'", "no such text encoding"),
         ("[synth]\nmethod = 'file'", "synth.path must be set"),
         ("baseline = 'x'", "is no arm"),
+        ("seeds\u00a0= [1]", r"line 1.*seeds\\xa0"),
+        ("[synth]\nmethod = 'WRAP'", "Did you mean wrap"),
         ("seeds = [-1]", "seeds"),
         ("title = “curly”", "line 1.*straight quotes"),
         ("[sweep]\n'trie.depth' = 4", "valid list"),

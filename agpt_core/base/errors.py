@@ -1,6 +1,7 @@
 """One family of errors that people read: what went wrong, and what to do about it."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 
 
@@ -33,5 +34,5 @@ class RunError(AgptError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A hint that names the nearest known word, or else all of them."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(word, choices, n=1)
+    nearest = difflib.get_close_matches(unicodedata.normalize("NFKC", word).lower(), choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -1,5 +1,6 @@
 """Preset files. Reading one runs no code."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -99,7 +100,10 @@ def parse_preset(text: str, name: str, folder: Path) -> Preset:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         hint = "Text needs straight quotes, and a path with backslashes 'single' ones."
-        raise InputError(f"It is not TOML: {error}.", hint) from None
+        # Its repr shows what the eye misses, such as a no-break space.
+        found = re.search(r"at line (\d+)", str(error))
+        line = f": {text.split(chr(10))[int(found[1]) - 1][:80]!r}" if found else ""
+        raise InputError(f"It is not TOML. {error}{line}.", hint) from None
     if not table:
         raise InputError("It is empty.", "Start from `agpt presets quickstart`.")
     top = {key: table.pop(key) for key in _TOP_LEVEL if key in table}
