@@ -73,6 +73,18 @@ def test_one_seed_is_too_few_but_an_arm_without_randomness_is_exact(store):
     assert (found["v1"]["n"], found["v1"]["verdict"]) == (1, "better")
 
 
+def test_two_checkpoints_are_one_draw_each(store):
+    runs = add_experiment(
+        store,
+        {"a": {"model.kind": "ngram"}, "b": {"model.kind": "ngram", "model.order": 2}},
+        scores(a=[7], b=[6]),
+    )
+    assert rows(runs, "a")["b"]["verdict"] == "better"
+    for run in runs:
+        run.config["model"]["init"] = run.arm
+    assert rows(runs, "a")["b"]["verdict"] == "too few seeds"
+
+
 def test_repeats_count_once_and_unfinished_runs_are_named(store):
     first = add_experiment(
         store, ARMS, scores(real=[7, 7.1, None], wrap=[8, 8.1, None], v1=[9, 9.1, 9.2])

@@ -5,8 +5,9 @@ import pytest
 from agpt_core.base.errors import InputError
 from agpt_core.experiment.pipeline import SAMPLE_FILE
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
+from agpt_core.runs import control
 from agpt_core.text.records import record_path
-from tests.support import prose, run_here, weights
+from tests.support import losses, prose, queue, run_here, weights
 
 SYNTH = {"synth.tokens": 5000, "trie.depth": 6}
 
@@ -117,4 +118,21 @@ def test_a_corpus_that_repeats_itself_is_reported(tiny, corpus, tmp_path):
 def test_scoring_on_another_corpus_takes_in_its_symbols(tiny, tmp_path):
     (tmp_path / "other.txt").write_text(prose(3000, seed=5) + "¿qué?", encoding="utf-8")
     metrics = run_here(tiny | {"eval.corpus": str(tmp_path / "other.txt")}, tmp_path).metrics
-    assert (metrics["positions"], metrics["seen"]) == (301, "unseen")
+    assert (metrics["positions"], metrics["seen"]) == (301, "unknown")
+
+
+def test_a_sample_is_never_unseen_on_its_source(tiny, corpus, tmp_path):
+    sampling = tiny | SYNTH | {"synth.method": "wrap", "until": "sample", "corpus.holdout": 0}
+    first, second = (tmp_path / name / SAMPLE_FILE for name in ("first", "second"))
+    run_here(sampling, first.parent)
+    run_here(sampling | {"corpus.source": str(first)}, second.parent)
+    scoring = tiny | {"corpus.source": str(second), "eval.corpus": str(corpus)}
+    assert run_here(scoring, tmp_path / "a").metrics["seen"] == "seen"
+    record_path(second).unlink()
+    assert run_here(scoring, tmp_path / "b").metrics["seen"] == "unknown"
+
+
+def test_a_diverging_run_stores_no_point_that_a_chart_cannot_draw(tiny, store):
+    (run,) = control.wait(store, queue(store, tiny | {"train.steps": 1, "train.lr": 1e38}))
+    assert run.state == "failed"
+    assert list(losses(store, run.id)) == ["train"]

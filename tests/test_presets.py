@@ -8,7 +8,13 @@ from agpt_core.base.errors import InputError
 from agpt_core.experiment.catalogue import key_tables, list_preset
 from agpt_core.experiment.config import resolve
 from agpt_core.experiment.keys import parse_value, schema
-from agpt_core.experiment.plan import Overrides, make_plan, parse_sweep, preset_toml
+from agpt_core.experiment.plan import (
+    Overrides,
+    following_recipe,
+    make_plan,
+    parse_sweep,
+    preset_toml,
+)
 from agpt_core.experiment.presets import load_preset, parse_preset, preset_files
 from agpt_core.runs.export import markdown
 from tests.support import ROOT
@@ -117,6 +123,16 @@ def test_a_saved_sweep_over_methods_keeps_each_methods_keys(tmp_path):
         sweep={"synth.method": ["wrap", "wormhole-v2"], "train.recipe": ["modern", "published"]},
     )
     assert outline(plan_of(tmp_path, preset_toml(plan.preset))) == outline(plan)
+
+
+def test_another_recipe_takes_effect_on_a_clone_and_a_saved_preset_says_why_not():
+    resolved, change = (
+        make_plan(load_preset("quickstart")).preset,
+        Overrides({"train.recipe": "published"}),
+    )
+    train = make_plan(following_recipe(resolved), change).runs[0].config.train
+    assert (train.optimizer, train.lr, train.steps) == ("adam", 3e-4, 500)
+    assert "train.lr" in make_plan(resolved, change).notes[0]
 
 
 def test_local_presets_come_first(tmp_path):

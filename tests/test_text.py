@@ -151,6 +151,9 @@ def test_seen_unseen_and_unknown():
     assert was_seen(provenance, edited, range(100, 4000)) == "seen"
     assert was_seen(provenance, edited, range(90_009, 100_000)) == "unseen"
     assert was_seen(provenance, other, range(100, 4000)) == "unseen"
+    assert "unseen" not in {
+        was_seen(provenance, edited, range(at, at + 60)) for at in range(0, 9000, 90)
+    }
     assert (
         was_seen(provenance.joined(Provenance(complete=False)), other, range(100, 4000))
         == "unknown"

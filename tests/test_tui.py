@@ -186,7 +186,7 @@ async def test_browsing_a_trie_shows_awkward_text_literally_and_survives_a_crash
     async with app.run_test(size=(140, 40)) as pilot:
         await pilot.press("4")
         await fill(pilot, "corpus", "a.txt")
-        await pilot.press("enter", "slash", "left_square_bracket", "enter")
+        await pilot.press("enter", "enter", "slash", "ctrl+u", "left_square_bracket", "enter")
         await see(app, "mass 9", SHOWN[1:].replace(" ", "␣"), "cap", "density 32.0")
         await pilot.press("enter")
         await see(app, "mass 2, a cap")
@@ -212,6 +212,27 @@ async def test_awkward_names_and_errors_show_literally(store):
         await pilot.press("2", "c")
         await see(app, "Sections", SHOWN)
         assert "\x1b" not in screen_text(app)
+
+
+async def test_a_sweep_over_a_flag_can_be_a_baseline_and_be_cloned(store):
+    add_experiment(
+        store,
+        {"wrap": {"synth.method": "wrap"}},
+        lambda *_: 7,
+        sweep={"synth.marker": [True, False]},
+    )
+    app = AgptApp(store)
+    async with app.run_test(size=(160, 40)) as pilot:
+        await pilot.press("3")
+        await see(app, "baseline", "marker=false")
+        app.screen.query_one("#baseline").value = "synth.marker=false"
+        await settle(app, lambda: app.screen.comparison.groups[1].is_baseline)
+        await pilot.press("2")
+        await see(app, "marker=true 1")
+        await pilot.press("down", "c")
+        await see(app, "--set synth.marker=true")
+        await pilot.press("down", "down", "down")
+        await see(app, "space_cut")
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from agpt_core.text.split import SplitText
 Seen = Literal["seen", "unseen", "unknown"]
 
 _ANCHORS = 2048
+_FEWEST_ANCHORS = 5  # a text with fewer is too short to be known again
 _SEEN_SHARE = 0.05  # less than this is the boilerplate that unrelated texts share
 
 
@@ -21,7 +22,7 @@ def _anchors(text: str, ceiling: int) -> Words:
     return np.unique(np.concatenate([np.empty(0, np.uint64), *kept]))
 
 
-def training_provenance(split: SplitText) -> Provenance:
+def training_provenance(split: SplitText, *, maybe_derived: bool = False) -> Provenance:
     ceiling = min(2**64 - 1, 2**64 * _ANCHORS // split.train_stop)
     anchors = _anchors(split.parts()[0], ceiling).astype("<u8").tobytes()
     exposure = Exposure(
@@ -29,6 +30,7 @@ def training_provenance(split: SplitText) -> Provenance:
         checksum=split.checksum,
         start=0,
         stop=split.train_stop,
+        maybe_derived=maybe_derived,
         ceiling=ceiling,
         anchors=base64.b64encode(anchors),
     )
@@ -37,6 +39,7 @@ def training_provenance(split: SplitText) -> Provenance:
 
 def was_seen(provenance: Provenance, split: SplitText, characters: range) -> Seen:
     """In the same text, ranges decide. In another, which may be an edited copy, passages do."""
+    certain = provenance.complete
     for exposure in provenance.exposures:
         if exposure.checksum == split.checksum:
             if exposure.start < characters.stop and characters.start < exposure.stop:
@@ -46,4 +49,5 @@ def was_seen(provenance: Provenance, split: SplitText, characters: range) -> See
         known = np.frombuffer(exposure.anchors, "<u8", len(exposure.anchors) // 8)
         if len(scored) and np.isin(scored, known).mean() >= _SEEN_SHARE:
             return "seen"
-    return "unseen" if provenance.complete else "unknown"
+        certain &= len(scored) >= _FEWEST_ANCHORS and not exposure.maybe_derived
+    return "unseen" if certain else "unknown"

@@ -126,7 +126,7 @@ def prepare_inputs(config: RunConfig, sources: Sources, workspace: Workspace) ->
         provenance = provenance.joined(file.provenance)
         marker = bool(file.record and file.record.marker)
         aligned_to = file.record.aligned_to if file.record else None
-    elif config.trains and (record := read_record(Path(config.corpus.source))):
+    elif (config.trains or config.samples) and (record := read_record(Path(config.corpus.source))):
         provenance = provenance.joined(record.provenance)
     vocab_size = init.description.vocab_size if init else tokenizer.size + marker
     if vocab_size < tokenizer.size + marker:

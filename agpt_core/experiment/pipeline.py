@@ -8,6 +8,7 @@ import importlib
 import pkgutil
 import platform
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,7 +31,9 @@ from agpt_core.models.base import LanguageModel
 from agpt_core.models.checkpoint import Description
 from agpt_core.synthesis.registry import WalkOptions
 from agpt_core.text.files import checksum
-from agpt_core.text.records import Provenance
+from agpt_core.text.named import NAMED
+from agpt_core.text.options import CorpusOptions
+from agpt_core.text.records import Provenance, read_record
 from agpt_core.text.samples import write_sample
 from agpt_core.trie.options import BUILDERS
 
@@ -54,6 +57,7 @@ def restore_config(stored: dict[str, Any]) -> RunConfig:
 
 
 def run_pipeline(stored: dict[str, Any], workspace: RunWorkspace) -> None:
+    as_queued = stored.get("as_queued", stored)  # on a cluster, `stored` names copies of the inputs
     with workspace.stage("compile"):
         config = restore_config(stored)
         workspace.plugin_checksums = [config.checksums[plugin] for plugin in config.plugins]
@@ -74,7 +78,17 @@ def run_pipeline(stored: dict[str, Any], workspace: RunWorkspace) -> None:
     tokens = corpus.train_tokens if inputs.file_tokens is None else inputs.file_tokens
     if config.samples or inputs.file_tokens is not None:
         with workspace.stage("sample"):
-            tokens = _sample(config, inputs, router, provenance, workspace)
+            tokens = _sample(config, inputs, router, workspace)
+            if config.until == "sample":
+                write_sample(
+                    workspace.folder / SAMPLE_FILE,
+                    tokens,
+                    corpus.tokenizer,
+                    corpus=CorpusOptions(**as_queued["corpus"]),
+                    provenance=provenance,
+                    marker=inputs.vocab_size > corpus.tokenizer.size,
+                    aligned_to=config.aligned_to,
+                )
     del router
     if model is None or not config.scores:
         return
@@ -88,7 +102,7 @@ def run_pipeline(stored: dict[str, Any], workspace: RunWorkspace) -> None:
             vocab_size=inputs.vocab_size,
             tokenizer=corpus.tokenizer.describe(),
             provenance=provenance,
-            config=stored.get("as_queued", stored),  # a cluster reads copies of the inputs
+            config=as_queued,
         )
         with workspace.stage("train"):
             train_model(config, inputs, model, tokens, description, workspace)
@@ -128,7 +142,11 @@ def _provenance(config: RunConfig, inputs: Inputs) -> Provenance:
         return inputs.provenance
     from agpt_core.evaluation.exposure import training_provenance
 
-    return inputs.provenance.joined(training_provenance(inputs.corpus.split))
+    source = config.corpus.source
+    paired = {config.corpus.vocab, config.eval.corpus} - {None, source}
+    bare = source not in NAMED and not read_record(Path(source))
+    own = training_provenance(inputs.corpus.split, maybe_derived=bool(paired) and bare)
+    return inputs.provenance.joined(own)
 
 
 def _build_trie(config: RunConfig, inputs: Inputs, workspace: RunWorkspace) -> "Router | None":
@@ -163,7 +181,6 @@ def _sample(
     config: RunConfig,
     inputs: Inputs,
     router: "Router | None",
-    provenance: Provenance,
     workspace: RunWorkspace,
 ) -> Tokens:
     from agpt_core.synthesis.diagnostics import copy_diagnostics
@@ -176,16 +193,6 @@ def _sample(
         )
         workspace.record(density=sample.density, routed_share=sample.routed_share)
         tokens = sample.tokens
-        if config.until == "sample":
-            write_sample(
-                workspace.folder / SAMPLE_FILE,
-                tokens,
-                tokenizer,
-                corpus=config.corpus,
-                provenance=provenance,
-                marker=options.marker,
-                aligned_to=config.aligned_to,
-            )
     assert tokens is not None
     opening = tokens[:100_000]
     trie = router.trie if router else None

@@ -17,6 +17,9 @@ from agpt_core.experiment.keys import Settings, nest, parse_value, split_assignm
 from agpt_core.experiment.plugins import BUILT_IN_KINDS, BUILT_IN_METHODS, load_plugin
 from agpt_core.experiment.presets import MAX_SEED, Arm, Preset, Published, anchored_sweep
 from agpt_core.models.checkpoint import read_checkpoint
+from agpt_core.training.options import RECIPES
+
+RECIPE_KEYS = [f"train.{key}" for key in RECIPES["published"]]
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,10 @@ def make_plan(
     used_keys = {key for run in runs for key in run.config.settings()}
     notes = [f"No run uses {key}." for key in [*overrides.settings, *sweep] if key not in used_keys]
     notes += [f"The arm {arm} has nothing of its own to run." for arm in arms if arm not in kept]
+    if "train.recipe" in overrides.settings.keys() | overrides.sweep.keys():
+        own = [preset.settings, *(preset.arms[arm].settings for arm in arms)]
+        if fixed := [key for key in RECIPE_KEYS if any(key in settings for settings in own)]:
+            notes.append(f"The preset's own {', '.join(fixed)} win over train.recipe.")
     resolved = {
         name: _resolved_arm(
             merge(preset.settings, preset.arms[name].settings, overrides.settings),
@@ -185,6 +192,19 @@ def _resolved_arm(given: Settings, runs: list[PlannedRun], sweep: Settings) -> A
         settings={k: v for k, v in settings.items() if v is not None and k not in sweep},
         published=published,
     )
+
+
+def following_recipe(preset: Preset) -> Preset:
+    """A resolved preset less what its recipe gives anyway, so that another recipe takes effect."""
+    arms = {}
+    for name, arm in preset.arms.items():
+        recipe = arm.settings.get("train.recipe")
+        implied = resolve({"train.recipe": recipe}).settings() if recipe else {}
+        kept = {
+            k: v for k, v in arm.settings.items() if k not in RECIPE_KEYS or implied.get(k) != v
+        }
+        arms[name] = Arm(settings=kept, published=arm.published)
+    return preset.model_copy(update={"arms": arms})
 
 
 def preset_toml(preset: Preset) -> str:

@@ -1,5 +1,6 @@
 """A run's workspace. It gathers what the stages report, for whoever passes it on."""
 
+import math
 import sys
 import threading
 import time
@@ -107,6 +108,8 @@ class RunWorkspace(Workspace):
             raise Stopped
 
     def curve(self, name: str, step: int, value: float) -> None:
+        if not math.isfinite(value):  # the run is about to fail, and will say so
+            return
         with self._lock:
             self._count_time()
             point = step, float(value), self.seconds.get(self.stage_name, 0.0)

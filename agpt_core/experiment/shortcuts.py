@@ -26,7 +26,7 @@ def training_settings(corpus: str, eval_corpus: str | None) -> Settings:
         exclude={"vocab"} | ({"holdout"} if not record.corpus.holdout else set())
     )
     if scored:
-        origin |= {"source": scored, "sha256": None}
+        origin |= {"source": scored, "sha256": None, "encoding": "utf-8"}
     elif record.corpus.source not in NAMED and not Path(record.corpus.source).exists():
         message = f"{Path(source).name} was sampled from {record.corpus.source}, which is gone."
         raise InputError(message, "Name the text to score on: --eval-corpus.")

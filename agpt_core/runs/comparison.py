@@ -62,7 +62,9 @@ class Group:
 
     @property
     def is_exact(self) -> bool:
-        return self.runs[0].seed is None
+        """A checkpoint or a file has no seed here, but is still one draw of whatever made it."""
+        given = self.identity.get("model.init") or self.identity.get("synth.path")
+        return self.runs[0].seed is None and not given
 
     @property
     def published(self) -> dict[str, float] | None:

@@ -11,7 +11,7 @@ from agpt_core.base.machine import total_memory, usable_cores
 from agpt_core.base.paths import data_dir, kernel_dir
 from agpt_core.experiment.cache import Cache, Entry
 from agpt_core.experiment.pipeline import restore_config
-from agpt_core.experiment.plan import Plan
+from agpt_core.experiment.plan import Plan, following_recipe
 from agpt_core.experiment.preflight import check_runs
 from agpt_core.experiment.presets import Preset, load_preset, preset_files
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, MGPT_SUFFIXES
@@ -67,7 +67,7 @@ def launch(
     ]
     details = {
         "command": command,
-        "preset": plan.preset.model_dump(mode="json"),
+        "preset": following_recipe(plan.preset).model_dump(mode="json"),
         "jobs": jobs,
         "scheduler": scheduler,
         "environment": environment,

@@ -20,6 +20,8 @@ class Exposure(BaseModel):
     checksum: str
     start: int
     stop: int
+    maybe_derived: bool = False
+    """It was paired with another corpus, and may be a sample of it that has lost its record."""
     ceiling: int
     anchors: Base64Bytes
     """Its passages' hashes up to `ceiling`, by which it is known again inside another text."""

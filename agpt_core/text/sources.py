@@ -1,5 +1,6 @@
 """From a corpus's name or path to its text."""
 
+import os
 from pathlib import Path
 
 from agpt_core.base.errors import InputError, suggest
@@ -31,7 +32,9 @@ def locate(source: str, base: Path) -> str:
 
 
 def is_at_hand(source: str) -> bool:
-    return not NAMED[source].missing() if source in NAMED else Path(source).exists()
+    if source in NAMED:
+        return not NAMED[source].missing()
+    return os.path.exists(source)  # noqa: PTH110 (Path.exists raises on an overlong name)
 
 
 def short_name(source: str) -> str:

@@ -12,10 +12,12 @@ from textual.widget import Widget
 from textual.widgets import DataTable, Label, Select, Static
 
 from agpt_core.base.tables import Cell
+from agpt_core.experiment.keys import format_value
 from agpt_core.runs.comparison import Comparison, Ranking, compare
 from agpt_core.runs.export import export_runs
 from agpt_core.runs.records import Run
 from agpt_core.runs.reports import comparison_notes, cost_table, score_table, settings_table
+from agpt_core.text.sources import is_at_hand
 from agpt_tui.screens.base import LabScreen, literal, one_line, titled
 from agpt_tui.screens.dialogs import Ask, Confirm
 from agpt_tui.widgets.canvas import Plot
@@ -104,7 +106,9 @@ class CompareScreen(LabScreen):
         chosen = list(dict.fromkeys(filter(None, (name, self._picked("other")))))
         runs = [run for experiment in chosen for run in snapshot.by_experiment[experiment]]
         if [run.id for run in runs] != [run.id for run in self.runs]:
-            points = (f"{key}={value}" for run in runs for key, value in run.point.items())
+            points = (
+                f"{key}={format_value(value)}" for run in runs for key, value in run.point.items()
+            )
             candidates = [*(run.arm for run in runs), *points, *(chosen if len(chosen) > 1 else ())]
             self._offer("baseline", list(dict.fromkeys(candidates)), self._picked("baseline"))
         own = snapshot.experiments[name].preset["baseline"] if name else None
@@ -256,11 +260,9 @@ class CompareScreen(LabScreen):
         def export(name: str | None, force: bool = False) -> None:
             if not name:
                 return
-            path, what = (
-                Path(name).expanduser(),
-                "curves" if Path(name).stem.endswith("curves") else "comparison",
-            )
-            if not force and path.is_file():
+            path = Path.home() / name[2:] if name.startswith("~/") else Path(name)
+            what = "curves" if path.stem.endswith("curves") else "comparison"
+            if not force and is_at_hand(str(path)):
                 app.push_screen(
                     Confirm("Overwrite?", f"{path} exists already."),
                     lambda yes: export(name if yes else None, True),

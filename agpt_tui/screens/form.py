@@ -119,7 +119,7 @@ class FormScreen(LabScreen):
     def _show_values(self) -> None:
         preset = self.preset
         sweep = "; ".join(
-            f"{key}={','.join(map(str, values))}" for key, values in preset.sweep.items()
+            f"{key}={','.join(map(format_value, values))}" for key, values in preset.sweep.items()
         )
         fixed = {"seeds": ",".join(map(str, preset.seeds)), "sweep": sweep or "none"}
         fixed |= {"jobs": "the free cores", "scheduler": "this machine"}

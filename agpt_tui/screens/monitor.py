@@ -13,6 +13,7 @@ from textual.widgets import Input, Static
 
 from agpt_core.base.machine import total_memory
 from agpt_core.base.printable import format_duration
+from agpt_core.experiment.keys import format_value
 from agpt_core.experiment.presets import Preset
 from agpt_core.runs import control
 from agpt_core.runs.comparison import Comparison, compare
@@ -265,7 +266,7 @@ class MonitorScreen(LabScreen):
             form = FormScreen(experiment.id, Preset.model_validate(experiment.preset))
             form.request = replace(form.request, scheduler=experiment.scheduler or "")
             if run := self.list.run:
-                point = {key: str(value) for key, value in run.point.items()}
+                point = {key: format_value(value) or "none" for key, value in run.point.items()}
                 seeds = "" if run.seed is None else str(run.seed)
                 form.request = replace(form.request, arms=(run.arm,), seeds=seeds, settings=point)
             self.app.push_screen(form)

@@ -118,6 +118,7 @@ class TrieScreen(LabScreen):
             "trie.depth": parse_value("trie.depth", depth),
         }
         self.answers = {}
+        self.query_one(ResultsTable).clear()
         self.query_one("#profile", Chart).plot(
             Plot(empty="Building the trie… The first time, this compiles too.")
         )
@@ -263,7 +264,8 @@ class TrieScreen(LabScreen):
 
     @on(DataTable.RowSelected)
     def _follow(self, event: DataTable.RowSelected) -> None:
-        self._go_to(self.answers["browse"]["children"][event.cursor_row]["path"])
+        for child in self.answers.get("browse", {}).get("children", [])[event.cursor_row :][:1]:
+            self._go_to(child["path"])
 
     def action_up(self) -> None:
         self._go_to(self._prefix()[:-1])

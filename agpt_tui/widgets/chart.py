@@ -65,7 +65,7 @@ class Chart(Widget):
                         )
                     )
 
-        self.run_worker(work, thread=True)
+        self.run_worker(work, thread=True, exit_on_error=False)  # no picture is worth the app
 
     def on_chart_painted(self, message: Painted) -> None:
         if message.strips != self.strips:
