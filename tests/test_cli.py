@@ -139,6 +139,13 @@ def test_the_published_route_by_hand(corpus, tmp_path):
         (["run", "quickstart", "--seeds", "a"], "whole numbers"),
         (["train", "python-docs", "--d-model", "8192", "--n-layers", "128"], "GB of memory"),
         (["eval", "latin.txt", "python-docs"], "did not write it"),
+        (["run", "quickstart", "--corpus", "absent.txt", "--dry-run"], "There is no corpus"),
+        (["sample", "short.txt", "--out", "short.txt", "--force"], "would change the corpus"),
+        (["sample", ".", "--out", "new.txt"], "would change the corpus"),
+        (
+            ["train", "python-docs", "--set", "model.kind=ngram", "--out", "a.model"],
+            "transformers only",
+        ),
         (["show", "nothing"], "agpt runs"),
     ],
 )

@@ -120,6 +120,8 @@ def test_resume_refuses_a_changed_corpus(store, tiny, corpus):
     training(store, run)
     agpt("stop", run.id)
     corpus.write_text(prose(20_000, seed=1), encoding="utf-8")
+    assert "has not finished training" in agpt("generate", run.id, "--tokens", 1).stderr
+    assert "has finished" in agpt("export", run.id, status=2).stderr
     assert "has changed" in agpt("resume", run.id, status=2).stderr
     assert store.run(run.id).state == "stopped"
 

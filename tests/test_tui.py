@@ -111,6 +111,7 @@ async def test_the_form_validates_saves_and_launches_the_command_that_it_shows(
         await fill(pilot, "seeds", "7")
         await fill(pilot, "sweep", "trie.depth=4,8")
         app.screen.query_one("SelectionList").deselect("real")
+        await see(app, "real (left out)")
         app.screen.query_one(OptionList).highlighted = 5
         await fill(pilot, "train.lr", "-1")
         await see(app, "✗ train.lr = -1 is impossible", "The peak learning rate")

@@ -13,10 +13,19 @@ import tomli_w
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.base.limits import MAX_RUNS_PER_EXPERIMENT
 from agpt_core.experiment.config import RunConfig, merge, resolve
-from agpt_core.experiment.keys import Settings, nest, parse_value, split_assignment
+from agpt_core.experiment.keys import (
+    CORPUS_KEYS,
+    FILE_KEYS,
+    Settings,
+    nest,
+    parse_value,
+    split_assignment,
+)
 from agpt_core.experiment.plugins import BUILT_IN_KINDS, BUILT_IN_METHODS, load_plugin
 from agpt_core.experiment.presets import MAX_SEED, Arm, Preset, Published, anchored_sweep
 from agpt_core.models.checkpoint import read_checkpoint
+from agpt_core.text.named import NAMED
+from agpt_core.text.sources import is_at_hand
 from agpt_core.training.options import RECIPES
 
 RECIPE_KEYS = [f"train.{key}" for key in RECIPES["published"]]
@@ -76,7 +85,8 @@ def make_plan(
     overrides = overrides or Overrides()
     for name in overrides.arms:
         if name not in preset.arms:
-            raise InputError(f"{preset.name} has no arm {name}.", suggest(name, preset.arms))
+            hint = "Repeat --arm for each one." if "," in name else suggest(name, preset.arms)
+            raise InputError(f"{preset.name} has no arm {name}.", hint)
     for key in overrides.sweep.keys() & overrides.settings.keys():
         raise InputError(f"{key} is both swept and set.", "Keep one of the two.")
     arms = [arm for arm in preset.arms if arm in overrides.arms or not overrides.arms]
@@ -192,6 +202,19 @@ def _resolved_arm(given: Settings, runs: list[PlannedRun], sweep: Settings) -> A
         settings={k: v for k, v in settings.items() if v is not None and k not in sweep},
         published=published,
     )
+
+
+def input_paths(plan: Plan) -> set[Path]:
+    used = (run.config.settings() for run in plan.runs)
+    named = (settings.get(key) for settings in used for key in CORPUS_KEYS + FILE_KEYS)
+    return {Path(source) for source in named if source and source not in NAMED}
+
+
+def check_paths(plan: Plan) -> None:
+    """A quick look, which reads nothing."""
+    for path in input_paths(plan):
+        if not is_at_hand(str(path)):
+            raise InputError(f"There is no corpus at {path}.", "Check the path.")
 
 
 def following_recipe(preset: Preset) -> Preset:

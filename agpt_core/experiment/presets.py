@@ -74,8 +74,9 @@ def find_preset(name: str) -> Path:
     files, path = preset_files(), Path(absolute_path(name, Path.cwd()))
     if composed(name) in files:
         return files[composed(name)]
-    if path.is_file():
-        return path
+    for candidate in (path, Path(f"{path}.toml")):
+        if candidate.is_file():
+            return candidate
     raise InputError(f"There is no preset {name}.", suggest(path.stem, files))
 
 

@@ -163,7 +163,7 @@ def exp2(builder: Builder, x: Value) -> Value:
     whole = builder.sub(bits, builder.bitcast(emit.constant(rounder), INTS))
     fraction = builder.fsub(x, builder.sitofp(whole, FLOATS))
     fit = np.polynomial.Chebyshev.interpolate(np.exp2, 5, domain=[-0.5, 0.5])
-    *lower, top = fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    *lower, top = fit.convert(kind=np.polynomial.Polynomial).coef.astype(float)
     power = emit.constant(top)
     for coefficient in reversed(lower):
         power = emit.fma(builder, power, fraction, emit.constant(coefficient))

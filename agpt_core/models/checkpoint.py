@@ -63,6 +63,10 @@ class Checkpoint:
     tensors: Arrays
     path: Path = Path("the checkpoint")
 
+    @property
+    def is_unfinished(self) -> bool:
+        return any(name.startswith(TRAINER_PREFIX) for name in self.tensors)
+
     def options(self) -> ModelOptions:
         keys = dict(self.description.model)
         kind = str(keys.pop("kind", ""))

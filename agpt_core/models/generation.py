@@ -32,7 +32,7 @@ def generate(
         fed = tokenizer.encode(prompt) if prompt else _opening(tokenizer)
     except InputError as error:
         raise InputError(
-            f"The model cannot read this prompt. {error.message}", error.hint
+            f"The model cannot read this prompt. {error.message}", "Leave them out."
         ) from None
 
     def continuation(fed: np.ndarray) -> Iterator[str]:

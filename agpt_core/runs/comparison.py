@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.config import stored_settings
 from agpt_core.experiment.keys import RESOURCE_KEYS, Settings, format_value, parse_value
+from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.records import Run
 from agpt_core.runs.statistics import LEVEL, holm, welch
 from agpt_core.runs.store import Store
@@ -225,11 +227,7 @@ def compare(runs: Sequence[Run], baseline: str | None = None) -> Comparison:
         if candidates or not awaited:
             _face_baseline(ranking, candidates, (baseline or "").partition("=")[0])
     tested = [group for group in comparison.groups if group.p_value is not None]
-    noisy = [
-        group
-        for group in tested
-        if group.against and not (group.is_exact and group.against.is_exact)
-    ]
+    noisy = [group for group in tested if group.interval]
     for group, adjusted in zip(noisy, holm([group.p_value or 0 for group in noisy]), strict=True):
         group.p_value = adjusted
     for group in tested:
@@ -274,7 +272,9 @@ def _describe(groups: Sequence[Group]) -> None:
 
 def short_setting(key: str, value: Any) -> str:
     text = format_value(value) or "none"
-    return f"{key.rpartition('.')[2]}={text.replace(chr(92), '/').rpartition('/')[2]}"
+    if (path := PurePath(text)).is_absolute():  # a run's checkpoint goes by the run's id
+        text = path.parent.name if path.name == CHECKPOINT_FILE else path.name
+    return f"{key.rpartition('.')[2]}={text}"
 
 
 def _face_baseline(ranking: Ranking, candidates: list[Group], varied: str) -> None:
@@ -297,7 +297,8 @@ def _face_baseline(ranking: Ranking, candidates: list[Group], varied: str) -> No
             group.verdict = "too few seeds"
             continue
         low, high, group.p_value = welch(ours, theirs)
-        group.interval = low * percent, high * percent
+        if not (group.is_exact and group.against.is_exact):
+            group.interval = low * percent, high * percent
 
 
 def _counterpart(group: Group, candidates: list[Group], metric: str, varied: str) -> Group | None:

@@ -14,7 +14,8 @@ from agpt_core.base.printable import format_cell, printable
 from agpt_core.base.tables import Cell, Table
 from agpt_core.experiment.keys import flatten
 from agpt_core.experiment.pipeline import SAMPLE_FILE
-from agpt_core.models.checkpoint import TRAINER_PREFIX, Checkpoint, read_checkpoint
+from agpt_core.experiment.plan import Plan, input_paths
+from agpt_core.models.checkpoint import MGPT_SUFFIXES, TRAINER_PREFIX, Checkpoint, read_checkpoint
 from agpt_core.runs.comparison import Comparison, compare, preset_baseline
 from agpt_core.runs.control import find_model
 from agpt_core.runs.curves import Curves
@@ -36,6 +37,19 @@ def check_target(path: Path, *, force: bool) -> None:
         raise InputError(
             f"{path} exists already.", "Pick another name, or overwrite it with --force."
         )
+
+
+def check_output(plan: Plan, path: Path, *, force: bool) -> None:
+    """Before a run starts, refuse an `--out` that would spoil its text or cannot hold its model."""
+    config = plan.runs[0].config
+    for source in input_paths(plan) - {Path(config.init or "")}:
+        if path.resolve().is_relative_to(source.resolve()):
+            raise InputError(
+                f"Writing {path} would change the corpus {source}.", "Write it elsewhere."
+            )
+    check_target(path, force=force)
+    if config.scores and path.suffix in MGPT_SUFFIXES and config.kind.name != "transformer":
+        raise InputError("MGPT files hold transformers only.", "Write .safetensors instead.")
 
 
 def markdown_text(text: str) -> str:
@@ -183,6 +197,8 @@ def export_runs(
         check_target(out, force=force)
 
     def comparison() -> Comparison:
+        if not any(run.state == "done" for run in runs):
+            raise InputError("None of these runs has finished.", "Wait for them, or resume them.")
         return compare(runs, baseline or preset_baseline(store, runs))
 
     if format_ in TEXT_FORMATS:

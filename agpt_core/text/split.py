@@ -42,9 +42,10 @@ def split_text(text: str, options: CorpusOptions) -> SplitText:
     name, source_checksum = short_name(options.source), checksum(text)
     if options.sha256 not in (None, source_checksum):
         raise InputError(
-            f"{options.source} has changed: its checksum is {source_checksum}, "
-            f"not {options.sha256}.",
-            "Put the old text back, or start a new run without corpus.sha256.",
+            f"{options.source} has changed since its checksum was recorded, "
+            f"from {str(options.sha256)[:12]} to {source_checksum[:12]}.",
+            "Put the old text back, or start afresh from the new one. "
+            "A preset pins it in corpus.sha256.",
         )
     documents = [part.strip("\n") for part in text.split(SEPARATOR) if part.strip("\n")]
     if len(documents) < 2:

@@ -78,7 +78,7 @@ class CharTokenizer(Tokenizer):
             shown = ", ".join(repr(symbol.replace(END, SEPARATOR)) for symbol in unknown[:8])
             raise InputError(
                 f"The vocabulary lacks {len(unknown)} of this text's characters: {shown}.",
-                "Use text that is written in the vocabulary's symbols.",
+                "Keep to its symbols, or train with --vocab or --eval-corpus naming this text.",
             )
         return tokens
 
@@ -144,7 +144,8 @@ class BpeTokenizer(Tokenizer):
             )
         except (RuntimeError, ValueError):
             raise InputError(
-                f"No BPE vocabulary of {size:,} fits a text of {len(set(text)):,} symbols.",
+                f"No BPE vocabulary of {size:,} could be learned. It needs words, and room for "
+                f"257 byte tokens and the text's {len(set(text)):,} symbols.",
                 'Raise corpus.vocab_size, or set corpus.tokenizer = "char".',
             ) from None
         return cls(model.getvalue())

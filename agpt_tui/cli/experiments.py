@@ -106,8 +106,10 @@ def _see_through(store: "Store", queued: "list[Run]", detach: bool, as_json: boo
 
 def _print_plan(plan: "Plan", *, as_json: bool) -> None:
     from agpt_core.base.tables import Table
+    from agpt_core.experiment.plan import check_paths
     from agpt_tui.cli.output import print_json, print_tables
 
+    check_paths(plan)
     configs = [run.config.to_json() for run in plan.runs]
     if as_json:
         pairs = zip(plan.runs, configs, strict=True)

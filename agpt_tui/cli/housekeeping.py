@@ -36,11 +36,11 @@ def remove(
 
     store = open_store()
     runs = store.select(targets)
+    experiments = ", ".join(dict.fromkeys(run.experiment for run in runs))
     if sys.stdin.isatty() and not yes:
-        experiments = ", ".join(dict.fromkeys(run.experiment for run in runs))
         typer.confirm(f"Delete {len(runs)} of the runs of {experiments}?", abort=True, err=True)
     control.remove(store, runs)
-    print_line(f"Deleted {len(runs)}.")
+    print_line(f"Deleted {len(runs)} of the runs of {experiments}.")
 
 
 def data(

@@ -53,8 +53,10 @@ def _open_tui(
         print(f"agpt {agpt_core.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        if not sys.stdout.isatty():
-            raise InputError("The TUI needs a terminal.", "`agpt --help` lists the commands.")
+        if not sys.stderr.isatty():  # which Textual draws on
+            raise InputError(
+                "The TUI needs a terminal, on stderr too.", "`agpt --help` lists the commands."
+            )
         from agpt_tui.app import run_app
 
         run_app()

@@ -134,6 +134,7 @@ def export(
         store, found, out, what=what, format_=format_, force=force, baseline=baseline
     )
     if out:
-        say(f"Wrote {out}")
+        partial = [run.id for run in found if run.state != "done"]
+        say(f"Wrote {out}." + f" {len(partial)} of its runs had not finished." * bool(partial))
     else:
         print(text, end="")

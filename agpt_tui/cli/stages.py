@@ -1,8 +1,7 @@
 """Commands that each make one ordinary run: build, sample, train and eval."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -21,10 +20,6 @@ from agpt_tui.cli.parameters import (
     Sets,
     Vocab,
 )
-
-if TYPE_CHECKING:
-    from agpt_core.runs.records import Run
-    from agpt_core.runs.store import Store
 
 
 def build(
@@ -68,15 +63,7 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Write a synthetic corpus, sampled from a text's trie."""
-    from agpt_core.runs.export import check_target, export_sample
 
-    def deliver(_: "Store", run: "Run") -> None:
-        if out:
-            check_target(out, force=force)
-            export_sample(run, out)
-
-    if out:
-        check_target(out, force=force)
     given: dict[str, Any] = {
         "corpus.source": corpus,
         "corpus.encoding": encoding,
@@ -85,9 +72,7 @@ def sample(
     given |= {"synth.method": method, "synth.tunnel": tunnel, "synth.layout": layout}
     given |= {"synth.tokens": tokens, "model.seq_len": seq_len}
     base = {"until": "sample"} if holdout else {"until": "sample", "corpus.holdout": 0}
-    _one_run(
-        "sample", base, given, sets, as_json, seed=seed, plugins=plugins, out=out, deliver=deliver
-    )
+    _one_run("sample", base, given, sets, as_json, seed=seed, plugins=plugins, out=out, force=force)
 
 
 def train(
@@ -119,18 +104,9 @@ def train(
     A file from `agpt sample` brings its source's vocabulary, and is scored on its source.
     """
     from agpt_core.experiment.shortcuts import training_settings
-    from agpt_core.runs.control import find_model
-    from agpt_core.runs.export import check_target, export_checkpoint
-    from agpt_core.runs.store import Store
+    from agpt_tui.cli.waiting import model_aloud
 
-    def deliver(store: "Store", run: "Run") -> None:
-        if out:
-            check_target(out, force=force)
-            export_checkpoint(store, run.id, out)
-
-    if out:
-        check_target(out, force=force)
-    start, its_plugins = find_model(Store(), init) if init else (None, [])
+    start, its_plugins = model_aloud(init) if init else (None, [])
     given: dict[str, Any] = {
         "corpus.encoding": encoding,
         "corpus.vocab": vocab,
@@ -139,9 +115,7 @@ def train(
     given |= {"train.steps": steps, "train.lr": lr, "model.seq_len": seq_len}
     given |= {"model.d_model": d_model, "model.n_layers": n_layers}
     base, plugins = training_settings(corpus, eval_corpus), [*(plugins or ()), *its_plugins]
-    _one_run(
-        "train", base, given, sets, as_json, seed=seed, plugins=plugins, out=out, deliver=deliver
-    )
+    _one_run("train", base, given, sets, as_json, seed=seed, plugins=plugins, out=out, force=force)
 
 
 def evaluate(
@@ -159,10 +133,9 @@ def evaluate(
 ) -> None:
     """Score a run or a checkpoint file on a corpus."""
     from agpt_core.experiment.shortcuts import scoring_settings
-    from agpt_core.runs.control import find_model
-    from agpt_core.runs.store import Store
+    from agpt_tui.cli.waiting import model_aloud
 
-    path, its_plugins = find_model(Store(), model)
+    path, its_plugins = model_aloud(model)
     given: dict[str, Any] = {
         "corpus.source": corpus,
         "corpus.encoding": encoding,
@@ -189,11 +162,13 @@ def _one_run(
     seed: int = 42,
     plugins: list[str] | None = None,
     out: Path | None = None,
-    deliver: "Callable[[Store, Run], None]" = lambda *_: None,
+    force: bool = False,
 ) -> None:
     from agpt_core.experiment.pipeline import SAMPLE_FILE
     from agpt_core.experiment.plan import Overrides
     from agpt_core.experiment.presets import Arm, Preset
+    from agpt_core.models.checkpoint import MGPT_SUFFIXES
+    from agpt_core.runs.export import check_output, export_runs
     from agpt_core.runs.processes import open_store
     from agpt_core.runs.reports import run_facts
     from agpt_core.text.sources import absolute_path
@@ -202,12 +177,22 @@ def _one_run(
     paths = list(dict.fromkeys(absolute_path(plugin, Path.cwd()) for plugin in plugins or ()))
     preset = Preset(name=command, seeds=[seed], plugins=paths, settings=base, arms={command: Arm()})
     plan = waiting.plan_aloud(preset, Overrides(waiting.read_settings(sets, given)))
+    if out:
+        check_output(plan, out, force=force)
     store = open_store()
     runs = waiting.follow(store, waiting.launch(store, plan, command=command))
     for run in runs:
         done = run.state == "done"
-        if done:
-            deliver(store, run)
+        if done and out:
+            what = "sample" if command == "sample" else "checkpoint"
+            format_ = (
+                "txt"
+                if command == "sample"
+                else "mgpt"
+                if out.suffix in MGPT_SUFFIXES
+                else "safetensors"
+            )
+            export_runs(store, [run], out, what=what, format_=format_, force=force)
         if as_json:
             output.print_json(run.to_json())
         elif done:

@@ -29,10 +29,9 @@ def generate(
     from agpt_core.base.printable import printable
     from agpt_core.experiment.shortcuts import open_model
     from agpt_core.models import generation
-    from agpt_core.runs.control import find_model
-    from agpt_core.runs.store import Store
+    from agpt_tui.cli.waiting import model_aloud
 
-    path, its_plugins = find_model(Store(), model)
+    path, its_plugins = model_aloud(model)
     loaded, tokenizer = open_model(path, [*(plugins or ()), *its_plugins], vocab, encoding)
     pieces = generation.generate(
         loaded, tokenizer, prompt, tokens, temperature=temperature, top_k=top_k, seed=seed

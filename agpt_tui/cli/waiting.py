@@ -17,6 +17,7 @@ from agpt_core.experiment.keys import Settings, parse_value, split_assignment
 from agpt_core.experiment.plan import Overrides, Plan, make_plan
 from agpt_core.experiment.preflight import corpora_to_fetch
 from agpt_core.experiment.presets import Preset, anchored
+from agpt_core.models.checkpoint import read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.pace import experiment_seconds_left
 from agpt_core.runs.records import Run
@@ -56,6 +57,18 @@ def plan_aloud(preset: Preset, overrides: Overrides, *, run_plugins: bool = True
     for note in plan.notes:
         say(f"Note: {note}", "yellow")
     return plan
+
+
+def model_aloud(name: str) -> tuple[Path, list[str]]:
+    """`find_model`, with a warning if training had not ended."""
+    path, plugins = control.find_model(Store(), name)
+    if (checkpoint := read_checkpoint(path)).is_unfinished:
+        steps = checkpoint.description.metrics.get("steps", 0)
+        say(
+            f"Note: {name} has not finished training. These are its weights at step {steps:,}.",
+            "yellow",
+        )
+    return path, plugins
 
 
 def launch(store: Store, plan: Plan, **options: Any) -> list[Run]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from rich.text import Text
 from textual import events, on, work
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
@@ -14,7 +15,7 @@ from textual.widgets import Button, Input, Label, OptionList, Select, SelectionL
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import write_atomically
 from agpt_core.experiment.keys import SECTIONS, Key, format_value, schema
-from agpt_core.experiment.plan import Plan, make_plan, preset_toml
+from agpt_core.experiment.plan import Plan, check_paths, make_plan, preset_toml
 from agpt_core.experiment.presets import Preset
 from agpt_core.text.named import NAMED
 from agpt_core.text.sources import is_at_hand
@@ -78,9 +79,8 @@ class FormScreen(LabScreen):
         page, keys, fields = _PAGES[event.option_index], schema(), self.query_one("#fields")
         if page == "experiment":
             chosen = self.request.arms or self.preset.arms
-            arms = [
-                (one_line(arm), arm, arm in chosen and not self.no_arms) for arm in self.preset.arms
-            ]
+            ticks = {arm: arm in chosen and not self.no_arms for arm in self.preset.arms}
+            arms = [(_arm_label(arm, ticked), arm, ticked) for arm, ticked in ticks.items()]
             rows = [
                 self._key_row(keys["corpus.source"], "corpus"),
                 self._key_row(keys["until"], "stop after"),
@@ -159,6 +159,8 @@ class FormScreen(LabScreen):
     @on(SelectionList.SelectedChanged)
     def _arms_changed(self, event: SelectionList.SelectedChanged[str]) -> None:
         arms = tuple(arm for arm in self.preset.arms if arm in event.selection_list.selected)
+        for place, arm in enumerate(self.preset.arms):
+            event.selection_list.replace_option_prompt_at_index(place, _arm_label(arm, arm in arms))
         self.no_arms = not arms
         self.request = replace(self.request, arms=arms if len(arms) < len(self.preset.arms) else ())
         self._check(self.request)
@@ -167,9 +169,7 @@ class FormScreen(LabScreen):
         if self.no_arms:
             raise InputError("No arm is ticked.", "Tick one or more.")
         plan = make_plan(self.preset, request.overrides(), run_plugins=False)
-        for source in {run.config.corpus.source for run in plan.runs} - NAMED.keys():
-            if not is_at_hand(source):
-                raise InputError(f"There is no corpus at {source}.")
+        check_paths(plan)
         return plan
 
     @work(thread=True, exclusive=True)
@@ -248,6 +248,11 @@ class FormScreen(LabScreen):
         self.app.push_screen(
             Ask("Save as a preset", "Its name, in ./presets:", f"my-{self.preset.name}"), save
         )
+
+
+def _arm_label(arm: str, ticked: bool) -> Text:
+    """The box differs by colour alone."""
+    return one_line(arm if ticked else f"{arm} (left out)")
 
 
 def _row(label: str, *fields: Widget) -> Widget:

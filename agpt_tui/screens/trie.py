@@ -10,7 +10,7 @@ from textual import on
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
-from textual.widgets import Checkbox, DataTable, Input, Label, Select, Static
+from textual.widgets import DataTable, Input, Label, Select, Static
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.printable import printable
@@ -92,7 +92,8 @@ class TrieScreen(LabScreen):
                     id="method",
                     compact=True,
                 )
-                yield Checkbox("marker", id="marker", compact=True)
+                markers = [("no marker", False), ("marker", True)]
+                yield Select(markers, allow_blank=False, id="marker", compact=True)
                 yield Static(id="key")
             yield VerticalScroll(Static(id="preview"))
 
@@ -143,13 +144,12 @@ class TrieScreen(LabScreen):
         self.numerics.ask("browse", settings=self.settings, prefix=self._prefix())
 
     @on(Select.Changed)
-    @on(Checkbox.Changed)
     def _preview(self) -> None:
         variant = self.variants[str(self.query_one("#method", Select).value)]
         settings = {
             **self.settings,
             **variant,
-            "synth.marker": self.query_one("#marker", Checkbox).value,
+            "synth.marker": self.query_one("#marker", Select).value,
         }
         self.query_one("#walks").border_subtitle = METHODS[variant["synth.method"]].summary
         self.numerics.ask("preview", settings=settings, tokens=2400, seed=self.seed)
