@@ -236,6 +236,12 @@ async def test_a_sweep_over_a_flag_can_be_a_baseline_and_be_cloned(store):
         await see(app, "space_cut")
 
 
+async def test_a_bridge_shows_its_own_live_loss(store, tiny):
+    queue(store, tiny | {"synth.method": "attention-bridge", "synth.bridge_steps": 10**6})
+    async with AgptApp(store).run_test(size=(140, 40)) as pilot:
+        await see(pilot.app, "default's bridge", "training the bridge")
+
+
 @pytest.fixture
 def study(store, monkeypatch):
     monkeypatch.setenv("AGPT_MEMORY_MB", "16000")

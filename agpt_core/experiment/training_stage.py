@@ -6,7 +6,7 @@ A run has one checkpoint file. Until training ends, it also holds the trainer's 
 import math
 import time
 from array import array
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -34,6 +34,17 @@ if TYPE_CHECKING:
 _HELDOUT_POINTS = 20
 _HELDOUT_POSITIONS = 8192
 _SAMPLE_SECONDS = 4.0
+# A checkpoint keeps these, for a resume that finds its training done.
+_TRAINING_METRICS = {
+    "parameters",
+    "tokens_per_step",
+    "steps",
+    "tokens_consumed",
+    "consumed_share",
+    "ms_per_step",
+    "best_step",
+    "validation_nll",
+}
 
 
 def train_model(
@@ -48,7 +59,7 @@ def train_model(
     if isinstance(model, CountModel):
         model.fit(tokens, workspace)
     else:
-        stage.descend(model, tokens)  # type: ignore[arg-type]
+        stage.descend(cast("NeuralModel", model), tokens)
     stage.save({})
     stage.show_sample()
 
@@ -175,15 +186,3 @@ class _Stage:
                 if stopping:
                     raise Stopped
         report()
-
-
-_TRAINING_METRICS = {
-    "parameters",
-    "tokens_per_step",
-    "steps",
-    "tokens_consumed",
-    "consumed_share",
-    "ms_per_step",
-    "best_step",
-    "validation_nll",
-}

@@ -17,8 +17,10 @@ def pair_counts(tokens: Tokens, size: int, distance: int = 1) -> sparse.csr_arra
 
 
 def positive_pmi(tokens: Tokens, size: int, window: int) -> sparse.csr_array:
-    counts = sum(pair_counts(tokens, size, distance) for distance in range(1, window + 1))
-    pairs = sparse.coo_array(counts + counts.T)  # type: ignore[union-attr]
+    counts = pair_counts(tokens, size)
+    for distance in range(2, window + 1):
+        counts += pair_counts(tokens, size, distance)
+    pairs = sparse.coo_array(counts + counts.T)
     totals = pairs.sum(axis=1)
     pairs.data = np.log(pairs.data * totals.sum() / (totals[pairs.row] * totals[pairs.col])).clip(0)
     return pairs.tocsr()

@@ -24,13 +24,13 @@ class WormholeOptions(WalkOptions):
 
 class BridgeOptions(WalkOptions):
     candidates: int = Field(1024, ge=1, le=16_384, description="Heaviest nodes to re-enter at.")
-    d_k: int = Field(32, ge=1, le=256, description="The width of the bridge's queries and keys.")
-    cycle_weight: float = Field(0.1, ge=0, description="λ, the cycle consistency loss's weight.")
+    d_k: int = Field(16, ge=1, le=256, description="The width of the bridge's queries and keys.")
+    cycle_weight: float = Field(0.03, ge=0, description="λ, the cycle consistency loss's weight.")
     cycle_smoothing: float = Field(
         10.0, gt=0, description="Pseudo-counts of the unigram distribution that BayesInv gets."
     )
     tail_symbols: int = Field(
-        4, ge=0, le=8, description="The tail's last symbols that a query sees."
+        6, ge=0, le=8, description="The tail's last symbols that a query sees."
     )
     bridge_steps: int = Field(4000, ge=1, le=10**7, description="Steps that train the bridge.")
     bridge_lr: float = Field(0.15, gt=0, le=10, description="The bridge's peak learning rate.")

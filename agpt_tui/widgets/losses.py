@@ -81,8 +81,76 @@ def _x_values(run: Run, curve: Curve, axis: str) -> Doubles:
 
 def _mean(lines: Sequence[Line]) -> Line:
     """At each x, over the runs that have come that far."""
+    if len(lines) == 1:
+        return lines[0]
     x = max((x for x, _ in lines), key=lambda x: x[-1])
     return x, np.nanmean([np.interp(x, *line, right=np.nan) for line in lines], axis=0)
+
+
+class _Lines:
+    """One curve of each run, on the view's axes."""
+
+    def __init__(
+        self, cache: CurveCache, runs: Sequence[Run], name: str, view: View, width: int
+    ) -> None:
+        self.cache, self.name, self.view, self.width = cache, name, view, width
+        longest = max(len(cache.curves(run)[name]) for run in runs)
+        # In powers of two, so that a growing curve's shape seldom shifts.
+        span = 1 << int(longest * (view.window[1] - view.window[0]) / 50).bit_length()
+        self.weight = 1 - 1 / span if view.smoothing is None else view.smoothing
+        xs = [self.smoothed(run)[0] for run in runs]
+        start = min(x[0] for x in xs) if view.log_x else 0
+        whole = Axis((start, max(x[-1] for x in xs)), view.log_x)
+        self.low, self.high = map(whole.value, view.window)
+
+    def smoothed(self, run: Run) -> Line:
+        def make() -> Line:
+            curve = self.cache.curves(run)[self.name]
+            return _x_values(run, curve, self.view.x_axis), smooth(curve["value"], self.weight)
+
+        return self.cache.derived(run, "smoothed", (self.name, self.view.x_axis, self.weight), make)
+
+    def visible(self, run: Run) -> Line:
+        (x, y), log_x = self.smoothed(run), self.view.log_x
+        first, stop = int(x.searchsorted(self.low)), int(x.searchsorted(self.high, "right"))
+        part = slice(max(0, first - 1), stop + 1)
+
+        def make() -> Line:
+            return thin(x[part], y[part], 2 * self.width, log_x=log_x)
+
+        inputs = self.name, self.view.x_axis, self.weight, log_x, part, self.width
+        return self.cache.derived(run, "visible", inputs, make)
+
+    def heldout(self, runs: Sequence[Run]) -> list[Line]:
+        found = [(run, self.cache.curves(run).get("heldout")) for run in runs]
+        return [
+            (_x_values(run, curve, self.view.x_axis), curve["value"].astype(float))
+            for run, curve in found
+            if curve is not None and self.name == "train"
+        ]
+
+    def marks(self, runs: Sequence[Run]) -> Line:
+        """One set for all seeds, lest they bury the lines. With none, the line's end."""
+        if not (held := self.heldout(runs)):
+            x, y = self.visible(runs[0])
+            return x[-1:], y[-1:]
+        x, y = _mean(held)
+        cramped = self.width < 70 and self.view.window == View().window
+        return (x[::-2], y[::-2]) if cramped else (x, y)
+
+    def y_range(self, series: Sequence[Series]) -> tuple[float, float]:
+        # The first steps' losses would squash the rest, unless they are what is asked for.
+        plain = self.view.window[0] == 0 and not (self.view.log_x or self.view.log_y)
+        start = self.low + 0.04 * (self.high - self.low) * plain
+        values = np.concatenate([s.y[(s.x >= start) & (s.x <= self.high)] for s in series])
+        values = values if len(values) else np.concatenate([s.y for s in series])
+        return float(values.min()), float(values.max())
+
+
+def _curve_to_show(cache: CurveCache, runs: Sequence[Run]) -> str:
+    """A bridge has a loss of its own, which shows until a model begins to train."""
+    names = {name for run in runs for name in cache.curves(run)}
+    return "bridge" if "bridge" in names and "train" not in names else "train"
 
 
 def loss_plot(
@@ -97,94 +165,36 @@ def loss_plot(
     started = [run for run in runs if run.attempt]
     runs = sorted(started, key=lambda run: (run is chosen, run.is_active, run.number))[-MOST_RUNS:]
     cache.keep_only(runs)
-    # A bridge has a curve of its own, which shows until its run's model begins to train.
-    name = (
-        "bridge"
-        if chosen and {"bridge", "train"} & cache.curves(chosen).keys() == {"bridge"}
-        else "train"
-    )
+    name = _curve_to_show(cache, [chosen] if chosen else runs)
     runs = [run for run in runs if name in cache.curves(run)]
     if not runs:
         return Plot(empty="Loss curves appear here once a run trains.")
-
-    steps = max(len(cache.curves(run)[name]) for run in runs) * (view.window[1] - view.window[0])
-    # In powers of two, so that a growing curve's shape seldom shifts.
-    weight = (
-        1 - 1 / (1 << int(steps / 50).bit_length()) if view.smoothing is None else view.smoothing
-    )
-
-    def smoothed(run: Run) -> Line:
-        curve, inputs = cache.curves(run)[name], (name, view.x_axis, weight)
-        return cache.derived(
-            run,
-            "smoothed",
-            inputs,
-            lambda: (_x_values(run, curve, view.x_axis), smooth(curve["value"], weight)),
-        )
-
-    whole = Axis(
-        (min(smoothed(r)[0][0] for r in runs) * view.log_x, max(smoothed(r)[0][-1] for r in runs)),
-        view.log_x,
-    )
-    low, high = map(whole.value, view.window)
-
-    def visible(run: Run) -> Line:
-        x, y = smoothed(run)
-        part = slice(max(0, int(x.searchsorted(low)) - 1), int(x.searchsorted(high, "right")) + 1)
-        inputs = name, view.x_axis, weight, view.log_x, part, width
-        return cache.derived(
-            run, "visible", inputs, lambda: thin(x[part], y[part], 2 * width, log_x=view.log_x)
-        )
-
-    def heldout(run: Run) -> list[Line]:
-        curve = cache.curves(run).get("heldout") if name == "train" else None
-        return (
-            []
-            if curve is None
-            else [(_x_values(run, curve, view.x_axis), curve["value"].astype(float))]
-        )
-
-    groups: dict[tuple[str, str, str], list[Run]] = {key: [] for key in looks}
-    for run in runs:
-        groups[group_key(run)].append(run)
-    cursor = None if view.cursor is None else Axis((low, high), view.log_x).value(view.cursor)
-    series: list[tuple[bool, Series]] = []
+    lines, several = _Lines(cache, runs, name, view, width), len({r.experiment for r in runs}) > 1
+    x_range = lines.low, lines.high
+    cursor = None if view.cursor is None else Axis(x_range, view.log_x).value(view.cursor)
     legend = [] if cursor is None else [("│", f"{view.x_axis} {short_number(cursor)}:", "")]
-    several = len({run.experiment for run in runs}) > 1
-    for key, members in ((key, members) for key, members in groups.items() if members):
+    behind: list[Series] = []
+    in_front: list[Series] = []
+    all_lit = several or chosen not in runs
+    for key, (colour, mark) in looks.items():
+        if not (members := [run for run in runs if group_key(run) == key]):
+            continue
         for bundle in [members] if view.means else [[run] for run in members]:
-            lit = chosen not in runs or chosen in bundle or several
-            colour = looks[key].colour if lit else faint(dark)
-            line = (
-                _mean([visible(run) for run in bundle]) if len(bundle) > 1 else visible(bundle[0])
-            )
-            series.append((lit, Series(*line, colour)))
-        read = [chosen] if chosen in members and not view.means else members
-        # Marks for every seed would bury the lines, so an arm has one set, thinned when cramped.
-        held = [points for run in read for points in heldout(run)]
-        x, y = _mean(held) if held else (line[0][-1:], line[1][-1:])
-        kept = slice(None, None, -2 if width < 70 and view.window == View().window else 1)
-        if chosen not in runs or chosen in members or several:
-            series.append((True, Series(x[kept], y[kept], looks[key].colour, looks[key].mark)))
-        words = (
-            f"{key[0]} " * several
-            + run_label(members[0], seed=False)
-            + (" bridge" if name == "bridge" else "")
-        )
+            line = _mean([lines.visible(run) for run in bundle])
+            if all_lit or chosen in bundle:
+                in_front.append(Series(*line, colour))
+            else:
+                behind.append(Series(*line, faint(dark)))
+        read = [chosen] if chosen and chosen in members and not view.means else members
+        if all_lit or chosen in members:
+            in_front.append(Series(*lines.marks(read), colour, mark))
+        words = f"{key[0]} " * several + run_label(members[0], seed=False)
+        words += "'s bridge" * (name == "bridge")
         if cursor is not None:
-            words += _readout(
-                cursor, [smoothed(run) for run in read], [p for run in read for p in heldout(run)]
-            )
-        legend.append((looks[key].mark, words, looks[key].colour))
-    drawn = [one for _, one in sorted(series, key=lambda pair: pair[0])]
-    # The first steps' losses would squash the rest, unless they are what is asked for.
-    settled = low + 0.04 * (high - low) * (
-        view.window[0] == 0 and not view.log_x and not view.log_y
-    )
-    values = np.concatenate([one.y[(one.x >= settled) & (one.x <= high)] for one in drawn])
-    values = values if len(values) else np.concatenate([one.y for one in drawn])
-    y_range = float(values.min()), float(values.max())
-    return Plot(drawn, legend, (low, high), y_range, view.log_x, view.log_y, cursor)
+            words += _readout(cursor, [lines.smoothed(run) for run in read], lines.heldout(read))
+        legend.append((mark, words, colour))
+    series = behind + in_front
+    return Plot(series, legend, x_range, lines.y_range(series), view.log_x, view.log_y, cursor)
 
 
 def _readout(at: float, training: list[Line], heldout: list[Line]) -> str:

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -65,70 +66,64 @@ def run_task(
     orders.close()
 
 
-def _attend(job: dict[str, Any], folder: Path, send: Any, orders: Any) -> None:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    with (
-        (folder / "log").open("wb") as log_out,
-        (folder / "log").open("rb") as log,
-        start_module(
-            "agpt_core.runs.cluster.remote", environment=None, stderr=log_out, **pipes
-        ) as child,
-    ):
-        assert child.stdin and child.stdout
+def _attend(job: dict[str, Any], folder: Path, send: Callable[..., None], orders: Any) -> None:
+    heard = time.monotonic()
+    with contextlib.closing(_RunProcess(job, folder)) as process:
+        while time.monotonic() - heard < _SILENCE:
+            news = process.news()
+            send(**news)
+            if news["outcome"]:
+                return
+            for order in orders.get(batch=True):
+                heard = time.monotonic()
+                if order == "stop":
+                    process.tell("stop")
 
-        def tell(line: str) -> None:
-            assert child.stdin
-            child.stdin.write(line.encode() + b"\n")
-            child.stdin.flush()
 
-        def read() -> None:
-            for line in child.stdout or ():
-                lines.put(line)
+class _RunProcess:
+    def __init__(self, job: dict[str, Any], folder: Path) -> None:
+        self.folder, self.returned = folder, _stamps(folder)
+        with (folder / "log").open("wb") as log:
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            self.child = start_module("agpt_core.runs.cluster.remote", stderr=log, **pipes)
+        self.log = (folder / "log").open("rb")
+        self.updates: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self.outcome: dict[str, Any] | None = None
+        self.reader = threading.Thread(target=self._read, daemon=True)
+        self.reader.start()
+        self.tell(json.dumps({**job, "folder": str(folder)}))
 
-        tell(json.dumps({**job, "folder": str(folder)}))
-        reader = threading.Thread(target=read, daemon=True)
-        reader.start()
-        heard, returned = time.monotonic(), _stamps(folder)
-        outcome = last_word = None
-        try:
-            while not outcome and time.monotonic() - heard < _SILENCE:
-                reader.join(0.4)
-                ended, stamps = not reader.is_alive(), _stamps(folder)
-                files = {
-                    name: (folder / name).read_bytes()
-                    for name in stamps
-                    if stamps[name] != returned.get(name)
-                }
-                # A checkpoint must not arrive before the points that lead up to it.
-                reader.join(0.05 * bool(files))
-                whole = (
-                    line
-                    for line in (lines.get() for _ in range(lines.qsize()))
-                    if line.endswith(b"\n")
-                )
-                said = [json.loads(line) for line in whole]
-                last_word = next(
-                    (message["outcome"] for message in said if "outcome" in message), last_word
-                )
-                if ended:
-                    died = {
-                        "state": "interrupted",
-                        "error": f"Its process on the cluster died ({child.wait()}).",
-                    }
-                    outcome = last_word or died
-                updates = [message["update"] for message in said if "update" in message]
-                send(updates=json.dumps(updates), files=files, log=log.read(), outcome=outcome)
-                returned = stamps
-                for order in orders.get(batch=True):
-                    heard = time.monotonic()
-                    if order == "stop":
-                        with contextlib.suppress(BrokenPipeError):  # it has just ended anyway
-                            tell("stop")
-        finally:
-            child.kill()
-            with contextlib.suppress(BrokenPipeError):
-                child.stdin.close()
+    def _read(self) -> None:
+        whole_lines = (line for line in self.child.stdout or () if line.endswith(b"\n"))
+        for message in map(json.loads, whole_lines):
+            if "update" in message:
+                self.updates.put(message["update"])
+            else:
+                self.outcome = message["outcome"]
+        cause = f"Its process on the cluster died, with status {self.child.wait()}."
+        self.outcome = self.outcome or {"state": "interrupted", "error": cause}
+
+    def tell(self, line: str) -> None:
+        assert self.child.stdin
+        with contextlib.suppress(BrokenPipeError):  # it has ended, which `news` will say
+            self.child.stdin.write(line.encode() + b"\n")
+            self.child.stdin.flush()
+
+    def news(self) -> dict[str, Any]:
+        """What the next moment brings. The outcome comes only with or after all else."""
+        self.reader.join(0.4)
+        outcome, stamps = self.outcome, _stamps(self.folder)
+        changed = [name for name in stamps if stamps[name] != self.returned.get(name)]
+        files, self.returned = {name: (self.folder / name).read_bytes() for name in changed}, stamps
+        if files:  # a checkpoint must not arrive before the points that lead up to it
+            self.reader.join(0.05)
+        updates = json.dumps([self.updates.get() for _ in range(self.updates.qsize())])
+        return {"updates": updates, "files": files, "log": self.log.read(), "outcome": outcome}
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self.log, self.child:
+            self.child.kill()
+            self.reader.join()
 
 
 def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
