@@ -1,6 +1,7 @@
 """The Textual app: five screens over one store."""
 
 import contextlib
+import gc
 import pkgutil
 import sqlite3
 import threading
@@ -21,7 +22,7 @@ from agpt_tui.feed import Snapshot, read_snapshot
 from agpt_tui.screens.base import SCREEN_NAMES, LabScreen
 from agpt_tui.screens.dialogs import Help, Notice
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1.0
 
 
 def _screen(name: str) -> Screen[Any]:
@@ -93,6 +94,8 @@ class AgptApp(App[None]):
 
     def on_store_changed(self, message: StoreChanged) -> None:
         before, self.snapshot = self.snapshot, message.snapshot
+        if before.revision < 0:
+            gc.freeze()  # a full collection over the history would hold a key up
         failed = [
             run
             for run in self.snapshot.runs.values()

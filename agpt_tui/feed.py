@@ -31,9 +31,9 @@ def read_snapshot(store: Store, before: Snapshot) -> Snapshot:
     revision = store.revision()
     if revision == before.revision:
         return before
-    ids = store.ids()
-    known = before.runs | {run.id: run for run in store.runs(after_revision=before.revision)}
-    runs = {run_id: known[run_id] for run_id in ids if run_id in known}
+    runs = before.runs | {run.id: run for run in store.runs(after_revision=before.revision)}
+    if len(runs) != store.count():  # some were removed
+        runs = {run_id: runs[run_id] for run_id in store.ids() if run_id in runs}
     same = before.experiments.keys() == {run.experiment for run in runs.values()}
     experiments = before.experiments if same else {e.id: e for e in store.experiments()}
     return Snapshot(runs, experiments, revision)

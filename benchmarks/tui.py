@@ -14,6 +14,7 @@ import termios
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 import numpy as np
@@ -70,6 +71,8 @@ def measure() -> Iterator[Row]:
     (model,) = store.runs()
     for _ in range(40):
         _copies(store, "old", model, 25)
+    with _opened() as (terminal, _):
+        yield "TUI, first frame, idle machine", shown(_wait_for(terminal, b"2 Monitor")), "", ""
     agpt_json(
         "run",
         "quickstart",
@@ -104,7 +107,8 @@ def measure() -> Iterator[Row]:
             del os.environ["AGPT_CORES"]
 
 
-def _drive(experiment: str) -> Iterator[Row]:
+@contextmanager
+def _opened() -> Iterator[tuple[int, psutil.Popen]]:
     terminal, far_end = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 50, 200, 0, 0))
     size = {"TERM": "xterm-256color", "COLUMNS": "200", "LINES": "50"}
@@ -112,7 +116,20 @@ def _drive(experiment: str) -> Iterator[Row]:
         AGPT, stdin=far_end, stdout=far_end, stderr=subprocess.STDOUT, env=os.environ | size
     )
     try:
-        yield "TUI, first frame", shown(_wait_for(terminal, b"2 Monitor")), "", ""
+        yield terminal, app
+    finally:
+        app.kill()
+        app.wait()
+
+
+def _drive(experiment: str) -> Iterator[Row]:
+    with _opened() as (terminal, app):
+        yield (
+            "TUI, first frame, both cores training",
+            shown(_wait_for(terminal, b"2 Monitor")),
+            "",
+            "",
+        )
         _wait_for(terminal, b"never", 5)
         used = sum(app.cpu_times()[:2])
         seconds = _wait_for(terminal, b"never", 15)
@@ -142,6 +159,3 @@ def _drive(experiment: str) -> Iterator[Row]:
             "",
             "",
         )
-    finally:
-        app.kill()
-        app.wait()

@@ -56,6 +56,13 @@ def test_product_at_any_size(rows, depth, columns, flags, transposed):
     assert (fenced[-40:] == 7).all()
 
 
+def test_one_row_times_a_wide_output_layer():
+    a, b, bias = np.maximum(normal(1, 13), 0), normal(13, 9001), normal(1, 9001)
+    out = np.empty_like(bias)
+    product(a, b, out, BIAS, bias)
+    np.testing.assert_allclose(out, a.astype(float) @ b + bias, atol=1e-5)
+
+
 @given(sizes, sizes)
 def test_sum_rows(rows, width):
     x, out = normal(rows, width), normal(1, width)

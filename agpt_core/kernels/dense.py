@@ -6,15 +6,27 @@ each of those steps. Its bits also depend on no thread count.
 
 from agpt_core.base.arrays import Matrix, MatrixOut
 from agpt_core.kernels.emit import LANES
-from agpt_core.kernels.jit import kernel
-from agpt_core.kernels.panel import ADD, GATE, WIDTH, multiply, pack, pack_transposed
-from agpt_core.kernels.vector import load, pointer, splat, stack_space, store
+from agpt_core.kernels.jit import kernel, routine
+from agpt_core.kernels.panel import ADD, BIAS, GATE, WIDTH, multiply, pack, pack_transposed
+from agpt_core.kernels.vector import Pointer, load, pointer, splat, stack_space, store
 
 TRANSPOSE_A, TRANSPOSE_B = 16, 32
 
 _DEPTH = 256  # a panel this deep stays in the first-level cache
 _BLOCK = 65_536  # and this many values of `a` in the second
 _panel_space = stack_space(_DEPTH * WIDTH)
+
+
+@routine
+def _one_row(a: Pointer, b: Pointer, depth: int, stride: int, columns: int, sums: Pointer) -> None:
+    """sums = a @ b. Packing would cost more than this product, so it reads b as it lies."""
+    for j in range(0, columns, LANES):
+        store(sums + j, LANES, splat(0.0))
+    for k in range(depth):
+        if a[k] != 0:  # as half of what a ReLU gives is
+            for j in range(0, columns, LANES):
+                term = splat(a[k]) * load(b + (k * stride + j), columns - j)
+                store(sums + j, LANES, load(sums + j, LANES) + term)
 
 
 @kernel
@@ -24,6 +36,13 @@ def product(a: Matrix, b: Matrix, c: MatrixOut, flags: int, extra: Matrix) -> No
     depth = a.shape[0] if flags & TRANSPOSE_A else a.shape[1]
     row_stride, depth_stride = (1, rows) if flags & TRANSPOSE_A else (depth, 1)
     panel = _panel_space()
+    if rows == 1 and flags == BIAS:  # an output layer, at one position
+        for j in range(0, columns, _DEPTH * WIDTH):
+            wide = min(_DEPTH * WIDTH, columns - j)
+            _one_row(pointer(a), pointer(b) + j, depth, columns, wide, panel)
+            for at in range(wide):
+                c[0, j + at] = panel[at] + extra[0, j + at]
+        return
     height = _BLOCK // min(depth, _DEPTH)
     for i in range(0, rows, height):
         tall = min(height, rows - i)

@@ -21,6 +21,7 @@ from agpt_core.kernels.vector import (
     exp2,
     load,
     pointer,
+    prefetch,
     splat,
     stack_space,
     store,
@@ -67,6 +68,10 @@ def attend_neighbours(
         top = odds[entries] = log_sums[0, slot[i]] if looks_back else np.float32(LOWEST)
         odds[0] = np.float32(LOWEST)
         for e in range(np.intp(looks_back), entries):
+            # The table is too large for the near caches, so the next position's rows start early.
+            coming = pointer(table) + index[min(i + 1, len(index) - 1), e] * 3 * width
+            for j in range(width if e else 0, 3 * width, 16):
+                prefetch(coming + j)
             key = pointer(table) + (index[i, e] * 3 + 1) * width
             odds[e] = (_dot(query, key, width) * scale + weights[i, e]) * np.float32(LOG2_E)
             top = max(top, odds[e])

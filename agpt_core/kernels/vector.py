@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import infer_global, make_concrete_template
@@ -170,6 +171,12 @@ def exp2(builder: Builder, x: Value) -> Value:
     exponent = builder.shl(builder.add(whole, INTS([127] * LANES)), INTS([23] * LANES))
     power = builder.fmul(power, builder.bitcast(exponent, FLOATS))
     return builder.select(builder.fcmp_ordered("<", x, emit.constant(-60)), emit.constant(0), power)
+
+
+@primitive(types.void, ADDRESS)
+def prefetch(builder: Builder, at: Value) -> None:
+    """Start reading a cache line that is wanted soon."""
+    emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), at, INT(0), INT(3), INT(1))
 
 
 def stack_space(size: int) -> Any:

@@ -5,6 +5,7 @@ the entries of a batch in training, and for the whole vocabulary at inference. T
 only in which positions look back along the window, and how far.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,6 @@ class GraphAttention(NeuralModel):
         if options.plasticity:
             declared.append(Parameter("plasticity", edges, "bias"))
         super().__init__(options, vocab_size, declared)
-        self._projected: tuple[int, Matrix] | None = None
         self._set_graph(
             {
                 "neighbours": np.zeros(edges, np.int32),
@@ -113,10 +113,8 @@ class GraphAttention(NeuralModel):
             used, index = np.unique(entries, return_inverse=True)
             table = self.qkv.forward(tape, self.embedding.forward(tape, used))
             return table, index.reshape(entries.shape).astype(np.int32)
-        if self._projected is None or self._projected[0] != self.parameters.version:
-            table = self.qkv.forward(tape, tape.weights["embedding"]).copy()
-            self._projected = self.parameters.version, table
-        return self._projected[1], entries
+        everything = partial(self.qkv.forward, tape, tape.weights["embedding"])
+        return self.parameters.derived("table", everything), entries
 
     def hidden_states(
         self, tape: Tape, windows: Windows, last: int, options: GraphAttentionOptions

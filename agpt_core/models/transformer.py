@@ -1,19 +1,24 @@
 """A pre-norm transformer with RoPE, a ReLU MLP and an untied output layer.
 
 Q, K and V are one matrix. The residual stream is updated in place. When only the last positions
-are wanted, the last block computes nothing but keys and values for the others.
+are wanted, the last block computes nothing but keys and values for the others. At inference, the
+first block looks its projections up, as they depend on the token alone.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from agpt_core.base.arrays import Floats, Ints, Matrix, Tokens, Windows
 from agpt_core.kernels.attention import attend, attend_backward, scratch_size
+from agpt_core.kernels.dense import product
+from agpt_core.kernels.panel import BIAS
 from agpt_core.models.base import Decoder
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.models.neural import NeuralModel, final_rows
 from agpt_core.nn.layers import Dropout, Embedding, LayerNorm, Linear, Residual, Rope
+from agpt_core.nn.parameters import Parameters
 from agpt_core.nn.tape import Tape
 
 
@@ -29,10 +34,23 @@ class Block:
         layers = (self.norm1, self.qkv, self.out, self.norm2, self.up, self.down)
         self.parameters = [parameter for layer in layers for parameter in layer.parameters]
 
+    def unrotated(self, tape: Tape, x: Matrix) -> Matrix:
+        return self.qkv.forward(tape, self.norm1.forward(tape, x))  # [rows, 3 × width]
+
     def project(self, tape: Tape, x: Matrix, start: int, stop: int) -> Matrix:
-        qkv = self.qkv.forward(tape, self.norm1.forward(tape, x))  # [rows, 3 × width]
+        qkv = self.unrotated(tape, x)
         self.rope.forward(qkv, start, stop)
         return qkv
+
+    def keys_and_values(self, tape: Tape, x: Matrix, length: int, parameters: Parameters) -> Matrix:
+        weight, bias = (
+            parameters.derived(name, partial(np.delete, tape.weights[name], np.s_[: self.width], 1))
+            for name in (self.qkv.weight, self.qkv.bias)
+        )
+        kv = tape.buffer("keys_and_values", len(x), 2 * self.width)
+        product(self.norm1.forward(tape, x), weight, kv, BIAS, bias)
+        self.rope.forward(kv, 0, length, parts=1)
+        return kv
 
     def mix(self, tape: Tape, x: Matrix, q: Matrix, kv: Matrix, at: Ints, length: int) -> None:
         """Add attention and the MLP to `x`, which holds the rows `at` of `kv`'s windows."""
@@ -71,14 +89,23 @@ class Transformer(NeuralModel):
 
     def forward(self, tape: Tape, windows: Windows, last: int) -> Matrix:
         batch, length = windows.shape
-        x = self.embedding.forward(tape, windows.astype(np.int32).reshape(-1))
-        x = self.dropout.apply(tape, x, "stream")
+        tokens = windows.astype(np.int32).reshape(-1)
+        x = self.dropout.apply(tape, self.embedding.forward(tape, tokens), "stream")
         at = final_rows(batch, length, length)
         for block in self.blocks:
-            q = kv = block.project(tape, x, 0, length)
             if last < length and block is self.blocks[-1]:
+                kv = block.keys_and_values(tape, x, length, self.parameters)
                 at = final_rows(batch, length, last)
-                x, q = tape.rows_at("scored", x, at), tape.rows_at("queries", kv, at)
+                x = tape.rows_at("scored", x, at)
+                q = block.project(tape, x, length - last, length)
+            elif block is self.blocks[0] and not tape.gradients:
+                every_token = partial(block.unrotated, tape, tape.weights["embedding"])
+                q = kv = tape.rows_at(
+                    "first", self.parameters.derived("first", every_token), tokens
+                )
+                block.rope.forward(kv, 0, length)
+            else:
+                q = kv = block.project(tape, x, 0, length)
             block.mix(tape, x, q, kv, at, length)
         return self.head.forward(tape, self.norm.forward(tape, x))
 

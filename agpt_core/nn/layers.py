@@ -151,9 +151,9 @@ class Rope:
         self.sin = (np.sin(angles) * np.where(features % 2, 1, -1)).astype(np.float32)
         self.sin_back = -self.sin
 
-    def forward(self, qkv: Matrix, start: int, stop: int) -> None:
-        """`qkv` holds the positions from `start` to `stop` of each window."""
-        rotate(qkv, 2 * self.heads, self.cos[start:stop], self.sin[start:stop])
+    def forward(self, x: Matrix, start: int, stop: int, parts: int = 2) -> None:
+        """`x` holds the positions from `start` to `stop` of each window, with q and k in front."""
+        rotate(x, parts * self.heads, self.cos[start:stop], self.sin[start:stop])
 
     def backward(self, d_qkv: Matrix, length: int) -> None:
         rotate(d_qkv, 2 * self.heads, self.cos[:length], self.sin_back[:length])

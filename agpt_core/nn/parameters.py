@@ -1,6 +1,7 @@
 """One flat buffer of weights, with named views."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,7 +48,18 @@ class Parameters:
         self.flat = aligned_zeros(size)
         self.weights = self.views(self.flat)
         self.version = 0
-        """Goes up whenever the weights change, for whatever is derived from them."""
+        """Goes up whenever the weights change."""
+        self._derived: dict[str, tuple[int, Matrix]] = {}
+
+    def derived(self, name: str, make: Callable[[], Matrix]) -> Matrix:
+        """A copy of what `make` gives, kept until the weights change."""
+        known = self._derived.get(name)
+        if known is None or known[0] != self.version:
+            made = make()
+            known = self.version, aligned_zeros(made.size).reshape(made.shape)
+            known[1][:] = made
+            self._derived[name] = known
+        return known[1]
 
     @property
     def count(self) -> int:

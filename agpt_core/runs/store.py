@@ -139,6 +139,9 @@ class Store:
             for row in self._query(f"SELECT id FROM runs {where[0]} ORDER BY number", *where[1:])
         ]
 
+    def count(self) -> int:
+        return self._query("SELECT count(*) FROM runs")[0][0]
+
     def select(self, targets: Sequence[str]) -> list[Run]:
         """The runs that ids name. A preset's name stands for its latest experiment."""
         found: dict[str, Run] = {}

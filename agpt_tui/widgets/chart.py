@@ -2,9 +2,13 @@
 
 import textwrap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
+from rich.console import Console
+from rich.style import Style
 from rich.text import Text
+from textual.geometry import Region
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
@@ -25,6 +29,17 @@ def hint(text: str, width: int, height: int) -> list[Text]:
 
 def plot_lines(plot: Plot, width: int, height: int) -> list[Text]:
     return draw(plot, width, height) or hint(plot.empty, width, height)
+
+
+def to_strip(line: Text, console: Console, width: int, style: Style) -> Strip:
+    return Strip(list(line.render(console))).adjust_cell_length(width).apply_style(style)
+
+
+def refresh_changed(widget: Widget, before: Sequence[object], after: Sequence[object]) -> None:
+    """Compositing costs more than drawing, so only the lines that differ are sent through it."""
+    changed = [y for y, (old, new) in enumerate(zip_longest(before, after)) if old != new]
+    if changed:
+        widget.refresh(*(Region(0, y, widget.size.width, 1) for y in changed))
 
 
 class Chart(Widget):
@@ -51,31 +66,27 @@ class Chart(Widget):
         self._repaint()
 
     def _repaint(self) -> None:
-        painter, (width, height), console = self._painter, self.content_size, self.app.console
+        painter, (width, height) = self._painter, self.content_size
         if not (painter and width and height):
             return
+        console, style = self.app.console, self.rich_style
         self._requests = request = self._requests + 1
 
         def work() -> None:
             with self._painting:  # one at a time, and only the latest
                 if request == self._requests:
-                    self.post_message(
-                        self.Painted(
-                            [Strip(list(line.render(console))) for line in painter(width, height)]
-                        )
-                    )
+                    lines = [*painter(width, height), *[Text()] * height][:height]
+                    strips = [to_strip(line, console, width, style) for line in lines]
+                    self.post_message(self.Painted(strips))
 
         self.run_worker(work, thread=True, exit_on_error=False)  # no picture is worth the app
 
     def on_chart_painted(self, message: Painted) -> None:
-        if message.strips != self.strips:
-            self.strips = message.strips
-            self.refresh()
+        before, self.strips = self.strips, message.strips
+        refresh_changed(self, before, self.strips)
 
     def render_line(self, y: int) -> Strip:
-        strip = self.strips[y] if y < len(self.strips) else Strip([])
-        return strip.adjust_cell_length(self.content_size.width).apply_style(self.rich_style)
-
-    @property
-    def text(self) -> str:
-        return "\n".join(strip.text for strip in self.strips)
+        width = self.content_size.width
+        if y < len(self.strips) and self.strips[y].cell_length == width:
+            return self.strips[y]
+        return Strip.blank(width, self.rich_style)  # until it is painted at this size

@@ -17,6 +17,7 @@ from agpt_core.runs.reports import run_label, run_result
 from agpt_tui.feed import Snapshot
 from agpt_tui.screens.base import one_line
 from agpt_tui.styles import STATE_MARKS, WORD_STYLES, bar
+from agpt_tui.widgets.chart import refresh_changed, to_strip
 
 
 class RunList(ScrollView, can_focus=True):
@@ -50,6 +51,7 @@ class RunList(ScrollView, can_focus=True):
         self.current: str | None = None
         self.opened: set[str] = set()
         self.pinned: set[str] = set()
+        self._drawn: list[tuple[Text, bool]] = []
 
     @property
     def run(self) -> Run | None:
@@ -85,7 +87,7 @@ class RunList(ScrollView, can_focus=True):
         if self.current not in self.rows:
             self.current = self.rows[min(place, len(self.rows) - 1)] if self.rows else None
         self.virtual_size = Size(0, len(self.rows))
-        self.refresh()
+        self._redraw()
 
     def _place(self) -> int:
         return self.rows.index(self.current) if self.current in self.rows else 0
@@ -101,7 +103,7 @@ class RunList(ScrollView, can_focus=True):
             place = min(max(self._place() + rows, 0), len(self.rows) - 1)
             self.current = self.rows[place]
             self.scroll_to_region(Region(0, place, 1, 1), animate=False, immediate=True)
-            self.refresh()
+            self._redraw()
             self.post_message(self.Moved())
 
     def action_fold(self) -> None:
@@ -120,22 +122,32 @@ class RunList(ScrollView, can_focus=True):
             if toggles:
                 self.action_fold()
 
-    def render_line(self, y: int) -> Strip:
+    def _redraw(self) -> None:
+        before, self._drawn = self._drawn, [self._line(y) for y in range(self.size.height)]
+        refresh_changed(self, before, self._drawn)
+
+    def _line(self, y: int) -> tuple[Text, bool]:
+        """Its text, and whether the cursor is on it."""
         place, width = y + self.scroll_offset.y, self.scrollable_content_region.width
         if place >= len(self.rows):
             empty = "No run matches. Esc clears." if self.wanted else "No runs yet. Press 1."
-            left, right = Text(empty if place == 0 else "", "dim"), Text()
-        elif (row := self.rows[place]) in self.matching:
+            return Text(empty if place == 0 else "", "dim"), False
+        if (row := self.rows[place]) in self.matching:
             left, right = self._experiment_row(row)
         else:
             left, right = self._run_row(self.snapshot.runs[row], roomy=width >= 50)
         left.truncate(max(1, width - right.cell_len - 1), overflow="ellipsis", pad=True)
-        line, style = Text.assemble(left, " ", right), self.rich_style
-        if place < len(self.rows) and self.rows[place] == self.current:
-            line, style = Text(line.plain), self.get_component_rich_style("run-list--cursor")
-        return (
-            Strip(list(line.render(self.app.console))).adjust_cell_length(width).apply_style(style)
-        )
+        line = Text.assemble(left, " ", right)
+        return (Text(line.plain), True) if row == self.current else (line, False)
+
+    def render_line(self, y: int) -> Strip:
+        line, has_cursor = self._line(y)
+        style = self.get_component_rich_style("run-list--cursor") if has_cursor else self.rich_style
+        return to_strip(line, self.app.console, self.scrollable_content_region.width, style)
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        self._drawn = []
 
     def _experiment_row(self, name: str) -> tuple[Text, Text]:
         runs = self.snapshot.by_experiment[name]
