@@ -139,10 +139,14 @@ def test_a_worker_with_other_code_is_named(cluster, store, tmp_path):
     assert not store.runs()
 
 
-def test_an_unreachable_scheduler_is_named(store):
+@pytest.mark.parametrize(
+    "form",
+    ["tcp://127.0.0.1:{}", "nonsense://127.0.0.1:{}", "tcp://127.0.0.1", "tls://127.0.0.1:{}"],
+)
+def test_an_unreachable_scheduler_is_named(store, form):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        address = form.format(silent.getsockname()[1])
         assert (
             f"Cannot reach the scheduler at {address}"
             in agpt("run", "quickstart", "--scheduler", address, status=2).stderr

@@ -17,6 +17,7 @@ from agpt_core.experiment.reporting import STAGES
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.processes import tend
+from agpt_core.runs.store import Store
 from tests.support import AGPT, agpt, agpt_json, losses, prose, queue, sets, until, weights
 
 ENDLESS = {"train.steps": 10**8}
@@ -206,6 +207,27 @@ def test_a_write_that_fails_midway_leaves_the_store_and_the_last_checkpoint_whol
     training(store, run, steps=run.metrics["steps"] + saved + 1)
     steps = [step for step, _ in losses(store, run.id)["train"]]
     assert steps == list(range(1, len(steps) + 1))
+
+
+def test_a_disk_too_full_even_for_the_store_fails_the_run_with_the_cause(tiny, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("needs the right to mount a small tmpfs")
+    try:
+        store = Store(disk)
+        (run,) = queue(store, tiny | ENDLESS | {"train.checkpoint_seconds": 2})
+        until((run.folder / CHECKPOINT_FILE).exists)
+        with pytest.raises(OSError, match="No space"):
+            (disk / "filler").write_bytes(bytes(8 << 20))
+        until(lambda: store.run(run.id).state == "failed", timeout=30)
+        assert "Free some space" in store.run(run.id).error
+        assert read_checkpoint(run.folder / CHECKPOINT_FILE).is_unfinished
+        store.close()
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.mark.parametrize("blocked", ["runs", "cache"])

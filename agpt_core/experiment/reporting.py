@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -148,6 +148,10 @@ class RunWorkspace(Workspace):
         self._cache_hits[name] = hit and self._cache_hits[name] is not False
         self.show(cache=dict(self._cache_hits))
         return arrays
+
+    def silenced(self) -> AbstractContextManager[object]:
+        """No flush happens inside this."""
+        return self._sending
 
     def flush(self, *, with_memory: bool = False) -> None:
         """Pass on what is pending. If that fails, it stays pending."""

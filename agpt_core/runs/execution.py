@@ -58,6 +58,11 @@ def execute(
     end(_attempt(config, workspace))
 
 
+def storage_failure(error: Exception) -> Outcome:
+    hint = "Free some space or mend the folder's permissions, then resume."
+    return {"state": "failed", "error": f"A file could not be written or read: {error}. {hint}"}
+
+
 def _attempt(config: dict[str, Any], workspace: RunWorkspace) -> Outcome:
     try:
         with workspace.stage("compile"):
@@ -68,8 +73,7 @@ def _attempt(config: dict[str, Any], workspace: RunWorkspace) -> Outcome:
     except AgptError as error:
         return {"state": "failed", "error": str(error), "bad_input": isinstance(error, InputError)}
     except (OSError, sqlite3.Error) as error:
-        hint = "Free some space or mend the folder's permissions, then resume."
-        return {"state": "failed", "error": f"A file could not be written or read: {error}. {hint}"}
+        return storage_failure(error)
     except Exception as error:  # noqa: BLE001 (a bug, ours or a plugin's, must be recorded too)
         log(traceback.format_exc())
         return {"state": "failed", "error": f"{type(error).__name__}: {error}"}

@@ -90,6 +90,17 @@ def score_table(ranking: Ranking) -> Table:
     return _table(title, columns, groups, " ".join(notes))
 
 
+def narrowed(table: Table) -> Table:
+    """For a narrow terminal: a shorter verdict, and a published figure without its range."""
+
+    def shorter(column: str, cell: Cell) -> Cell:
+        if column == "published":
+            return str(cell).partition(" (")[0]
+        return "not detected" if (column, cell) == ("verdict", "no detectable difference") else cell
+
+    return {**table, "rows": [list(map(shorter, table["columns"], row)) for row in table["rows"]]}
+
+
 def cost_table(ranking: Ranking) -> Table:
     def grams(group: Group) -> str:
         shares = (group.mean(f"real_{size}grams") for size in (2, 4, 8))

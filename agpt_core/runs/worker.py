@@ -1,6 +1,8 @@
 """The process of one local run."""
 
+import contextlib
 import os
+import sqlite3
 import sys
 
 from filelock import Timeout
@@ -8,9 +10,11 @@ from filelock import Timeout
 from agpt_core.base.files import PARTIAL_SUFFIX
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.reporting import RunWorkspace, Update
-from agpt_core.runs.execution import Outcome, execute
+from agpt_core.runs.execution import Outcome, execute, storage_failure
 from agpt_core.runs.processes import process_lock, tend
 from agpt_core.runs.store import Store
+
+_RESERVE_BYTES = 256_000
 
 
 def main(run_id: str) -> None:
@@ -25,6 +29,10 @@ def main(run_id: str) -> None:
         return
     for leftover in run.folder.glob(f".*{PARTIAL_SUFFIX}"):
         leftover.unlink()
+    # On a full disk, giving this up leaves the store room to record why the run failed.
+    reserve = run.folder / f".reserve{PARTIAL_SUFFIX}"
+    with contextlib.suppress(OSError):
+        reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
     def send(update: Update) -> None:
         now = store.run(run_id)
@@ -33,8 +41,13 @@ def main(run_id: str) -> None:
         store.report(run_id, update.fields, update.points, update.rewind)
 
     def finish(outcome: Outcome) -> None:
-        workspace.flush()
-        store.update(run_id, {**outcome, "pid": None, "note": ""}, if_state=["running"])
+        try:
+            workspace.flush()
+        except sqlite3.OperationalError as error:
+            outcome = outcome if outcome["state"] == "failed" else storage_failure(error)
+        with workspace.silenced():  # or the next heartbeat would take the room
+            reserve.unlink(missing_ok=True)
+            store.update(run_id, {**outcome, "pid": None, "note": ""}, if_state=["running"])
         if store.path.exists():
             tend(store)
 

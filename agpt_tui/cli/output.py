@@ -80,7 +80,9 @@ def print_tables(tables: Sequence[Table]) -> None:
         for row in rows:
             shown.add_row(*(Text(cell, WORD_STYLES.get(cell, "")) for cell in row))
         print_line(table["title"], "bold")
-        console().print(shown)
+        with (out := console()).capture() as capture:
+            out.print(shown)
+        print("\n".join(line.rstrip() for line in capture.get().splitlines()))
         if table["note"]:
             print_line(table["note"], "dim")
         print()

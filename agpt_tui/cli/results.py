@@ -78,12 +78,13 @@ def show(
 
 def print_comparison(store: "Store", runs: "Sequence[Run]", baseline: str | None = None) -> None:
     from agpt_core.runs.comparison import compare, preset_baseline
-    from agpt_core.runs.reports import comparison_notes, comparison_tables
-    from agpt_tui.cli.output import print_line, print_tables
+    from agpt_core.runs.reports import comparison_notes, comparison_tables, narrowed
+    from agpt_tui.cli.output import console, print_line, print_tables
 
     comparison = compare(runs, baseline or preset_baseline(store, runs))
     # The scores go last, where the eye lands.
     tables = comparison_tables(comparison)
+    tables = list(map(narrowed, tables)) if console().width < 100 else tables
     print_tables(sorted(tables, key=lambda table: "n" in table["columns"]))
     for note in comparison_notes(comparison):
         print_line(note, "yellow")

@@ -16,7 +16,13 @@ from agpt_core.experiment.keys import format_value
 from agpt_core.runs.comparison import Comparison, Ranking, compare
 from agpt_core.runs.export import export_runs
 from agpt_core.runs.records import Run
-from agpt_core.runs.reports import comparison_notes, cost_table, score_table, settings_table
+from agpt_core.runs.reports import (
+    comparison_notes,
+    cost_table,
+    narrowed,
+    score_table,
+    settings_table,
+)
 from agpt_core.text.sources import is_at_hand
 from agpt_tui.screens.base import LabScreen, literal, one_line, titled
 from agpt_tui.screens.dialogs import Ask, Confirm
@@ -156,10 +162,8 @@ class CompareScreen(LabScreen):
             headings[self.sorted_by] += " ↓" if self.descending else " ↑"
         ordered = Ranking([group for _, group in pairs])
         results = self.query_one("#results", ResultsTable)
-        rows = [row for row, _ in pairs]
-        if not self.has_class("-wide"):  # the plot below has the verdict in full
-            rows = [[row[0], *map(_shortened, row[1:])] for row in rows]
-        results.show({**table, "rows": rows}, headings, tight=not self.has_class("-wide"))
+        table["rows"], tight = [row for row, _ in pairs], not self.has_class("-wide")
+        results.show(narrowed(table) if tight else table, headings, tight=tight)
         results.border_title = one_line(table["title"])
         results.border_subtitle = (
             f"[@click=screen.next('ranking')]n next of {len(rankings)} tables[/]"
@@ -282,10 +286,6 @@ class CompareScreen(LabScreen):
                 "A name such as my-curves.png gets the loss curves."
             )
             app.push_screen(Ask("Export", about, f"{runs[0].experiment}.md"), export)
-
-
-def _shortened(cell: Cell) -> Cell:
-    return "not detected" if cell == "no detectable difference" else str(cell).partition(" (")[0]
 
 
 def _sort_key(cell: Cell) -> tuple[float, str]:

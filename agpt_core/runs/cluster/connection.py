@@ -1,5 +1,6 @@
 """Reaching a scheduler, and making sure that its workers run this code."""
 
+import asyncio
 import functools
 import hashlib
 import logging
@@ -35,6 +36,14 @@ def _version_probe() -> Callable[[], str]:
     return probe
 
 
+async def _knock(address: str) -> None:
+    """A client that fails to start is slow and noisy to clean up, so try a bare connection."""
+    from distributed import Security, comm
+
+    tls = Security().get_connection_args("client")
+    await (await comm.connect(address, timeout=_TIMEOUT, **tls)).close()
+
+
 def connect(address: str) -> Any:
     try:
         from distributed import Client
@@ -44,6 +53,7 @@ def connect(address: str) -> Any:
         ) from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
+        asyncio.run(_knock(address))
         with warnings.catch_warnings(action="ignore"):  # of library versions, at length
             return Client(address, timeout=_TIMEOUT, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
