@@ -52,9 +52,17 @@ def _by_stage(characters: str, spans: list[tuple[int, int]]) -> Text:
 
 
 def interval_lines(
-    ranking: Ranking, groups: Sequence[Group], looks: Sequence[Look], width: int, height: int
+    ranking: Ranking,
+    groups: Sequence[Group],
+    looks: Sequence[Look],
+    width: int,
+    height: int,
+    focus: int = 0,
 ) -> list[Text]:
-    """A row for each group: its mean, then its interval on a scale of percent from the baseline."""
+    """A row for each group: its mean, then its interval on a scale of percent from the baseline.
+
+    If they do not all fit, row `focus` is among those that show.
+    """
     points = [
         p
         for g in groups

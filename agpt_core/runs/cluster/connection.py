@@ -6,6 +6,7 @@ import hashlib
 import logging
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,8 @@ def connect(address: str) -> Any:
         ) from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
-        asyncio.run(_knock(address))
+        with ThreadPoolExecutor(1) as apart:  # from a notebook's running event loop
+            apart.submit(asyncio.run, _knock(address)).result()
         with warnings.catch_warnings(action="ignore"):  # of library versions, at length
             return Client(address, timeout=_TIMEOUT, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
