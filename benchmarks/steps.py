@@ -1,12 +1,15 @@
 """A training step, beside PyTorch and beside the sgemm peak."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
 
+from agpt_core.kernels.dense import TRANSPOSE_A, TRANSPOSE_B, product
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.models.transformer import Transformer
+from agpt_core.nn.parameters import aligned_zeros
 from agpt_core.training.options import RECIPES, TrainOptions
 from agpt_core.training.trainer import Trainer
 from benchmarks.timing import Row, race, shown, whole
@@ -77,4 +80,33 @@ def measure() -> Iterator[Row]:
             "",
             "",
             f"{times['ours 1'] / times['ours 2']:.2f}× faster",
+        )
+    yield from _products()
+
+
+def _products() -> Iterator[Row]:
+    """A dense layer's three products: forward, the input's gradient and the weight's."""
+    for rows, fan_in, fan_out in ((128, 64, 192), (256, 128, 4096)):
+        x, w, y, d_x, d_w = (
+            aligned_zeros(a * b).reshape(a, b)
+            for a, b in (
+                (rows, fan_in),
+                (fan_in, fan_out),
+                (rows, fan_out),
+                (rows, fan_in),
+                (fan_in, fan_out),
+            )
+        )
+        ours = [
+            partial(product, *call, x)
+            for call in ((x, w, y, 0), (y, w, d_x, TRANSPOSE_B), (x, y, d_w, TRANSPOSE_A))
+        ]
+        blas = [partial(np.matmul, *call) for call in ((x, w, y), (y, w.T, d_x), (x.T, y, d_w))]
+        times = list(race(dict(zip("abcdef", ours + blas, strict=True)), seconds=0.1).values())
+        mine, theirs = sum(times[:3]), sum(times[3:])
+        yield (
+            f"A {fan_in}×{fan_out} layer's products, {rows} rows",
+            shown(mine),
+            f"OpenBLAS, {shown(theirs)}",
+            f"{theirs / mine:.2f}× as fast",
         )

@@ -55,5 +55,5 @@ class Bench(Dialog):
                 x_ticks=tuple(lengths),
             )
         )
-        self.query_one(ResultsTable).show(reply["table"])
+        self.query_one(ResultsTable).show(reply["table"], tight=self.size.width < 100)
         self.query_one("#timed", Static).update(literal(reply["table"]["note"], "dim"))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -197,9 +198,9 @@ class CompareScreen(LabScreen):
         by_group = looks([*self.runs, *(group.runs[0] for group in ordered.groups)], dark)
         marks = [by_group[group_key(group.runs[0])] for group in ordered.groups]
         if ranking.protocol:
-            intervals.paint(
-                lambda width, height: interval_lines(ranking, ordered.groups, marks, width, height)
-            )
+            table = self.query_one("#results", ResultsTable)
+            lines = partial(interval_lines, ranking, ordered.groups, marks)
+            intervals.paint(lambda width, height: lines(width, height, table.cursor_row))
         else:
             intervals.plot(Plot(empty="These runs stop before scoring."))
         keys, metrics = swept_keys(ranking.groups), metrics_of(ranking)
@@ -218,6 +219,10 @@ class CompareScreen(LabScreen):
         link = "[@click=screen.next('{}')]{}[/]".format
         sweep.border_title = f"{link('metric', 'm ' + metric)} against {link('key', 'k ' + key)}"
         sweep.plot(sweep_plot(ranking.groups, key, metric, dark))
+
+    @on(DataTable.RowHighlighted, "#results")
+    def _follow_cursor(self) -> None:
+        self.query_one("#intervals", Chart).repaint()
 
     def action_view(self, view: int | None = None) -> None:
         self.view = (self.view + 1) % len(_VIEWS) if view is None else view

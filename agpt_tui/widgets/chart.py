@@ -57,15 +57,15 @@ class Chart(Widget):
 
     def paint(self, painter: Painter) -> None:
         self._painter = painter
-        self._repaint()
+        self.repaint()
 
     def plot(self, plot: Plot) -> None:
         self.paint(lambda width, height: plot_lines(plot, width, height))
 
     def on_resize(self) -> None:
-        self._repaint()
+        self.repaint()
 
-    def _repaint(self) -> None:
+    def repaint(self) -> None:
         painter, (width, height) = self._painter, self.content_size
         if not (painter and width and height):
             return

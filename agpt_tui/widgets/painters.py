@@ -1,5 +1,6 @@
 """Small pictures made of text: memory over time, and intervals against a baseline."""
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -77,11 +78,12 @@ def interval_lines(
     def place(percent: float) -> int:
         return round((percent - low) / ((high - low) or 1) * (columns - 1))
 
-    lines, room = [], height - 1
-    for group, (colour, mark) in list(zip(groups, looks, strict=True))[
-        : room - (len(groups) > room) or 1
-    ]:
+    lines, room = [], max(1, height - 1 - (len(groups) >= height))
+    first = max(0, focus + 1 - room)
+    for group, (colour, mark) in list(zip(groups, looks, strict=True))[first : first + room]:
         label = one_line(group.label)
+        if label.cell_len > label_width:  # the swept values say more than their keys
+            label = one_line(re.sub(r"\w+=", "", group.label))
         label.truncate(label_width, overflow="ellipsis", pad=True)
         line = Text.assemble(
             (f"{mark} ", colour), label, f" {group.mean(ranking.metric):#5.4g}"[:6].ljust(7)

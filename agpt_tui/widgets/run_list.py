@@ -96,6 +96,7 @@ class RunList(ScrollView, can_focus=True):
         self.opened.add(experiment)
         self.current = experiment
         self.show(self.snapshot, self.wanted)
+        self.scroll_to(y=self._place(), animate=False)
         self.action_move(0)
 
     def action_move(self, rows: int) -> None:
