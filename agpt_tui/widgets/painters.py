@@ -38,10 +38,7 @@ def memory_lines(
     for row in reversed(range(rows)):
         blocks = "".join(_BLOCKS[level] for level in (eighths - 8 * row).clip(0, 8))
         lines.append(_by_stage(blocks, spans))
-    names = "".join(
-        f"▏{STAGES[stage]}"[:size].ljust(size) if size > 1 else STAGES[stage][0]
-        for stage, size in spans
-    )
+    names = "".join(f"▏{STAGES[stage]}"[:size].ljust(size) for stage, size in spans)
     return [*lines, _by_stage(names, spans)]
 
 
