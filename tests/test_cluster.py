@@ -70,7 +70,7 @@ def test_a_sweep_that_loses_a_worker_gives_the_local_results(
     cluster.add_workers("one", "two")
     corpus.write_bytes(corpus.read_text(encoding="utf-8").replace("e", "é").encode("latin-1"))
     settings = tiny | {"corpus.encoding": "latin-1", "synth.method": "wrap", "synth.tokens": 50_000}
-    settings |= {"train.steps": 3000, "train.checkpoint_seconds": 0.2}
+    settings |= {"train.steps": 7000, "train.checkpoint_seconds": 0.2}
     remote = queue(
         store, settings, scheduler=cluster.address, seeds=[1, 2], sweep={"train.lr": [0.01, 0.02]}
     )

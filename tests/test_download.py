@@ -9,6 +9,8 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.paths import data_dir
 from agpt_core.text.download import RemoteFile
 from agpt_core.text.named import NAMED, NamedCorpus
+from agpt_tui.app import AgptApp
+from tests.pilot import screen_text, see, settle
 from tests.support import prose
 
 TEXT = prose(200_000)
@@ -79,3 +81,20 @@ def test_gutenberg_is_assembled_from_either_edition():
         )
         (data_dir() / file.name).write_bytes(book.encode("utf-8-sig"))
     assert NAMED["gutenberg-5m"].read() == "It's-so... \n" * 5
+
+
+async def test_the_tui_fetches_a_corpus_or_says_why_not(server, store, tmp_path, monkeypatch):
+    (tmp_path / "presets").mkdir()
+    (tmp_path / "presets" / "quickstart.toml").write_text(
+        "corpus.source = 'book'", encoding="utf-8"
+    )
+    monkeypatch.setitem(NAMED, "book", corpus_at(f"{server}/gone"))
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await see(app, "book (not at hand)")
+        await pilot.click("#fetch")
+        await see(app, "Nothing was fetched", "404")
+        monkeypatch.setitem(NAMED, "book", corpus_at(f"{server}/whole"))
+        await pilot.press("escape", "f")
+        await settle(app, lambda: "not at hand" not in screen_text(app))
+    assert NAMED["book"].read() == TEXT

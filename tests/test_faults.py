@@ -58,7 +58,7 @@ def test_a_run_killed_in_every_stage_resumes_to_the_same_bits(store, tiny, corpu
         "synth.tokens": 30_000_000,
     }
     settings |= {
-        "train.steps": 2500,
+        "train.steps": 6000,
         "train.dropout": 0.1,
         "train.checkpoint_seconds": 0.05,
         "train.threads": 1,
@@ -81,7 +81,7 @@ def test_a_run_killed_in_every_stage_resumes_to_the_same_bits(store, tiny, corpu
     assert (run.state, run.metrics["ppl"], run.metrics["steps"]) == (
         "done",
         unbroken.metrics["ppl"],
-        2500,
+        6000,
     )
     assert weights(run.folder) == weights(unbroken.folder)
     assert losses(store, run.id) == losses(store, unbroken.id)
@@ -98,7 +98,7 @@ def test_ctrl_c_stops_cleanly_and_resume_finishes_the_experiment(store, tiny):
         "1,2",
         "--jobs",
         "1",
-        *sets(tiny | {"train.steps": 4000}),
+        *sets(tiny | {"train.steps": 8000}),
     ]
     with subprocess.Popen(
         [*AGPT, *arguments], stderr=subprocess.PIPE, text=True, start_new_session=True
@@ -111,9 +111,9 @@ def test_ctrl_c_stops_cleanly_and_resume_finishes_the_experiment(store, tiny):
     assert [run.state for run in store.runs()] == ["stopped", "stopped"]
     until(lambda: not ours(store.home), timeout=10)
     saved = read_checkpoint(first.folder / CHECKPOINT_FILE).description.metrics["steps"]
-    assert losses(store, first.id)["train"][-1][0] == saved < 4000
+    assert losses(store, first.id)["train"][-1][0] == saved < 8000
     assert [run["state"] for run in agpt_json("resume", "quickstart-1")] == ["done", "done"]
-    assert [step for step, _ in losses(store, first.id)["train"]] == list(range(1, 4001))
+    assert [step for step, _ in losses(store, first.id)["train"]] == list(range(1, 8001))
 
 
 def test_resume_refuses_a_changed_corpus(store, tiny, corpus):
@@ -140,7 +140,7 @@ def test_a_dead_queue_is_noticed_even_if_its_process_ids_are_reused(store, tiny)
 
 
 def test_workers_outlive_the_supervisor_and_start_the_next(store, tiny):
-    first, second = queue(store, tiny | {"train.steps": 2000}, seeds=[1, 2], jobs=1)
+    first, second = queue(store, tiny | {"train.steps": 5000}, seeds=[1, 2], jobs=1)
     training(store, first)
     for supervisor in ours(store.home, "supervisor"):
         supervisor.kill()

@@ -1,47 +1,21 @@
 """Each flow by keyboard and mouse, against real workers, and snapshots of each screen."""
 
-import asyncio
 import os
 import shlex
-import time
 
 import pytest
-from textual.widgets import Input, OptionList, Select
+from textual.widgets import OptionList, Select
 
 from agpt_core.experiment.presets import Arm, Published, load_preset
 from agpt_core.runs import control
 from agpt_tui.app import AgptApp
 from agpt_tui.screens.form import FormScreen
 from tests.made_up import add_experiment
+from tests.pilot import fill, screen_text, see, settle
 from tests.support import TINY, agpt_json, prose, queue
 
 AWKWARD = "[/b] [Enter KING] \x1b[31m三"
 SHOWN = "[/b] [Enter KING] ␛[31m三"
-
-
-def screen_text(app):
-    return "\n".join(strip.text.rstrip() for strip in app.screen._compositor.render_strips())
-
-
-async def settle(app, condition, timeout=90):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, screen_text(app)
-        await asyncio.sleep(0.05)
-
-
-async def see(app, *words):
-    await settle(app, lambda: all(word in screen_text(app) for word in words))
-
-
-async def fill(pilot, name, value):
-    def fields():
-        return [field for field in pilot.app.screen.query(Input) if name in (field.name, field.id)]
-
-    await settle(pilot.app, fields)
-    fields()[0].focus()
-    fields()[0].value = value
-    await pilot.pause()
 
 
 def write_preset(tmp_path, corpus, **settings):

@@ -17,7 +17,6 @@ LANES = _host_lanes()
 
 FLOAT, INT, INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
-MASK = ir.VectorType(ir.IntType(1), LANES)
 POINTER = FLOAT.as_pointer()
 
 Value = Any
