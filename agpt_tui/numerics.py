@@ -43,8 +43,12 @@ class Numerics:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         with (home_dir() / "numerics.log").open("ab") as log:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            self.child = start_module("agpt_core.runs.numerics", environment=None, **pipes)
+            pipes: dict[str, Any] = {
+                "stdin": subprocess.PIPE,
+                "stdout": subprocess.PIPE,
+                "stderr": log,
+            }
+            self.child = start_module("agpt_core.runs.numerics", **pipes)
         threading.Thread(target=self._listen, args=[self.child], daemon=True).start()
         return self.child
 

@@ -1,7 +1,7 @@
 """Comparing runs: seeds form groups, and groups that scored the same text face a baseline."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from statistics import fmean
@@ -11,7 +11,7 @@ from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.config import stored_settings
 from agpt_core.experiment.keys import RESOURCE_KEYS, Settings, format_value, parse_value
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
-from agpt_core.runs.records import Run
+from agpt_core.runs.records import Experiment, Run
 from agpt_core.runs.statistics import LEVEL, holm, welch
 from agpt_core.runs.store import Store
 
@@ -185,8 +185,9 @@ def latest_runs(store: Store) -> list[Run]:
     return store.runs(([e for e in experiments if e.command == "run"] or experiments)[-1].id)
 
 
-def preset_baseline(store: Store, runs: Sequence[Run]) -> str | None:
-    experiments = map(store.experiment, dict.fromkeys(run.experiment for run in runs))
+def preset_baseline(find: Callable[[str], Experiment | None], runs: Sequence[Run]) -> str | None:
+    """The first baseline that the runs' experiments name, of those that have a run here."""
+    experiments = map(find, dict.fromkeys(run.experiment for run in runs))
     named = (experiment.preset["baseline"] for experiment in experiments if experiment)
     return next((arm for arm in named if any(run.arm == arm for run in runs)), None)
 

@@ -199,7 +199,7 @@ def export_runs(
     def comparison() -> Comparison:
         if not any(run.state == "done" for run in runs):
             raise InputError("None of these runs has finished.", "Wait for them, or resume them.")
-        return compare(runs, baseline or preset_baseline(store, runs))
+        return compare(runs, baseline or preset_baseline(store.experiment, runs))
 
     if format_ in TEXT_FORMATS:
         text = {

@@ -119,11 +119,7 @@ class Server(Workspace):
 
         def describe(node: Node, start: int) -> Reply:
             edge, path = (source.tokenizer.decode(part) for part in (node.path[start:], node.path))
-            facts = {
-                "mass": len(node.ranks),
-                "entropy": node.entropy,
-                "fanout": len(node.following),
-            }
+            facts = {"mass": len(node.ranks), "entropy": node.entropy}
             return {"edge": edge, "path": path, "cap": node.is_cap, **facts}
 
         below = (

@@ -81,7 +81,7 @@ def print_comparison(store: "Store", runs: "Sequence[Run]", baseline: str | None
     from agpt_core.runs.reports import comparison_notes, comparison_tables, narrowed
     from agpt_tui.cli.output import console, print_line, print_tables
 
-    comparison = compare(runs, baseline or preset_baseline(store, runs))
+    comparison = compare(runs, baseline or preset_baseline(store.experiment, runs))
     # The scores go last, where the eye lands.
     tables = comparison_tables(comparison)
     tables = list(map(narrowed, tables)) if console().width < 100 else tables
@@ -103,7 +103,9 @@ def compare(
     found = store.select(targets) if targets else comparison.latest_runs(store)
     if not as_json:
         return print_comparison(store, found, baseline)
-    result = comparison.compare(found, baseline or comparison.preset_baseline(store, found))
+    result = comparison.compare(
+        found, baseline or comparison.preset_baseline(store.experiment, found)
+    )
     print_json(result.to_json())
     for note in comparison_notes(result):
         say(note, "yellow")

@@ -63,7 +63,6 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Write a synthetic corpus, sampled from a text's trie."""
-
     given: dict[str, Any] = {
         "corpus.source": corpus,
         "corpus.encoding": encoding,
@@ -167,8 +166,7 @@ def _one_run(
     from agpt_core.experiment.pipeline import SAMPLE_FILE
     from agpt_core.experiment.plan import Overrides
     from agpt_core.experiment.presets import Arm, Preset
-    from agpt_core.models.checkpoint import MGPT_SUFFIXES
-    from agpt_core.runs.export import check_output, export_runs
+    from agpt_core.runs.export import check_output, check_target, export_checkpoint, export_sample
     from agpt_core.runs.processes import open_store
     from agpt_core.runs.reports import run_facts
     from agpt_core.text.sources import absolute_path
@@ -184,15 +182,11 @@ def _one_run(
     for run in runs:
         done = run.state == "done"
         if done and out:
-            what = "sample" if command == "sample" else "checkpoint"
-            format_ = (
-                "txt"
-                if command == "sample"
-                else "mgpt"
-                if out.suffix in MGPT_SUFFIXES
-                else "safetensors"
-            )
-            export_runs(store, [run], out, what=what, format_=format_, force=force)
+            check_target(out, force=force)  # it may have appeared while the run went on
+            if command == "sample":
+                export_sample(run, out)
+            else:
+                export_checkpoint(store, run.id, out)
         if as_json:
             output.print_json(run.to_json())
         elif done:

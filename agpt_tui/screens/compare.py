@@ -14,7 +14,7 @@ from textual.widgets import DataTable, Label, Select, Static
 
 from agpt_core.base.tables import Cell
 from agpt_core.experiment.keys import format_value
-from agpt_core.runs.comparison import Comparison, Ranking, compare
+from agpt_core.runs.comparison import Comparison, Ranking, compare, preset_baseline
 from agpt_core.runs.export import export_runs
 from agpt_core.runs.records import Run
 from agpt_core.runs.reports import (
@@ -118,11 +118,8 @@ class CompareScreen(LabScreen):
             )
             candidates = [*(run.arm for run in runs), *points, *(chosen if len(chosen) > 1 else ())]
             self._offer("baseline", list(dict.fromkeys(candidates)), self._picked("baseline"))
-        own = snapshot.experiments[name].preset["baseline"] if name else None
-        self.runs, self.baseline = (
-            runs,
-            self._picked("baseline") or (own if any(r.arm == own for r in runs) else None),
-        )
+        self.runs = runs
+        self.baseline = self._picked("baseline") or preset_baseline(snapshot.experiments.get, runs)
         state = [(run.id, run.state) for run in runs], self.baseline, self.app.theme
         if state != self.shown:
             self.shown = state

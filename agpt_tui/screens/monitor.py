@@ -16,7 +16,7 @@ from agpt_core.base.printable import format_duration
 from agpt_core.experiment.keys import format_value
 from agpt_core.experiment.presets import Preset
 from agpt_core.runs import control
-from agpt_core.runs.comparison import Comparison, compare
+from agpt_core.runs.comparison import Comparison, compare, preset_baseline
 from agpt_core.runs.pace import seconds_left
 from agpt_core.runs.records import Run
 from agpt_core.runs.reports import run_facts, run_label
@@ -193,11 +193,7 @@ class MonitorScreen(LabScreen):
             if not done:
                 return hint("Scores appear as runs end.", width, height)
             if not self.scored or self.scored[0] != done:
-                baseline = snapshot.experiments[name].preset["baseline"]
-                self.scored = (
-                    done,
-                    compare(runs, baseline if any(r.arm == baseline for r in runs) else None),
-                )
+                self.scored = done, compare(runs, preset_baseline(snapshot.experiments.get, runs))
             rankings = [ranking for ranking in self.scored[1].rankings if ranking.protocol]
             if len(rankings) != 1:
                 return hint("Press 3 for the results.", width, height)
