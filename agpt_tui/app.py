@@ -134,6 +134,14 @@ class AgptApp(App[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action not in ("open", "bench") or not isinstance(self.screen, ModalScreen)
 
+    async def action_quit(self) -> None:
+        self._leaving = True
+        await super().action_quit()
+
+    async def run_action(self, *args: Any, **options: Any) -> bool:
+        """Keys that were typed behind a quit must not launch or open anything."""
+        return self._leaving or await super().run_action(*args, **options)
+
     def action_open(self, name: str) -> None:
         self.switch_mode(name)
 

@@ -4,6 +4,7 @@ import os
 import shlex
 
 import pytest
+from textual.events import Key
 from textual.widgets import OptionList, Select
 
 from agpt_core.experiment.presets import Arm, Published, load_preset
@@ -214,6 +215,30 @@ async def test_a_bridge_shows_its_own_live_loss(store, tiny):
     queue(store, tiny | {"synth.method": "attention-bridge", "synth.bridge_steps": 10**6})
     async with AgptApp(store).run_test(size=(140, 40)) as pilot:
         await see(pilot.app, "default's bridge", "training the bridge")
+
+
+async def test_the_monitor_opens_at_the_experiment_picked_in_compare(store):
+    add_experiment(store, {"a": {}}, lambda *_: 7, name="older")
+    add_experiment(store, {"a": {}}, lambda *_: 7, seeds=range(40))
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("3")
+        await see(app, "study-2", "baseline")
+        app.screen.query_one("#experiment").value = "older-1"
+        await settle(app, lambda: app.experiment == "older-1")
+        await pilot.press("2")
+        await settle(app, lambda: "▾ older-1" in screen_text(app), timeout=15)
+
+
+async def test_keys_typed_behind_a_quit_do_nothing(store):
+    app = AgptApp(store)
+    async with app.run_test():
+        await see(app, "agpt run quickstart")
+        for key in "qble":
+            app.post_message(Key(key, key))
+        await settle(app, lambda: not app.is_running)
+    assert app.return_code == 0
+    assert not store.runs()
 
 
 @pytest.fixture

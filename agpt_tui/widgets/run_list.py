@@ -96,7 +96,8 @@ class RunList(ScrollView, can_focus=True):
         self.opened.add(experiment)
         self.current = experiment
         self.show(self.snapshot, self.wanted)
-        self.scroll_to(y=self._place(), animate=False)
+        # Forced, since on a first visit the list has no scrollbar yet.
+        self.scroll_to(y=self._place(), animate=False, force=True)
         self.action_move(0)
 
     def action_move(self, rows: int) -> None:
