@@ -129,7 +129,7 @@ class TrainedModel:
 
     def to_torch(self) -> "nn.Module":
         """A copy on the CPU, in eval mode. It takes [batch, length] tokens to their logits."""
-        from agpt_core.models.pytorch.convert import to_module
+        from agpt_core.models.pytorch.model import to_module
 
         return to_module(self.checkpoint)
 

@@ -99,7 +99,7 @@ TERMS = {
 
 def meaning_of(term: str) -> str:
     """Of a term, a metric's label or a preset's key. Empty if it is none of them."""
-    from agpt_core.experiment.keys import schema  # slow to import
+    from agpt_core.experiment.config import schema  # slow to import
 
     if term in TERMS:
         return TERMS[term]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_RUNS_PER_EXPERIMENT
-from agpt_core.experiment.keys import parse_value
+from agpt_core.experiment.config import parse_value
 from agpt_core.experiment.plan import Overrides, parse_seeds, parse_sweep
 from agpt_core.experiment.presets import Preset, anchored
 from agpt_core.experiment.settings import format_value

@@ -11,7 +11,7 @@ from agpt_core.runs.reports import comparisons
 from agpt_core.runs.reports.findings import best_group, finding, search_finding
 from agpt_core.runs.reports.searches import search_notes, trial_table
 from agpt_core.runs.store.records import Experiment, Run
-from agpt_tui.labels import Label, label_of_group
+from agpt_tui.text import Label, label_of_group
 
 
 @dataclass(frozen=True)

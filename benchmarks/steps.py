@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from agpt_core.base.arrays import Matrix, Tokens
-from agpt_core.kernels.dense import TRANSPOSE_A, TRANSPOSE_B, product
+from agpt_core.kernels.matmul import TRANSPOSE_A, TRANSPOSE_B, product
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.models.transformer import Transformer
 from agpt_core.nn.parameters import aligned_zeros

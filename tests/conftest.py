@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from agpt_core.experiment.keys import REGISTRIES
+from agpt_core.experiment.config import REGISTRIES
 from agpt_core.runs import control
 from agpt_core.runs.store import Store
 from tests.support import TINY, prose

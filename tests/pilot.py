@@ -6,7 +6,7 @@ import time
 from textual.widgets import Input
 
 from agpt_tui.background import Background
-from agpt_tui.widgets.form_pages import PAGES
+from agpt_tui.widgets.form import PAGES
 from tests.support import TINY
 
 AWKWARD = "[/b] [Enter KING] \x1b[31m三"

@@ -48,7 +48,7 @@ def test_flops_are_those_that_pytorch_counts(tiny, tmp_path):
     torch = pytest.importorskip("torch")
     from torch.utils.flop_counter import FlopCounterMode
 
-    from agpt_core.models.pytorch.convert import to_module
+    from agpt_core.models.pytorch.model import to_module
 
     metrics = run_here(tiny, tmp_path / "run").metrics
     module = to_module(read_checkpoint(tmp_path / "run" / "model.safetensors"))

@@ -11,8 +11,7 @@ from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.notes import annotate
-from agpt_core.runs.reports.bundles.importing import import_bundle
-from agpt_core.runs.reports.bundles.writing import write_bundle
+from agpt_core.runs.reports.bundles import import_bundle, write_bundle
 from agpt_core.runs.reports.export import export_runs
 from agpt_core.runs.reports.selection import Selection
 from agpt_core.runs.store import Store

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from agpt_core.base import tensor_files
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
+from agpt_core.models import checkpoint as checkpoint_module
 from agpt_core.models.checkpoint import Checkpoint, Description, read_checkpoint
 from agpt_core.models.kinds import MODELS, NgramOptions, TransformerOptions
 from agpt_core.models.mgpt import format_mgpt
@@ -131,7 +131,7 @@ def test_an_older_format_is_migrated_and_a_newer_one_refused(tmp_path, monkeypat
     checkpoint.save(tmp_path / "old")
     with monkeypatch.context() as later:
         doubled = [lambda header, tensors: (header, {name: 2 * t for name, t in tensors.items()})]
-        later.setattr(tensor_files, "MIGRATIONS", tensor_files.MIGRATIONS + doubled)
+        later.setattr(checkpoint_module, "MIGRATIONS", checkpoint_module.MIGRATIONS + doubled)
         checkpoint.save(tmp_path / "new")
         old, new = (
             read_checkpoint(tmp_path / name).tensors["embedding"] for name in ("old", "new")

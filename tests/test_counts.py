@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.counts.reader import Counts
-from agpt_core.counts.spelling import Spelling
+from agpt_core.counts.recent import Spelling
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.nn.batch import Batch
 from agpt_core.text.tokenizers import CharTokenizer

@@ -17,8 +17,7 @@ from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.extension import add_steps
-from agpt_core.runs.queue.liveness import KILLED
-from agpt_core.runs.queue.processes import check_queue
+from agpt_core.runs.queue.processes import KILLED, check_queue
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.folders import RECORD_FILE
 from tests.made_up import add_experiment

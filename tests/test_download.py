@@ -11,8 +11,7 @@ import pytest
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.paths import data_dir
-from agpt_core.text.download import RemoteFile
-from agpt_core.text.named import NAMED, NamedCorpus
+from agpt_core.text.sources import NAMED, NamedCorpus, RemoteFile
 from agpt_tui.app import AgptApp
 from tests.pilot import screen_text, see, settle
 from tests.support import prose

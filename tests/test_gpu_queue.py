@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from agpt_core.base.gpus import VISIBLE_GPUS, Gpu, machine_gpus, visible_gpus
 from agpt_core.runs import control
 from agpt_core.runs.curves import Curves
-from agpt_core.runs.queue.placement import Claim, GpuPlan, Need
+from agpt_core.runs.queue.scheduling import Claim, GpuPlan, Need
 from agpt_core.runs.store.records import Wait
 from tests.pretend_gpus import ON_PRETEND_GPU, PRETEND_PLUGIN, pretend_gpus
 from tests.processes import ENDLESS, training

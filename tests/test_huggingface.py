@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from agpt_core.base.errors import InputError
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, Checkpoint, Description, read_checkpoint
-from agpt_core.models.huggingface import save_huggingface
-from agpt_core.models.huggingface.tokenizer import tokenizer_json
+from agpt_core.models.huggingface import save_huggingface, tokenizer_json
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.models.transformer import Transformer
 from agpt_core.text.files import composed

@@ -16,10 +16,9 @@ from agpt_core.evaluation.scoring import token_losses
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.models.kinds import NgramOptions
 from agpt_core.models.ngram import Ngram
-from agpt_core.runs.comparison import compare
+from agpt_core.runs.comparison import compare, give_verdicts
 from agpt_core.runs.comparison.groups import Group, Need, Ranking, Verdict
 from agpt_core.runs.comparison.statistics import block_noise, holm, interval_of, seed_noise
-from agpt_core.runs.comparison.verdicts import give_verdicts
 from agpt_core.runs.reports.comparisons import score_tables
 from agpt_core.text.corpus import load_corpus
 from agpt_core.text.options import CorpusOptions

@@ -9,9 +9,17 @@ from hypothesis import strategies as st
 
 from agpt_core.kernels import activations
 from agpt_core.kernels.attention import attend, attend_backward, scratch_size
-from agpt_core.kernels.dense import TRANSPOSE_A, TRANSPOSE_B, product, sum_rows
 from agpt_core.kernels.loss import cross_entropy
-from agpt_core.kernels.panel import ADD, BIAS, GATE, RELU
+from agpt_core.kernels.matmul import (
+    ADD,
+    BIAS,
+    GATE,
+    RELU,
+    TRANSPOSE_A,
+    TRANSPOSE_B,
+    product,
+    sum_rows,
+)
 from agpt_core.kernels.rows import add_dropped
 from agpt_core.nn.optimizers import Optimizer, orthogonalize
 from agpt_core.nn.parameters import Parameter, Parameters

@@ -7,9 +7,8 @@ import pytest
 
 from agpt_core.base.errors import InputError, RunError
 from agpt_core.models.gradient_check import check_gradients
-from agpt_core.models.kinds import MODELS
+from agpt_core.models.kinds import MODELS, ModelOptions
 from agpt_core.models.neural import NeuralModel, flat_tokens
-from agpt_core.models.registry import ModelOptions
 from agpt_core.nn.layers import Embedding, Linear
 from agpt_core.nn.parameters import Parameter, Parameters
 from tests.oracles import twins

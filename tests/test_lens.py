@@ -9,7 +9,7 @@ import pytest
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
-from agpt_core.lens import analysis
+from agpt_core.lens import comparison
 from agpt_core.lens.comparison import Lens
 from agpt_core.lens.findings import Losses, TokenizedText
 from agpt_core.lens.subjects import open_subject, scored_text, whole_text
@@ -96,9 +96,9 @@ def test_models_with_other_tokens_keep_their_total_loss(trained):
 def test_a_loss_is_shared_out_over_its_characters():
     # "ab三c" as the bytes a, b, 三₁, 三₂, 三₃, c, and as the pieces a, b三, c.
     by_bytes, by_pieces = np.array([0, 1, 2, 3, 3, 3]), np.array([0, 1, 3])
-    onto_pieces = analysis.onto_tokens(np.arange(1.0, 7), by_bytes, by_pieces, 4)
+    onto_pieces = comparison.onto_tokens(np.arange(1.0, 7), by_bytes, by_pieces, 4)
     assert onto_pieces.tolist() == [1, 2 + 3 + 4 + 5, 6]
-    onto_bytes = analysis.onto_tokens(np.array([1.0, 8, 3]), by_pieces, by_bytes, 4)
+    onto_bytes = comparison.onto_tokens(np.array([1.0, 8, 3]), by_pieces, by_bytes, 4)
     assert onto_bytes.tolist() == [1, 4, 4, 0, 0, 3]
 
 
@@ -144,8 +144,8 @@ def test_tokens_are_sorted_into_kinds():
     pieces = ["The", " ca", "t", ", ", "é", "", "?"]
     starts = np.cumsum([0, *map(len, pieces[:-1])])
     text = TokenizedText("", "".join(pieces), starts, [])
-    kinds = analysis.token_kinds(text, np.arange(7) == 6)
-    assert [analysis.KINDS[kind].split()[0] for kind in kinds] == (
+    kinds = comparison.token_kinds(text, np.arange(7) == 6)
+    assert [comparison.KINDS[kind].split()[0] for kind in kinds] == (
         ["first", "first", "inside", "between", "first", "first", "never"]
     )
 
@@ -157,7 +157,7 @@ def test_the_passages_are_where_the_gap_is():
     own[1000:1060] = 0
     own[1500] = 9
     text = TokenizedText("", "x" * 2000, np.arange(2000), [])
-    found = analysis.extremes(text, Losses(own, other))
+    found = comparison.extremes(text, Losses(own, other))
     assert [(passage.start, passage.gap) for passage in found.gains] == [(1000, -60), (300, -30)]
     assert [(passage.peak, passage.gap) for passage in found.losses] == [(1500, 8)]
 

@@ -12,9 +12,9 @@ import numpy as np
 import psutil
 import pytest
 
-from agpt_core.base import cgroups, files, machine
+from agpt_core.base import files, machine
 from agpt_core.runs import control
-from agpt_core.runs.queue import liveness, processes
+from agpt_core.runs.queue import processes
 from agpt_core.runs.store import Store
 from tests.made_up import add_experiment
 from tests.processes import ours
@@ -54,8 +54,8 @@ def test_a_job_keeps_to_the_limits_of_every_group_above_it(
     for name, content in (tree | {"memberships": memberships}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n", encoding="utf-8")
-    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
-    monkeypatch.setattr(cgroups, "MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(machine, "ROOT", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIPS", tmp_path / "memberships")
     monkeypatch.delenv("AGPT_CORES")
     assert machine.usable_cores() == 1
     assert (machine.total_memory(), machine.free_memory()) == (500 * MB, 300 * MB)
@@ -113,7 +113,7 @@ def test_on_a_network_disk_no_host_marks_or_starts_anothers_runs(home, move_to_n
     assert [run.state for run in store.runs()] == ["running", "queued", "interrupted"]
     assert not ours(home)
     # If that host is gone for good, its runs can still be stopped from here.
-    assert control.wait(store, control.stop(store, store.runs()))[0].error == liveness.KILLED.error
+    assert control.wait(store, control.stop(store, store.runs()))[0].error == processes.KILLED.error
 
 
 def test_on_windows_a_save_waits_for_a_reader(tmp_path, monkeypatch):

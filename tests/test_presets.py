@@ -6,12 +6,16 @@ from hypothesis import strategies as st
 
 from agpt_core.base.errors import InputError
 from agpt_core.experiment.catalogue import key_tables, list_preset
-from agpt_core.experiment.config import resolve
-from agpt_core.experiment.keys import parse_value, schema
+from agpt_core.experiment.config import parse_value, resolve, schema
 from agpt_core.experiment.pipeline import store_config, used_settings
-from agpt_core.experiment.plan import Overrides, make_plan, parse_sweep
+from agpt_core.experiment.plan import (
+    Overrides,
+    following_recipe,
+    make_plan,
+    parse_sweep,
+    preset_toml,
+)
 from agpt_core.experiment.presets import load_preset, parse_preset, preset_files
-from agpt_core.experiment.resolved import following_recipe, preset_toml
 from agpt_core.runs.reports.text_formats import markdown
 from tests.support import ROOT
 

@@ -18,12 +18,12 @@ from agpt_core.base.limits import MAX_CORPUS_BYTES
 from agpt_core.base.workspace import Workspace
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.workspaces import CachingWorkspace
-from agpt_core.text import files
+from agpt_core.text import files, reading
 from agpt_core.text.corpus import load_corpus
 from agpt_core.text.files import checksum, composed, read_file
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.reading import read_corpus, read_source, writer
+from agpt_core.text.reading import read_corpus, read_source
 from agpt_core.text.sources import locate
 from agpt_core.text.symbols import END, SEPARATOR
 from tests.support import prose
@@ -198,9 +198,9 @@ AWKWARD = st.sampled_from([SEPARATOR, "<|end", "e", "\u0301", "\u0323", "\u1100"
 
 @given(st.lists(st.lists(AWKWARD, max_size=30).map("".join), max_size=40))
 def test_a_text_is_the_same_wherever_its_blocks_end(monkeypatch, blocks):
-    monkeypatch.setattr(writer, "PIECE", 300)
+    monkeypatch.setattr(reading, "PIECE", 300)
     blocks = [f"a{block}" for block in blocks]
-    collector = writer.TextWriter("text", Workspace())
+    collector = reading.TextWriter("text", Workspace())
     whole = "".join(blocks)
     for start in range(0, len(whole), 7):
         collector.write(whole[start : start + 7])

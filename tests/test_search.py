@@ -13,14 +13,13 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.locks import is_held
 from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import Preset, parse_preset
-from agpt_core.experiment.search import SearchOverrides, plan_search
-from agpt_core.experiment.space import Range, edge_of, parse_space
+from agpt_core.experiment.search import Range, SearchOverrides, edge_of, parse_space, plan_search
 from agpt_core.runs import control
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.reports.export import export_runs
 from agpt_core.runs.reports.selection import Selection
 from agpt_core.runs.search import launch_search
-from agpt_core.runs.search.sampler import Observation, suggestions
+from agpt_core.runs.search.proposals import Observation, suggestions
 from tests.processes import ours
 from tests.support import AGPT, agpt, agpt_json, sets, until
 

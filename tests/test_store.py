@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agpt_core.base.errors import InputError
-from agpt_core.experiment import stored
+from agpt_core.experiment import settings as settings_module
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.outcome import Update
-from agpt_core.experiment.stored import StoredConfig
+from agpt_core.experiment.settings import StoredConfig
 from agpt_core.runs import control
 from agpt_core.runs.curves import Curves, smooth, thin
 from agpt_core.runs.queue.scheduling import Capacity, choose, share_threads
@@ -49,8 +49,8 @@ def test_a_migration_that_fails_changes_nothing(store, runs, monkeypatch):
 
 
 def test_an_older_config_is_migrated_as_it_is_read(store, runs, monkeypatch):
-    later = [*stored.MIGRATIONS, lambda settings: settings | {"train.lr": 0.5}]
-    monkeypatch.setattr(stored, "MIGRATIONS", later)
+    later = [*settings_module.MIGRATIONS, lambda settings: settings | {"train.lr": 0.5}]
+    monkeypatch.setattr(settings_module, "MIGRATIONS", later)
     config = store.run(runs[0].id).config
     assert (config.format, config.settings["train.lr"]) == (len(later) + 1, 0.5)
     assert StoredConfig.from_json(config.to_json()) == config

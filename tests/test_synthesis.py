@@ -11,8 +11,7 @@ from scipy import sparse
 
 from agpt_core.base.errors import InputError, RunError
 from agpt_core.base.workspace import Workspace
-from agpt_core.synthesis.bridge_data import gather
-from agpt_core.synthesis.bridge_training import bridge_loss
+from agpt_core.synthesis.attention_bridge import bridge_loss, gather
 from agpt_core.synthesis.diagnostics import copy_diagnostics
 from agpt_core.synthesis.methods import METHODS
 from agpt_core.synthesis.preview import preview

@@ -15,8 +15,8 @@ from agpt_core.evaluation.scoring import token_losses
 from agpt_core.models.checkpoint import Checkpoint, Description, read_checkpoint
 from agpt_core.models.generation import generate
 from agpt_core.models.kinds import TransformerOptions
-from agpt_core.models.pytorch.convert import to_module
 from agpt_core.models.pytorch.devices import open_device
+from agpt_core.models.pytorch.model import to_module
 from agpt_core.models.pytorch.transformer import TorchTransformer, as_stored
 from agpt_core.models.transformer import Transformer
 from agpt_core.nn.batch import Batch

@@ -11,8 +11,7 @@ from agpt_core.base.errors import InputError, RunError
 from agpt_core.base.parallel import parallel_map
 from agpt_core.evaluation.scoring import Probe, token_losses
 from agpt_core.models.base import LanguageModel
-from agpt_core.models.kinds import TransformerOptions
-from agpt_core.models.registry import ModelOptions
+from agpt_core.models.kinds import ModelOptions, TransformerOptions
 from agpt_core.models.transformer import Transformer
 from agpt_core.nn.batch import Text
 from agpt_core.training import learner

@@ -5,10 +5,9 @@ from hypothesis import strategies as st
 
 from agpt_core.base.fingerprint import code_fingerprint
 from agpt_core.base.workspace import Workspace
-from agpt_core.trie.browse import children, find
 from agpt_core.trie.options import BUILDERS
 from agpt_core.trie.profile import profile_trie
-from agpt_core.trie.radix import build_trie
+from agpt_core.trie.radix import build_trie, children, find
 from tests.oracles.tries import naive_trie
 from tests.small_steps import small_steps
 from tests.support import encode, prose

@@ -17,7 +17,7 @@ UNRULY = """
 import ctypes, os, sys
 import numpy as np
 from agpt_core.models.kinds import MODELS, TrigramOptions
-from agpt_core.models.registry import ModelKind
+from agpt_core.models.kinds import ModelKind
 from agpt_core.models.trigram import TrigramMlp
 
 class Unruly(TrigramMlp):

@@ -1,6 +1,13 @@
-"""The base of every group of settings."""
+"""The base of every group of settings, and registries of components that have such settings."""
+
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
+
+from agpt_core.base.errors import InputError, suggest
 
 
 class Options(BaseModel):
@@ -11,3 +18,54 @@ class Options(BaseModel):
     def unused(self) -> set[str]:
         """The fields that have no effect, given the others. They do not tell runs apart."""
         return set()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Component:
+    name: str
+    summary: str
+    options: type[Options]
+    code: str | Callable[..., Any]
+    """The code itself, or a lazy `"package.module:name"` path to it."""
+
+    @property
+    def code_path(self) -> str:
+        """The lazy path, or else the module that holds the code."""
+        return self.code if isinstance(self.code, str) else self.code.__module__
+
+    def load(self) -> Any:
+        """Import the code, which compiles its kernels."""
+        return pkgutil.resolve_name(self.code) if isinstance(self.code, str) else self.code
+
+
+C = TypeVar("C", bound=Component)
+
+
+class Registry(Generic[C]):
+    """The values of a key. `reserved` ones are taken, though they name no component."""
+
+    def __init__(self, key: str, reserved: tuple[str, ...] = ()) -> None:
+        self.key = key
+        self.reserved = reserved
+        self.components: dict[str, C] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.reserved, *self.components]
+
+    def register(self, component: C) -> C:
+        if component.name in self.names:
+            raise InputError(f"{self.key} {component.name!r} exists already.", "Pick another name.")
+        self.components[component.name] = component
+        return component
+
+    def __getitem__(self, name: str) -> C:
+        if name not in self.components:
+            raise InputError(f"Unknown {self.key} {name!r}.", suggest(name, self.names))
+        return self.components[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.components
+
+    def __iter__(self) -> Iterator[C]:
+        return iter(self.components.values())

@@ -1,7 +1,10 @@
 """A result in rows and columns, which every front end and export knows how to show."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import TypedDict, TypeVar
+
+from agpt_core.base.printable import format_cell
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,17 @@ def cell_value(cell: Cell) -> float | None:
     if isinstance(cell, Shown):
         return cell.value
     return cell if isinstance(cell, int | float) else None
+
+
+Subject = TypeVar("Subject")
+Columns = dict[str, Callable[[Subject], Cell]]
+
+
+def filled_table(
+    title: str, columns: Columns[Subject], subjects: Sequence[Subject], notes: Sequence[str] = ()
+) -> Table:
+    """Columns that would be empty are left out."""
+    cells = {name: list(map(column, subjects)) for name, column in columns.items()}
+    kept = {name: column for name, column in cells.items() if any(map(format_cell, column))}
+    rows = [list(row) for row in zip(*kept.values(), strict=True)]
+    return Table(title=title, columns=list(kept), rows=rows, note=" ".join(notes))

@@ -20,8 +20,7 @@ from agpt_core.kernels.counts import (
     embed_followers,
     embed_followers_backward,
 )
-from agpt_core.kernels.dense import TRANSPOSE_A, product
-from agpt_core.kernels.panel import ADD
+from agpt_core.kernels.matmul import ADD, TRANSPOSE_A, product
 from agpt_core.nn.layers import Linear
 from agpt_core.nn.parameters import Parameter
 from agpt_core.nn.tape import Tape

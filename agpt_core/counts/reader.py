@@ -10,11 +10,15 @@ from agpt_core.base.arrays import Matrix, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Arrays, Workspace, digest
 from agpt_core.counts.contexts import Design
-from agpt_core.counts.counting import count_prior
-from agpt_core.counts.followers import FollowerLister, Followers
-from agpt_core.counts.links import Gaps, GrowingIndex, find_gaps
-from agpt_core.counts.prior import Prior
-from agpt_core.counts.spelling import Spelling
+from agpt_core.counts.prior import Prior, count_prior
+from agpt_core.counts.recent import (
+    FollowerLister,
+    Followers,
+    Gaps,
+    GrowingIndex,
+    Spelling,
+    find_gaps,
+)
 from agpt_core.nn.batch import Batch, Text, check_tokens
 from agpt_core.nn.tape import Tape
 

@@ -21,7 +21,7 @@ from agpt_core.base.arrays import (
     Windows,
 )
 from agpt_core.base.workspace import Arrays, Workspace
-from agpt_core.counts.grams import Level, Tree, TreeBuilder, child, list_levels
+from agpt_core.counts.ngrams import Level, Tree, TreeBuilder, child, list_levels
 from agpt_core.kernels.jit import kernel
 from agpt_core.nn.parameters import checked_tensor
 

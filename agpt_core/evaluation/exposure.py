@@ -16,11 +16,10 @@ from agpt_core.base.arrays import Words
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.selection import Selection
+from agpt_core.text import overlap
 from agpt_core.text.long_text import LongText, piece_ranges
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.overlap import sketches
-from agpt_core.text.overlap.passages import ANCHOR, Stretch, anchor_hashes
-from agpt_core.text.overlap.sketches import Match, Sample, Sketch
+from agpt_core.text.overlap import ANCHOR, Match, Sample, Sketch, Stretch, anchor_hashes
 from agpt_core.text.records import Exposure, Provenance, StoredSample
 from agpt_core.text.samples import SampleFile, read_sample
 from agpt_core.text.sources import is_at_hand, short_name
@@ -57,7 +56,7 @@ def file_exposure(file: SampleFile, found_at: CorpusOptions, workspace: Workspac
 def _exposure(
     stretch: Stretch, checksum: str, options: CorpusOptions, workspace: Workspace
 ) -> Exposure:
-    sketch = sketches.cached_sketch(stretch, checksum, sketches.STORED_SIZE, workspace)
+    sketch = overlap.cached_sketch(stretch, checksum, overlap.STORED_SIZE, workspace)
     stored = [
         StoredSample(
             kind=kind,
@@ -119,8 +118,8 @@ def _overlap(
     known = _best_sketch(exposure, texts, workspace)
     if known is None:
         return _overlap_by_anchors(exposure, scored)
-    matches = sketches.match(known, scored, selection.repeats, workspace)
-    whole = [matches[sketches.UNITS], matches[sketches.PASSAGES]]
+    matches = overlap.match(known, scored, selection.repeats, workspace)
+    whole = [matches[overlap.UNITS], matches[overlap.PASSAGES]]
     tried = sum(match.tried for match in whole)
     share = max(match.found * match.cover for match in whole)
     if share >= _SEEN_SHARE:
@@ -132,7 +131,7 @@ def _overlap(
     shorter = min(len(scored.characters), exposure.stop - exposure.start)
     suspect = any(
         _is_too_familiar(matches[width], known[width], shorter // int(width))
-        for width in sketches.FRAGMENTS
+        for width in overlap.FRAGMENTS
     )
     return Overlap("unknown" if suspect else "unseen", share)
 
@@ -159,12 +158,12 @@ def _best_sketch(
     if text and 0 <= exposure.start < exposure.stop <= len(text):
         is_list = bool(exposure.corpus and exposure.corpus.documents == "lines")
         stretch = Stretch(text, range(exposure.start, exposure.stop), is_list)
-        return sketches.cached_sketch(stretch, exposure.checksum, sketches.CLOSE_SIZE, workspace)
+        return overlap.cached_sketch(stretch, exposure.checksum, overlap.CLOSE_SIZE, workspace)
     stored = {
         sample.kind: Sample(sample.ceiling, _numbers(sample.hashes, "<u4"), sample.repeated)
         for sample in exposure.sketch
     }
-    return stored if set(stored) >= set(sketches.KINDS) else None
+    return stored if set(stored) >= set(overlap.KINDS) else None
 
 
 def _read_again(exposure: Exposure, workspace: Workspace) -> LongText | None:

@@ -1,22 +1,96 @@
-"""A model's score on the tokens that a protocol selects."""
+"""A model's score on the tokens that a protocol selects.
 
+The cuts follow from the characters alone, so they are the same for every model and tokenizer.
+"""
+
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from agpt_core.base.arrays import Doubles
+from agpt_core.base.arrays import Doubles, Longs
 from agpt_core.base.errors import RunError
 from agpt_core.base.mapped import release
 from agpt_core.base.workspace import Workspace
-from agpt_core.evaluation.blocks import BlockSums
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.evaluation.scoring import token_losses
 from agpt_core.evaluation.selection import Selection, select
 from agpt_core.models.base import LanguageModel
+from agpt_core.text import spans
 from agpt_core.text.corpus import Corpus
-from agpt_core.text.overlap import spans
+from agpt_core.text.long_text import PIECE
+from agpt_core.text.spans import Spans
+from agpt_core.text.split import SplitText
+from agpt_core.text.symbols import END, code_points
+
+_BLOCKS = 30
+_SHORTEST_BLOCK = 100  # characters. Neighbouring words are too alike to count as two samples.
+
+
+class BlockSums:
+    """Takes the selected tokens' losses in turn. A token is in the block that it begins in."""
+
+    def __init__(self, corpus: Corpus, selection: Selection) -> None:
+        cuts = _cuts(corpus.split, selection)
+        before = [_unskipped(selection.characters.start, cut, selection.repeats) for cut in cuts]
+        self.characters: list[int] = np.diff([0, *before]).tolist()
+        self.losses = np.zeros(len(cuts))
+        self._stops = _scored_tokens_before(corpus, selection, cuts[:-1])
+        self._added = 0
+
+    def add(self, losses: Doubles) -> None:
+        places = np.arange(self._added, self._added + len(losses))
+        blocks = np.searchsorted(self._stops, places, side="right")
+        self.losses += np.bincount(blocks, losses, len(self.losses))
+        self._added += len(losses)
+
+
+def _unskipped(start: int, stop: int, skipped: Spans) -> int:
+    return stop - start - spans.length(spans.clipped(skipped, range(start, stop)))
+
+
+def _cuts(split: SplitText, selection: Selection) -> list[int]:
+    """Where each block ends. None is empty."""
+    scored = selection.characters
+    length = _unskipped(scored.start, scored.stop, selection.repeats)
+    count = min(_BLOCKS, max(2, length // _SHORTEST_BLOCK))
+    even = _places(scored.start, selection.repeats, np.arange(1, count) * length // count)
+    reach = min(length // count // 2, PIECE)
+    cuts = sorted(_between_documents(split, place, reach) for place in even.tolist())
+    by_length_before = {_unskipped(scored.start, cut, selection.repeats): cut for cut in cuts}
+    inner = [cut for before, cut in by_length_before.items() if 0 < before < length]
+    return [*inner, scored.stop]
+
+
+def _places(start: int, skipped: Spans, counts: Longs) -> Longs:
+    """Where the text has had each of these many characters that are not skipped."""
+    skipped_before = np.r_[0, np.cumsum(skipped[:, 1] - skipped[:, 0])]
+    kept_before = skipped[:, 0] - start - skipped_before[:-1]
+    return start + counts + skipped_before[np.searchsorted(kept_before, counts, side="right")]
+
+
+def _between_documents(split: SplitText, place: int, reach: int) -> int:
+    """The nearest end of a document, if one is within reach. A longer document is cut through."""
+    if split.options.documents == "none":
+        return place
+    closer = "\n" if split.is_list else END
+    start = max(0, place - reach)
+    near = code_points(split.text.read(range(start, place + reach)))
+    ends = start + 1 + np.flatnonzero(near == ord(closer))
+    return int(ends[np.abs(ends - place).argmin()]) if len(ends) else place
+
+
+def _scored_tokens_before(corpus: Corpus, selection: Selection, places: list[int]) -> list[int]:
+    starts_in = functools.lru_cache(maxsize=1)(corpus.token_starts)
+    counts = []
+    for place in places:
+        piece = next(piece for piece in corpus.pieces if place in piece.characters)
+        token = piece.tokens.start + int(np.searchsorted(starts_in(piece), place))
+        counts.append(_unskipped(selection.tokens.start, token, selection.skipped))
+    return counts
+
 
 _TOKENS_AT_ONCE = 1 << 20
 

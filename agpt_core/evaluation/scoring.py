@@ -10,7 +10,7 @@ from agpt_core.base.arrays import Doubles, Floats, Longs, Tokens, Windows
 from agpt_core.base.parallel import parallel_map
 from agpt_core.models.base import LanguageModel
 from agpt_core.nn.batch import Batch, Text
-from agpt_core.text.overlap.spans import NO_SPANS, Spans, holds
+from agpt_core.text.spans import NO_SPANS, Spans, holds
 
 
 class _Call(NamedTuple):

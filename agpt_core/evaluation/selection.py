@@ -9,10 +9,10 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.mapped import release
 from agpt_core.base.workspace import Arrays, Workspace, digest, json_array, json_value
 from agpt_core.evaluation.options import EvalOptions, Protocol
+from agpt_core.text import spans
 from agpt_core.text.corpus import Corpus
 from agpt_core.text.long_text import piece_ranges
-from agpt_core.text.overlap import spans
-from agpt_core.text.overlap.spans import NO_SPANS, Spans
+from agpt_core.text.spans import NO_SPANS, Spans
 from agpt_core.text.symbols import code_points, from_code_points
 
 PUBLISHED_POSITIONS = 4096

@@ -7,10 +7,8 @@ from pathlib import Path
 from agpt_core.base.arrays import Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
-from agpt_core.experiment.config import RunConfig, Task
-from agpt_core.experiment.settings import nest
-from agpt_core.experiment.stored import StoredConfig
-from agpt_core.experiment.training_text import FileText, WalkedText
+from agpt_core.experiment.config import FileText, RunConfig, Task, WalkedText
+from agpt_core.experiment.settings import StoredConfig, nest
 from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
 from agpt_core.text.corpus import Corpus, tokenize
 from agpt_core.text.long_text import LongText
@@ -19,8 +17,13 @@ from agpt_core.text.records import Provenance, read_record
 from agpt_core.text.samples import SampleFile, read_sample
 from agpt_core.text.split import SplitText, read_beside, read_split
 from agpt_core.text.symbols import MARKER
-from agpt_core.text.tokenizers import CharTokenizer, Tokenizer, WordTokenizer, restore_tokenizer
-from agpt_core.text.tokenizers.base import lacking_error
+from agpt_core.text.tokenizers import (
+    CharTokenizer,
+    Tokenizer,
+    WordTokenizer,
+    lacking_error,
+    restore_tokenizer,
+)
 from agpt_core.text.vocabulary import all_symbols, grow_words, learn_tokenizer, symbols_in
 
 _UNCUT = {"holdout": 0.0, "validation": False, "max_documents": None}

@@ -14,14 +14,13 @@ from agpt_core.base.machine import cpu_name
 from agpt_core.experiment.config import RunConfig, resolve
 from agpt_core.experiment.inputs import check_unchanged, file_checksum
 from agpt_core.experiment.plugins import load_plugin
-from agpt_core.experiment.settings import SECTIONS, Settings, deciding
+from agpt_core.experiment.settings import SECTIONS, Settings, StoredConfig, current_format, deciding
 from agpt_core.experiment.stages.base import Job, Products, Sizes, Stage
 from agpt_core.experiment.stages.build import BuildStage
 from agpt_core.experiment.stages.corpus import CorpusStage
 from agpt_core.experiment.stages.evaluate import EvalStage
 from agpt_core.experiment.stages.sample import SampleStage
 from agpt_core.experiment.stages.train import TrainStage
-from agpt_core.experiment.stored import StoredConfig, current_format
 from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.models.kinds import MODELS

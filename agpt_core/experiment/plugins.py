@@ -7,10 +7,8 @@ import types
 from pathlib import Path
 
 from agpt_core.base.errors import InputError
-from agpt_core.experiment.config import RunConfig
-from agpt_core.experiment.training_text import WalkedText
-from agpt_core.models.kinds import MODELS
-from agpt_core.models.registry import torch_is_missing
+from agpt_core.experiment.config import RunConfig, WalkedText
+from agpt_core.models.kinds import MODELS, torch_is_missing
 from agpt_core.synthesis.methods import METHODS
 
 _BUILT_IN_METHODS = METHODS.names

@@ -9,18 +9,17 @@ from agpt_core.base.paths import home_dir
 from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.selection import select
 from agpt_core.experiment.cache import Cache
-from agpt_core.experiment.config import RunConfig, Task, refuse_cross_fitting
+from agpt_core.experiment.config import RunConfig, Task, WalkedText, refuse_cross_fitting
 from agpt_core.experiment.inputs import Inputs, Sources, learns_bpe, prepare_inputs, read_sources
 from agpt_core.experiment.pipeline import estimate_device_memory, estimate_memory, used_settings
 from agpt_core.experiment.plan import Plan
 from agpt_core.experiment.presets import Preset
 from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS
 from agpt_core.experiment.stages.base import Sizes
-from agpt_core.experiment.training_text import WalkedText
 from agpt_core.experiment.workspaces import CachingWorkspace
 from agpt_core.text.inspection import reading_notes
-from agpt_core.text.named import NAMED, NamedCorpus
 from agpt_core.text.records import read_record
+from agpt_core.text.sources import NAMED, NamedCorpus
 
 _BYTES_PER_PIECE = 3  # of BPE, in English and in Chinese alike
 

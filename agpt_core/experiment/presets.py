@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 import agpt_core
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.base.limits import MAX_PRESET_BYTES
-from agpt_core.experiment.keys import schema, unknown_key
+from agpt_core.experiment.config import schema, unknown_key
 from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS, SECTIONS, Settings, flatten
 from agpt_core.text.files import composed, read_file
 from agpt_core.text.sources import absolute_path, locate

@@ -7,7 +7,7 @@ import numpy as np
 
 from agpt_core.base.errors import InputError, RunError
 from agpt_core.base.workspace import Arrays
-from agpt_core.experiment.stored import StoredConfig
+from agpt_core.experiment.settings import StoredConfig
 from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.models.base import LanguageModel
 from agpt_core.models.checkpoint import (

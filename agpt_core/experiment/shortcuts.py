@@ -14,10 +14,9 @@ from agpt_core.experiment.settings import Settings, merge
 from agpt_core.experiment.workspaces import CachingWorkspace
 from agpt_core.models.base import LanguageModel
 from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
-from agpt_core.text.named import NAMED
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.records import read_record
-from agpt_core.text.sources import absolute_path, is_at_hand, locate
+from agpt_core.text.sources import NAMED, absolute_path, is_at_hand, locate
 from agpt_core.text.split import SplitText, read_split
 from agpt_core.text.tokenizers import Tokenizer
 from agpt_core.text.vocabulary import learn_tokenizer

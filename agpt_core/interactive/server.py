@@ -1,40 +1,237 @@
 """The numerics process: it answers one request at a time, and drops those that are outdated."""
 
 import contextlib
+import functools
+import importlib
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from agpt_core.base.errors import AgptError
 from agpt_core.base.machine import usable_cores
 from agpt_core.base.paths import home_dir
 from agpt_core.base.printable import printable
+from agpt_core.base.workspace import Workspace
+from agpt_core.evaluation.attention_timing import time_attention
 from agpt_core.experiment.cache import Cache
+from agpt_core.experiment.config import RunConfig, WalkedText, resolve
+from agpt_core.experiment.settings import Settings
+from agpt_core.experiment.shortcuts import open_model
 from agpt_core.experiment.workspaces import CachingWorkspace, Stopped
-from agpt_core.interactive.lenses import LensAnswers
 from agpt_core.interactive.messages import (
     Answer,
+    AttentionTimes,
+    Branches,
     BrowseRequest,
+    CloseUpAnswer,
     CloseUpRequest,
+    Copied,
     Failure,
+    Generated,
     GenerateRequest,
     Inspected,
     InspectRequest,
+    LensAnalysis,
+    LensLosses,
     LensRequest,
+    LensText,
+    Preview,
     PreviewRequest,
     ProfileRequest,
     Progress,
     Request,
     TimingRequest,
+    TrieNode,
+    TrieProfile,
     WarmUpRequest,
 )
-from agpt_core.interactive.models import ModelAnswers
-from agpt_core.interactive.tries import TrieAnswers
 from agpt_core.interactive.wire import Numbered, receive, send
+from agpt_core.models.base import LanguageModel
+from agpt_core.models.checkpoint import read_checkpoint
+from agpt_core.models.generation import generate
+from agpt_core.runs.store import Store
+from agpt_core.runs.store.lookup import FoundModel, find_model
+from agpt_core.text.corpus import load_corpus
+from agpt_core.text.files import composed
 from agpt_core.text.inspection import inspect_corpus
+from agpt_core.text.options import CorpusOptions
+from agpt_core.text.symbols import END, SEPARATOR
+from agpt_core.text.tokenizers import Tokenizer
+
+if TYPE_CHECKING:
+    from agpt_core.lens.comparison import Lens
+    from agpt_core.lens.training_text import TrainingText
+    from agpt_core.synthesis.source import Source
+
+
+_MOST_CHILDREN = 200
+_MEASURED_TOKENS = 200_000
+
+
+def _config(settings: Settings) -> RunConfig:
+    return resolve({**settings, "until": "sample", "corpus.holdout": 0})
+
+
+class TrieAnswers:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._latest_source = functools.lru_cache(maxsize=1)(self._build)
+
+    def _build(self, options: CorpusOptions, depth: int) -> "Source":
+        from agpt_core.synthesis.source import Source
+        from agpt_core.trie.radix import build_trie
+
+        corpus = load_corpus(options, self.workspace)
+        trie = build_trie(corpus.tokens, depth, self.workspace)
+        return Source(trie, corpus.tokenizer, self.workspace)
+
+    def _source(self, settings: Settings) -> "Source":
+        config = _config(settings)
+        return self._latest_source(config.corpus, config.trie.depth)
+
+    def profile(self, request: ProfileRequest) -> Iterator[TrieProfile]:
+        from agpt_core.trie.profile import profile_trie
+
+        self._latest_source.cache_clear()  # a corpus is being opened, and may have been edited
+        found = profile_trie(self._source(request.settings).trie, self.workspace)
+        yield TrieProfile(
+            found.nodes, found.entropy, found.branching, found.radix_count, found.caps, found.d_star
+        )
+
+    def browse(self, request: BrowseRequest) -> Iterator[Branches]:
+        from agpt_core.trie.radix import Node, children, find
+
+        source = self._source(request.settings)
+        decode = source.tokenizer.decode
+
+        def described(node: Node, known: int) -> TrieNode:
+            edge = decode(node.path[known:])
+            return TrieNode(decode(node.path), edge, len(node.ranks), node.entropy, node.is_cap)
+
+        prefix = source.tokenizer.encode(composed(request.prefix).replace(SEPARATOR, END))
+        node = find(source.trie, prefix)
+        if not node:
+            yield Branches(None, [])
+            return
+        below = children(source.trie, node, _MOST_CHILDREN)
+        yield Branches(described(node, len(prefix)), [described(c, len(node.path)) for c in below])
+
+    def preview(self, request: PreviewRequest) -> Iterator[Preview]:
+        from agpt_core.synthesis.preview import preview
+
+        text = _config(request.settings).text
+        assert isinstance(text, WalkedText)
+        source = self._source(request.settings)
+        router = text.method.load()(source, text.options)
+        spans = preview(source, router, request.tokens, request.seed, marker=text.options.marker)
+        sample = router.sample(_MEASURED_TOKENS, request.seed)
+        yield Preview(spans, sample.density, sample.routed_share)
+
+
+_FRAME_SECONDS = 0.04
+
+
+@functools.lru_cache(maxsize=1)
+def _open(found: FoundModel, _changed_at: int) -> tuple[LanguageModel, Tokenizer]:
+    return open_model(found.path, found.plugins)
+
+
+class ModelAnswers:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._training_text = functools.lru_cache(maxsize=1)(self._index)
+
+    def generate(self, request: GenerateRequest) -> Iterator[Generated | Copied]:
+        found = find_model(Store(), request.run)
+        changed_at = found.path.stat().st_mtime_ns
+        model, tokenizer = _open(found, changed_at)
+        pieces = generate(
+            model,
+            tokenizer,
+            request.prompt,
+            request.tokens,
+            temperature=request.temperature,
+            seed=request.seed,
+        )
+        text = ""
+        sent_at = 0.0
+        for piece in pieces:
+            text += piece
+            if time.monotonic() - sent_at > _FRAME_SECONDS:
+                sent_at = time.monotonic()
+                yield Generated(text, is_complete=False)
+        yield Generated(text, is_complete=True)
+        training = self._training_text(found, changed_at)
+        yield Copied(training.copies_in(request.prompt + text) if training else None)
+
+    def _index(self, found: FoundModel, changed_at: int) -> "TrainingText | None":
+        from agpt_core.lens.training_text import training_text
+
+        _, tokenizer = _open(found, changed_at)
+        return training_text(read_checkpoint(found.path), tokenizer, self.workspace)
+
+    def time_attention(self, _: TimingRequest) -> Iterator[AttentionTimes]:
+        timings = time_attention(progress=self.workspace.progress)
+        yield AttentionTimes(timings.lengths, timings.seconds)
+
+
+_OPENING_TOKENS = 4096
+"""These are scored first, so that the first page is shaded at once."""
+_LIKELY_CODE = (
+    "agpt_core.lens.comparison",
+    "agpt_core.lens.training_text",
+    "agpt_core.models.transformer",
+    "agpt_core.models.ngram",
+)
+
+
+@dataclass(frozen=True)
+class _Opened:
+    request: LensRequest
+    lens: "Lens"
+
+
+class LensAnswers:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.opened: _Opened | None = None
+
+    def warm_up(self, _: WarmUpRequest) -> Iterator[Answer]:
+        for module in _LIKELY_CODE:
+            importlib.import_module(module)
+        yield from ()
+
+    def _open(self, request: LensRequest) -> "Lens":
+        from agpt_core.lens.comparison import Lens
+        from agpt_core.lens.subjects import open_subject, scored_text, whole_text
+
+        store = Store()
+        subject = open_subject(store, request.run)
+        other = open_subject(store, request.other) if request.other else None
+        text = whole_text(subject, request.text) if request.text else scored_text(subject)
+        self.opened = _Opened(request, Lens(subject, other, text, self.workspace))
+        return self.opened.lens
+
+    def read(self, request: LensRequest) -> Iterator[Answer]:
+        from agpt_core.lens.comparison import extremes
+
+        lens = self._open(request)
+        yield LensText(lens.text)
+        if len(lens.text) > 2 * _OPENING_TOKENS:
+            yield LensLosses(lens.losses(_OPENING_TOKENS), extremes=None)
+        losses = lens.losses()
+        yield LensLosses(losses, extremes(lens.text, losses))
+        yield LensAnalysis(lens.breakdown(losses), lens.training_notes())
+
+    def close_up(self, request: CloseUpRequest) -> Iterator[CloseUpAnswer]:
+        is_open = self.opened and self.opened.request == request.of
+        lens = self.opened.lens if self.opened and is_open else self._open(request.of)
+        yield CloseUpAnswer(lens.close_up(min(request.position, len(lens.text) - 1)))
+
 
 _PROGRESS_SECONDS = 0.2
 

@@ -15,7 +15,7 @@ import numpy as np
 from agpt_core.base.arrays import FloatsOut, Ints, Matrix, MatrixOut
 from agpt_core.kernels.emit import LANES
 from agpt_core.kernels.jit import kernel, routine
-from agpt_core.kernels.panel import ADD, WIDTH, multiply, pack, pack_transposed, transpose
+from agpt_core.kernels.matmul import ADD, WIDTH, multiply, pack, pack_transposed, transpose
 from agpt_core.kernels.vector import (
     LOG2_E,
     LOWEST,

@@ -11,7 +11,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.experiment.inputs import own_corpus
 from agpt_core.lens.findings import Copy, Excerpt, Precedent
-from agpt_core.lens.reading import best_guesses
+from agpt_core.lens.subjects import best_guesses
 from agpt_core.models.checkpoint import Checkpoint
 from agpt_core.text.corpus import Corpus, tokenize
 from agpt_core.text.sources import is_at_hand

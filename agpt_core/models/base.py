@@ -6,6 +6,8 @@ indexes a text in `read`, and writes `batch_logits` and `batch_nll`, whose batch
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +16,40 @@ from agpt_core.base.arrays import TOKEN, Floats, Tokens, Windows
 from agpt_core.base.errors import InputError
 from agpt_core.base.tables import Table
 from agpt_core.base.workspace import Arrays, Workspace
-from agpt_core.models.growth import Growth
-from agpt_core.models.registry import ModelOptions
+from agpt_core.models.kinds import ModelOptions
 from agpt_core.nn.batch import Batch, Text, check_tokens
+
+
+@dataclass(frozen=True)
+class Growth:
+    """`count` new tokens go in after the first `kept`, and push a marker's token along."""
+
+    kept: int
+    count: int
+
+    def widened(self, name: str, tensor: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+        """`tensor` in its new shape. An axis that grows is one that runs over the tokens.
+
+        A new token starts at the mean of the old ones, which disturbs the model least.
+        """
+        if tensor.ndim != len(shape):
+            raise InputError(f"Its tensor {name!r} is misshapen.")
+        for axis, size in enumerate(shape):
+            if tensor.shape[axis] == size:
+                continue
+            if tensor.shape[axis] + self.count != size or tensor.shape[axis] < self.kept:
+                raise InputError(
+                    f"Its tensor {name!r} cannot take on {self.count:,} more tokens.",
+                    "Train on text that its vocabulary covers.",
+                )
+            old, rest = np.split(tensor, [self.kept], axis)
+            new = old.mean(axis, keepdims=True).astype(tensor.dtype).repeat(self.count, axis)
+            tensor = np.concatenate((old, new, rest), axis)
+        return tensor
+
+    def renumbered(self, tokens: NDArray[Any]) -> NDArray[Any]:
+        """Old tokens under their new numbers."""
+        return np.where(tokens < self.kept, tokens, tokens + self.count)
 
 
 class LanguageModel(ABC):

@@ -8,8 +8,7 @@ import numpy as np
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Arrays
-from agpt_core.models.kinds import TransformerOptions
-from agpt_core.models.registry import ModelOptions
+from agpt_core.models.kinds import ModelOptions, TransformerOptions
 
 MAGIC = struct.pack("<I", 0x4D475054)
 _HEADER = struct.Struct("<4s6i")

@@ -11,7 +11,7 @@ from agpt_core.base.arrays import Doubles, Ints, Matrix, Windows
 from agpt_core.base.workspace import Arrays
 from agpt_core.kernels.loss import cross_entropy
 from agpt_core.models.base import GradientModel
-from agpt_core.models.registry import ModelOptions
+from agpt_core.models.kinds import ModelOptions
 from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import Parameter, Parameters
 from agpt_core.nn.tape import Tape

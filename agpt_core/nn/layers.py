@@ -9,8 +9,16 @@ import zlib
 import numpy as np
 
 from agpt_core.base.arrays import Ints, Matrix
-from agpt_core.kernels.dense import TRANSPOSE_A, TRANSPOSE_B, product, sum_rows
-from agpt_core.kernels.panel import ADD, BIAS, GATE, RELU
+from agpt_core.kernels.matmul import (
+    ADD,
+    BIAS,
+    GATE,
+    RELU,
+    TRANSPOSE_A,
+    TRANSPOSE_B,
+    product,
+    sum_rows,
+)
 from agpt_core.kernels.rows import add_dropped, add_rows_at, normalize, normalize_backward, rotate
 from agpt_core.nn.parameters import Parameter, Role
 from agpt_core.nn.tape import Tape

@@ -10,7 +10,7 @@ import numpy as np
 from agpt_core.base.arrays import Matrix
 from agpt_core.base.optimizer_constants import MUON_MOMENTUM, MUON_QUINTIC, MUON_ROUNDS, MUON_SIZE
 from agpt_core.base.parallel import parallel_map
-from agpt_core.kernels.dense import TRANSPOSE_A, TRANSPOSE_B, product
+from agpt_core.kernels.matmul import TRANSPOSE_A, TRANSPOSE_B, product
 from agpt_core.kernels.updates import adam, nesterov, sum_shards
 from agpt_core.nn.parameters import Parameters, aligned_zeros
 

@@ -1,25 +1,83 @@
 """Launching, stopping, resuming and removing runs."""
 
+import errno
+import os
+import shutil
 import time
 from collections.abc import Callable, Sequence
 
-from agpt_core.base.files import remove_abandoned
+from agpt_core.base.errors import InputError
+from agpt_core.base.files import remove_abandoned, why_unwritable
+from agpt_core.base.locks import lock_path
 from agpt_core.experiment.cache import Cache, Entry
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.experiment.pipeline import restore_config
-from agpt_core.experiment.plan import Plan
+from agpt_core.experiment.plan import Plan, following_recipe
 from agpt_core.experiment.preflight import CheckedRun, check_runs
 from agpt_core.experiment.presets import Preset, load_preset, preset_files
-from agpt_core.experiment.resolved import following_recipe
 from agpt_core.runs.launching import checked_runs, cluster_environment, queue_again, workspace_of
 from agpt_core.runs.notes import checked_name
-from agpt_core.runs.queue.liveness import wake_suspended
-from agpt_core.runs.queue.processes import check_queue, this_install, wake_supervisor
-from agpt_core.runs.removal import remove as remove
+from agpt_core.runs.queue.processes import (
+    check_queue,
+    this_install,
+    wake_supervisor,
+    wake_suspended,
+)
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.inheritance import located_config
+from agpt_core.runs.store.database import StoreError
+from agpt_core.runs.store.inheritance import files_read_from, hand_down, located_config
 from agpt_core.runs.store.lookup import select
 from agpt_core.runs.store.records import Experiment, ExperimentChanges, NewExperiment, Run
+
+
+def remove(store: Store, runs: Sequence[Run]) -> None:
+    """Delete runs and their folders: all of them or, if one is active, none."""
+    try:
+        _delete_records(store, runs)
+    except StoreError:
+        if not _disk_is_full(store):
+            raise
+        # The store needs room to record the change, and these folders have it.
+        _release(store, runs)
+        _delete_folders(store, runs)
+        store.reopen()
+        _delete_records(store, runs)
+    _delete_folders(store, runs)
+
+
+def _disk_is_full(store: Store) -> bool:
+    return why_unwritable(store.home) in (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+
+
+def _delete_records(store: Store, runs: Sequence[Run]) -> None:
+    with store.writing():
+        _release(store, runs)
+        for run in runs:
+            store.delete(run.id)
+
+
+def _release(store: Store, runs: Sequence[Run]) -> None:
+    """Refuse runs that are in use. Any other run that reads one of their files gets to keep it."""
+    for search in {run.experiment for run in runs}.intersection(store.searching()):
+        raise InputError(f"The search {search} goes on.", f"Stop it first: agpt stop {search}")
+    leaving = {run.id for run in runs}
+    everyone = store.runs()
+    for reader, _, owner in files_read_from(runs, [run for run in everyone if run.is_active]):
+        hint = "Wait for it, or stop it."
+        raise InputError(f"{reader.id} still needs a file of {owner.id}.", hint)
+    for run in everyone:
+        if run.id in leaving and run.is_active:
+            raise InputError(f"{run.id} is still active.", f"Stop it first: agpt stop {run.id}")
+    staying = [run for run in everyone if run.id not in leaving]
+    for reader, path, _ in files_read_from(runs, staying):
+        hand_down(reader, path)
+
+
+def _delete_folders(store: Store, runs: Sequence[Run]) -> None:
+    for run in runs:
+        shutil.rmtree(run.folder, ignore_errors=True)
+        lock_path(store.home, f"run-{run.id}").unlink(missing_ok=True)
+
 
 _POLL_SECONDS = 0.1
 

@@ -13,8 +13,7 @@ from agpt_core.experiment.pipeline import restore_config
 from agpt_core.experiment.plan import PlannedRun
 from agpt_core.experiment.presets import Published
 from agpt_core.experiment.run_checkpoint import hand_on
-from agpt_core.experiment.settings import ELSEWHERE, Settings
-from agpt_core.experiment.stored import StoredConfig
+from agpt_core.experiment.settings import ELSEWHERE, Settings, StoredConfig
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.launching import checked_runs

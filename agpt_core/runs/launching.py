@@ -10,8 +10,8 @@ from agpt_core.experiment.pipeline import store_config
 from agpt_core.experiment.plan import PlannedRun
 from agpt_core.experiment.preflight import CheckedRun, check_runs
 from agpt_core.experiment.workspaces import CachingWorkspace
-from agpt_core.runs.queue.placement import check_devices
 from agpt_core.runs.queue.processes import this_install
+from agpt_core.runs.queue.scheduling import check_devices
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import NewRun, PublishedScore, Run, RunChanges
 

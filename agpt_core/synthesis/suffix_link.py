@@ -7,7 +7,7 @@ import numpy as np
 from agpt_core.base.arrays import Bytes, BytesOut, Ints, IntsOut
 from agpt_core.base.workspace import Arrays
 from agpt_core.kernels.jit import kernel
-from agpt_core.synthesis.registry import WalkOptions
+from agpt_core.synthesis.methods import WalkOptions
 from agpt_core.synthesis.source import Source
 from agpt_core.synthesis.walk import Entries, Routes
 from agpt_core.trie.nodes import Nodes

@@ -10,8 +10,8 @@ from agpt_core.base.mapped import release
 from agpt_core.base.parallel import parallel_stream
 from agpt_core.base.workspace import Arrays, Workspace, json_array, json_value
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.overlap.repeats import repeats_of
-from agpt_core.text.overlap.spans import Spans
+from agpt_core.text.overlap import repeats_of
+from agpt_core.text.spans import Spans
 from agpt_core.text.split import SplitText, read_split
 from agpt_core.text.tokenizers import Tokenizer
 from agpt_core.text.vocabulary import learn_tokenizer, whole_pieces

@@ -7,10 +7,10 @@ from typing import Any
 
 from agpt_core.base.printable import counted
 from agpt_core.base.workspace import Workspace
+from agpt_core.text import spans
+from agpt_core.text.folders import Role
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.overlap import spans
-from agpt_core.text.overlap.repeats import repeats_of
-from agpt_core.text.reading.folders import Role
+from agpt_core.text.overlap import repeats_of
 from agpt_core.text.split import Part, SplitText, read_split
 from agpt_core.text.symbols import END, SEPARATOR
 from agpt_core.text.vocabulary import all_symbols

@@ -10,11 +10,10 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.parallel import parallel_stream
 from agpt_core.base.workspace import Arrays, Workspace, digest, json_array, json_value
 from agpt_core.text.files import PackedFile, checksum
+from agpt_core.text.folders import stamps, unchanged
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.reading import read_corpus
-from agpt_core.text.reading.stamps import stamps, unchanged
-from agpt_core.text.reading.writer import TextWriter
+from agpt_core.text.reading import TextWriter, read_corpus
 from agpt_core.text.records import Provenance, Record, read_record, write_with_record
 from agpt_core.text.symbols import MARKER
 from agpt_core.text.tokenizers import Tokenizer

@@ -11,10 +11,10 @@ from agpt_core.text.tokenizers import (
     CharTokenizer,
     Tokenizer,
     WordTokenizer,
+    last_word_end,
     restore_tokenizer,
+    symbols_of,
 )
-from agpt_core.text.tokenizers.base import last_word_end
-from agpt_core.text.tokenizers.characters import symbols_of
 
 BPE_SAMPLE = 8_000_000
 """The most characters that BPE learns from. They are spread evenly over the training part."""

@@ -1,7 +1,7 @@
 """Which engine runs a model, and making the model there. Nothing here imports an engine."""
 
 from agpt_core.models.base import LanguageModel
-from agpt_core.models.registry import ModelKind, ModelOptions
+from agpt_core.models.kinds import ModelKind, ModelOptions
 from agpt_core.training.options import TrainOptions
 
 

@@ -1,6 +1,6 @@
 """What the torch engine will cost in memory, known without importing it."""
 
-from agpt_core.models.registry import ModelOptions
+from agpt_core.models.kinds import ModelOptions
 from agpt_core.training.options import TrainOptions
 
 _TORCH_BYTES = 250_000_000

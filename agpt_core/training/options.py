@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from agpt_core.base.options import Options
-from agpt_core.models.registry import Engine
+from agpt_core.models.kinds import Engine
 
 # A released recipe never changes. A better one gets a new name.
 RECIPES: dict[str, dict[str, Any]] = {

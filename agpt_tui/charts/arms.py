@@ -7,7 +7,7 @@ from functools import cached_property
 from agpt_core.runs.store.records import Run
 from agpt_tui.charts.curve_cache import runs_on_show
 from agpt_tui.charts.palette import GroupKey, Look, group_key, looks
-from agpt_tui.labels import Label, label_of_run
+from agpt_tui.text import Label, label_of_run
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from agpt_core.runs.comparison.groups import Group, Ranking
 from agpt_core.runs.reports.findings import best_group
 from agpt_tui.charts.canvas import Picture
 from agpt_tui.charts.palette import GroupKey, Look, group_key
-from agpt_tui.labels import fit_labels, label_of_group
 from agpt_tui.styles import BEST_MARK, STATUS_STYLES
+from agpt_tui.text import fit_labels, label_of_group
 
 _SCORE_WIDTH = 8  # with the best one's mark
 _VERDICT_WIDTH = 26

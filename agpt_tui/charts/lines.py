@@ -6,7 +6,7 @@ import numpy as np
 
 from agpt_core.runs.curves import Curve, Line, smooth, thin, x_values
 from agpt_core.runs.store.records import Run
-from agpt_tui.charts.axes import Axis
+from agpt_tui.charts.canvas import Axis
 from agpt_tui.charts.curve_cache import CurveCache
 from agpt_tui.charts.loss_view import View
 

@@ -9,8 +9,7 @@ from agpt_core.experiment.outcome import MEMORY_CURVE, PROBE_CURVE, TRAINING_CUR
 from agpt_core.runs.curves import Line, mean_line, smoothing_weight
 from agpt_core.runs.store.records import Run
 from agpt_tui.charts.arms import Arm, Scene
-from agpt_tui.charts.axes import Axis, short_number
-from agpt_tui.charts.canvas import room_in_legend
+from agpt_tui.charts.canvas import Axis, room_in_legend, short_number
 from agpt_tui.charts.curve_cache import CurveCache
 from agpt_tui.charts.curve_choice import CurveChoice, choose_curves
 from agpt_tui.charts.lines import (
@@ -22,7 +21,7 @@ from agpt_tui.charts.lines import (
 from agpt_tui.charts.loss_view import View
 from agpt_tui.charts.palette import faded
 from agpt_tui.charts.plot import Entry, Layer, Plot, Series
-from agpt_tui.labels import fit_labels
+from agpt_tui.text import fit_labels
 
 _PLUNGE = 0.3
 """The share of the x axis whose losses may run off the top, lest they squash the rest."""

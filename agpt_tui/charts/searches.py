@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 from rich.text import Text
 
-from agpt_core.experiment.space import Range
+from agpt_core.experiment.search import Range
 from agpt_core.runs.comparison.labels import short_value
 from agpt_core.runs.comparison.trials import Findings, ranked
 from agpt_core.runs.reports.searches import trial_metric

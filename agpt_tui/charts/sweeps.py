@@ -9,8 +9,8 @@ from agpt_core.runs.comparison.groups import Group, Ranking
 from agpt_tui.charts.canvas import room_in_legend
 from agpt_tui.charts.palette import look
 from agpt_tui.charts.plot import Entry, Layer, Plot, Series
-from agpt_tui.labels import Label, fit_labels
 from agpt_tui.styles import BEST_MARK
+from agpt_tui.text import Label, fit_labels
 
 _MOST_LINES = 20
 """Past this, the groups are one cloud of marks."""

@@ -92,7 +92,7 @@ def import_(
     """Add a bundle's runs to this store. It runs no code, and overwrites nothing."""
     from agpt_core.base.printable import counted
     from agpt_core.runs.queue.processes import open_store
-    from agpt_core.runs.reports.bundles.importing import import_bundle
+    from agpt_core.runs.reports.bundles import import_bundle
     from agpt_tui.cli.output import print_json, print_line, say
 
     imported = import_bundle(open_store(), bundle.expanduser())

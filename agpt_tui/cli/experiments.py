@@ -1,9 +1,10 @@
-"""Commands for presets and whole experiments."""
+"""Commands for presets and whole experiments: running, tuning and extending them."""
 
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from agpt_core.base.limits import MAX_TRIALS
 from agpt_tui.cli.parameters import (
     Detach,
     Encoding,
@@ -21,6 +22,7 @@ from agpt_tui.cli.parameters import (
 
 if TYPE_CHECKING:
     from agpt_core.experiment.plan import Plan
+    from agpt_core.experiment.search import SearchPlan
 
 
 def presets(
@@ -128,3 +130,105 @@ def _print_plan(plan: "Plan", *, as_json: bool) -> None:
         return print_json(records)
     title = f"{plan.preset.name}: {counted(len(rows), 'run')}"
     print_tables([Table(title=title, columns=["arm", *swept, "seed"], rows=rows, note="")])
+
+
+def tune(
+    preset: PresetName,
+    space: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=VALUES",
+            help="A range, as in train.lr=1e-3..1e-1:log, or a list, as in model.d_model=32,64. "
+            "Repeats. [default: the preset's [search]]",
+        ),
+    ] = None,
+    trials: Annotated[
+        int | None, Option(min=1, max=MAX_TRIALS, help="[default: the preset's, or 20]")
+    ] = None,
+    sets: Sets = None,
+    sweep: Sweeps = None,
+    arm: Annotated[
+        list[str] | None, Option(metavar="NAME", help="The arm to tune. [default: the baseline]")
+    ] = None,
+    seeds: Annotated[
+        str | None, Option(metavar="42,44", help="For the confirmation. Trials take another.")
+    ] = None,
+    corpus: OtherCorpus = None,
+    encoding: Encoding = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    name: Name = "",
+    detach: Detach = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and start nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Search for better settings on the validation slice, then confirm the winner."""
+    from pathlib import Path
+
+    from agpt_core.experiment.search import SearchOverrides, plan_search, written_space
+    from agpt_core.runs.control import preset_or_experiment
+    from agpt_core.runs.queue.processes import open_store
+    from agpt_core.runs.search import launch_search, workers_for
+    from agpt_tui.cli.output import say
+    from agpt_tui.cli.reporting import follow_and_report
+    from agpt_tui.cli.waiting import announce_plugins, prepare, read_overrides
+
+    overrides = read_overrides(sets, sweep, arm, seeds, corpus, encoding)
+    wanted = SearchOverrides(written_space(space or (), Path.cwd()), trials)
+    store = open_store()
+    start = preset_or_experiment(store, preset)
+    announce_plugins(start.plugins, will_run=not dry_run)
+    workers = workers_for(jobs, None if dry_run else scheduler)
+    plan = plan_search(start, overrides, wanted, workers, run_plugins=not dry_run)
+    for note in plan.notes:
+        say(f"Note: {note}", "yellow")
+    if dry_run:
+        return _print_search_plan(plan, as_json=as_json)
+    prepare(store, [run.config for run in plan.confirmation({})])
+    queued = launch_search(store, plan, jobs=jobs, scheduler=scheduler, name=name)
+    follow_and_report(store, queued, detach=detach, as_json=as_json)
+
+
+def _print_search_plan(plan: "SearchPlan", *, as_json: bool) -> None:
+    from agpt_tui.cli.output import print_facts, print_json
+
+    search = plan.search
+    if as_json:
+        return print_json(search.model_dump(mode="json") | {"confirming_seeds": plan.preset.seeds})
+    trials = f"{search.trials}, {search.parallel} at once, with the seed {search.seed}"
+    seeds = ", ".join(map(str, plan.preset.seeds))
+    space = {key: str(plan.preset.search[key]) for key in search.space}
+    print_facts(space | {"trials": trials, "confirmation": f"with the seeds {seeds}"})
+
+
+def extend(
+    target: Annotated[str, Argument(metavar="EXPERIMENT|RUN", help="A run stands for its row.")],
+    seeds: Annotated[
+        str | None, Option(metavar="1,2,3", help="Run whichever of these seeds are missing.")
+    ] = None,
+    steps: Annotated[
+        int | None,
+        Option(min=1, max=10**9, help="Train finished runs for this many steps more."),
+    ] = None,
+    detach: Detach = False,
+    as_json: Json = False,
+) -> None:
+    """Add seeds to an experiment, or train its runs further."""
+    from agpt_core.base.errors import InputError
+    from agpt_core.experiment.plan import parse_seeds
+    from agpt_core.runs.extension import add_seeds, add_steps
+    from agpt_core.runs.queue.processes import open_store
+    from agpt_core.runs.store.lookup import select
+    from agpt_tui.cli.reporting import follow_and_report
+    from agpt_tui.cli.waiting import announce_plugins
+
+    if (seeds is None) == (steps is None):
+        raise InputError("Give either --seeds or --steps.", "For both, extend twice: seeds first.")
+    store = open_store()
+    runs = select(store, [target])
+    announce_plugins(plugin for run in runs for plugin in run.config.plugins)
+    if steps:
+        added = add_steps(store, runs, steps)
+    else:
+        added = add_seeds(store, runs, parse_seeds(seeds or ""))
+    follow_and_report(store, added, detach=detach, as_json=as_json, experiment=runs[0].experiment)

@@ -10,8 +10,7 @@ from agpt_tui.cli.parameters import Json, Targets
 def stop(targets: Targets) -> None:
     """Stop runs. One that is training saves a checkpoint first."""
     from agpt_core.runs import control
-    from agpt_core.runs.queue.liveness import SILENT_SECONDS
-    from agpt_core.runs.queue.processes import open_store
+    from agpt_core.runs.queue.processes import SILENT_SECONDS, open_store
     from agpt_core.runs.store.lookup import select
     from agpt_tui.cli.output import print_line, say
 
@@ -60,7 +59,7 @@ def data(
     from agpt_core.base.errors import InputError, suggest
     from agpt_core.base.paths import data_dir
     from agpt_core.base.tables import Cell, Table
-    from agpt_core.text.named import NAMED
+    from agpt_core.text.sources import NAMED
     from agpt_tui.cli.output import print_json, print_tables
     from agpt_tui.cli.waiting import progress_line
 

@@ -33,7 +33,7 @@ def lens(
     from agpt_core.lens.subjects import open_subject, scored_text, whole_text
     from agpt_core.runs.store import Store
     from agpt_tui.cli.output import print_json, say
-    from agpt_tui.cli.preparing import preparing
+    from agpt_tui.cli.progress import preparing
     from agpt_tui.cli.waiting import read_settings
 
     reading = read_settings(None, {"corpus.encoding": encoding, "corpus.vocab": vocab})
@@ -70,8 +70,8 @@ def _records(text: "TokenizedText", losses: "Losses") -> list[dict[str, Any]]:
 
 def _print_findings(opened: "Lens", losses: "Losses", breakdown: "Breakdown", most: int) -> None:
     from agpt_core.base.printable import printable
-    from agpt_core.lens.analysis import extremes
-    from agpt_core.lens.words import breakdown_table, passage_words, summary
+    from agpt_core.lens.comparison import extremes
+    from agpt_core.lens.findings import breakdown_table, passage_words, summary
     from agpt_tui.charts.shading import Scale, character_bands, shaded
     from agpt_tui.cli.output import console, print_line, print_tables, say
 

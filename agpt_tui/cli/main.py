@@ -17,11 +17,9 @@ from agpt_tui.cli import (
     exchange,
     experiments,
     housekeeping,
-    inspecting,
     lens,
     results,
     stages,
-    studies,
     tools,
 )
 
@@ -38,9 +36,9 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "presets": experiments.presets,
     "run": experiments.run,
-    "tune": studies.tune,
-    "extend": studies.extend,
-    "inspect": inspecting.inspect,
+    "tune": experiments.tune,
+    "extend": experiments.extend,
+    "inspect": tools.inspect,
     "build": stages.build,
     "sample": stages.sample,
     "train": stages.train,

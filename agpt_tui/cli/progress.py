@@ -1,22 +1,61 @@
-"""The progress of runs, on stderr: live on a terminal, and as plain lines elsewhere."""
+"""The progress of preparing a corpus and of runs, on stderr."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from agpt_core.base.machine import usable_cores
+from agpt_core.base.paths import home_dir
 from agpt_core.base.printable import format_duration, printable
+from agpt_core.experiment.cache import Cache
+from agpt_core.experiment.workspaces import CachingWorkspace
 from agpt_core.runs.comparison.labels import run_label
-from agpt_core.runs.queue.pace import experiment_seconds_left
-from agpt_core.runs.reports.runs import run_activity, run_result
+from agpt_core.runs.reports.runs import experiment_seconds_left, run_activity, run_result
 from agpt_core.runs.store.records import Run
-from agpt_tui.cli.output import console
+from agpt_tui.cli.output import console, say
 from agpt_tui.styles import STATE_MARKS, STATUS_STYLES, bar
+
+_QUIET_SECONDS = 0.5
+_PREPARING_INTERVAL = 5
+
+
+class _ShowingWorkspace(CachingWorkspace):
+    """Live on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, home: Path) -> None:
+        super().__init__(Cache(home), usable_cores())
+        self.live = Live(console=console(stderr=True), transient=True)
+        self.began = time.monotonic()
+        self.told_at = self.began
+
+    def progress(self, fraction: float, note: str = "") -> None:
+        now = time.monotonic()
+        if now - self.began < _QUIET_SECONDS:
+            return
+        if sys.stderr.isatty():
+            self.live.update(Text(f"{note.capitalize()} {bar(fraction, 30)} {fraction:4.0%}"))
+            self.live.start()
+        elif now - self.told_at > _PREPARING_INTERVAL:
+            say(f"{note.capitalize()}: {fraction:.0%}")
+            self.told_at = now
+
+
+@contextmanager
+def preparing(home: Path | None = None) -> Iterator[CachingWorkspace]:
+    """A workspace with the cache that runs read."""
+    workspace = _ShowingWorkspace(home or home_dir())
+    try:
+        yield workspace
+    finally:
+        workspace.live.stop()
+
 
 _PLAIN_INTERVAL = 10
 _MOST_LIVE_LINES = 16

@@ -31,7 +31,7 @@ def runs(
     """List runs, oldest first."""
     from agpt_core.runs.notes import RunFilter
     from agpt_core.runs.queue.processes import open_store
-    from agpt_core.runs.reports.run_list import run_table
+    from agpt_core.runs.reports.runs import run_table
     from agpt_core.runs.store.lookup import select
     from agpt_tui.cli.output import print_json, print_tables, say
 

@@ -131,7 +131,7 @@ def train(
     A file from `agpt sample` brings its source's vocabulary, and is scored on its source.
     """
     from agpt_core.experiment.shortcuts import training_settings
-    from agpt_tui.cli.preparing import preparing
+    from agpt_tui.cli.progress import preparing
     from agpt_tui.cli.single_run import SingleRun
     from agpt_tui.cli.waiting import find_trained_model, read_settings
 
@@ -182,7 +182,7 @@ def evaluate(
 ) -> None:
     """Score a run or a checkpoint file on a corpus."""
     from agpt_core.experiment.shortcuts import scoring_settings
-    from agpt_tui.cli.preparing import preparing
+    from agpt_tui.cli.progress import preparing
     from agpt_tui.cli.single_run import SingleRun
     from agpt_tui.cli.waiting import find_trained_model, read_settings
 

@@ -10,8 +10,7 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from agpt_core.experiment.config import RunConfig
-from agpt_core.experiment.keys import parse_value, split_assignment
+from agpt_core.experiment.config import RunConfig, parse_value, split_assignment
 from agpt_core.experiment.plan import Overrides, Plan, make_plan, parse_seeds, parse_sweep
 from agpt_core.experiment.preflight import CheckedRun, check_runs, corpora_to_fetch
 from agpt_core.experiment.presets import Preset, anchored
@@ -22,8 +21,7 @@ from agpt_core.runs.store import Store
 from agpt_core.runs.store.lookup import FoundModel, locate_model
 from agpt_core.runs.store.records import Run
 from agpt_tui.cli.output import console, say
-from agpt_tui.cli.preparing import preparing
-from agpt_tui.cli.progress import showing_progress
+from agpt_tui.cli.progress import preparing, showing_progress
 from agpt_tui.styles import bar
 
 

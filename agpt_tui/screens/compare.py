@@ -22,8 +22,7 @@ from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.screens.extending import confirm
 from agpt_tui.text import error_words, literal, one_line
 from agpt_tui.widgets.chart import set_title
-from agpt_tui.widgets.comparison_picker import ComparisonPicker
-from agpt_tui.widgets.comparison_views import ComparisonViews
+from agpt_tui.widgets.comparison import ComparisonPicker, ComparisonViews
 from agpt_tui.widgets.hints import Hint, set_hints
 from agpt_tui.widgets.rows import Rows
 from agpt_tui.widgets.tables import ResultsTable

@@ -1,8 +1,10 @@
 """The launch form. It holds changes to a preset, as `agpt run` and `agpt tune` take them."""
 
+import dataclasses
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 from rich.text import Text
@@ -12,18 +14,86 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
 from textual.widgets import Button, Input, OptionList, Select, SelectionList, Static
 
+from agpt_core.base.errors import InputError
+from agpt_core.base.printable import counted
+from agpt_core.experiment.catalogue import about, estimated_seconds
+from agpt_core.experiment.pipeline import used_settings
+from agpt_core.experiment.plan import Plan, check_paths, make_plan
 from agpt_core.experiment.presets import Preset
+from agpt_core.experiment.search import SearchOverrides, plan_search, written_space
+from agpt_core.experiment.settings import format_value
+from agpt_core.runs.notes import checked_name
 from agpt_tui.background import Background
-from agpt_tui.checking import Checked, check
 from agpt_tui.dialogs import PickFile
-from agpt_tui.launcher import Request
+from agpt_tui.launcher import Request, whole_number
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.screens.launching import launch, save_as_preset
 from agpt_tui.text import error_words, literal, one_line
-from agpt_tui.widgets import form_pages
 from agpt_tui.widgets.chart import set_title
-from agpt_tui.widgets.corpus_preview import CorpusPreview
-from agpt_tui.widgets.form_pages import FIRST_PAGE, PAGES, PREVIEW_PAGE, FormPages, KeyChoice
+from agpt_tui.widgets.form import (
+    FIRST_PAGE,
+    PAGES,
+    PREVIEW_PAGE,
+    REQUEST_FIELDS,
+    CorpusPreview,
+    FormPages,
+    KeyChoice,
+    arm_label,
+    field_help,
+    request_placeholders,
+)
+
+
+@dataclass(frozen=True)
+class Checked:
+    request: Request
+    verdict: str
+    """What it would launch, or else what is wrong."""
+    plan: Plan | None = None
+    """Of a search, that of its starting recipe."""
+    values: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    """What each key comes to across the runs."""
+
+
+def check(preset: Preset, request: Request) -> Checked:
+    try:
+        checked_name(request.name)
+        plan, verdict = (_plan_search if request.search else _plan_runs)(preset, request)
+        check_paths(plan)
+    except InputError as error:
+        return Checked(request, str(error))
+    values: dict[str, set[str]] = {}
+    for run in plan.runs:
+        if run.config.seed == plan.runs[0].config.seed:
+            for key, value in used_settings(run.config).items():
+                values.setdefault(key, set()).add(format_value(value))
+    return Checked(request, verdict, plan, values)
+
+
+def _plan_runs(preset: Preset, request: Request) -> tuple[Plan, str]:
+    if request.trials:
+        raise InputError("Trials are those of a search.", "Say what to search, or clear them.")
+    plan = make_plan(preset, request.overrides(), run_plugins=False)
+    size = counted(len(plan.runs), "run") + _time(request, estimated_seconds(plan))
+    return plan, " ".join([f"{size}.", *plan.notes])
+
+
+def _plan_search(preset: Preset, request: Request) -> tuple[Plan, str]:
+    space = written_space(request.searched(), Path.cwd())
+    wanted = SearchOverrides(space, whole_number("trials", request.trials))
+    search = plan_search(preset, request.overrides(), wanted, workers=1, run_plugins=False)
+    start = make_plan(search.preset, run_plugins=False)
+    trials = search.search.trials
+    seconds = estimated_seconds(start)
+    # As if no trial were pruned. The confirmation has the start and the winner.
+    most = seconds and seconds * (2 + trials / len(start.runs))
+    size = f"{counted(trials, 'trial')}, then {len(search.preset.seeds)} seeds to confirm the best"
+    return start, " ".join([f"{size}{_time(request, most)}.", *search.notes])
+
+
+def _time(request: Request, seconds: float | None) -> str:
+    return f", in about {about(seconds)}" if seconds and not request.scheduler else ""
+
 
 _NO_ARM = "No arm is ticked. Tick one or more."
 
@@ -106,7 +176,7 @@ class FormScreen(LabScreen):
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
         name = next((node.name for node in event.widget.ancestors_with_self if node.name), "")
-        self.query_one("#field-help", Static).update(literal(form_pages.field_help(name)))
+        self.query_one("#field-help", Static).update(literal(field_help(name)))
 
     @on(Input.Changed)
     @on(Select.Changed)
@@ -115,7 +185,7 @@ class FormScreen(LabScreen):
         self._enter(event.control.name or "", text)
 
     def _enter(self, name: str, text: str) -> None:
-        if name in form_pages.REQUEST_FIELDS:
+        if name in REQUEST_FIELDS:
             changes: dict[str, Any] = {name: text}
         else:
             settings = self.request.settings | {name: text}
@@ -129,9 +199,7 @@ class FormScreen(LabScreen):
         arms = event.selection_list
         self.ticked = tuple(arm for arm in self.preset.arms if arm in arms.selected)
         for place, arm in enumerate(self.preset.arms):
-            arms.replace_option_prompt_at_index(
-                place, form_pages.arm_label(arm, arm in self.ticked)
-            )
+            arms.replace_option_prompt_at_index(place, arm_label(arm, arm in self.ticked))
         is_all = len(self.ticked) == len(self.preset.arms)
         self.request = replace(self.request, arms=() if is_all else self.ticked)
         self._check()
@@ -187,7 +255,7 @@ class FormScreen(LabScreen):
             button.disabled = bool(problem)
 
     def _show_preset_values(self) -> None:
-        placeholders = form_pages.request_placeholders(self.preset)
+        placeholders = request_placeholders(self.preset)
         for field in self.fields.query("Input, KeyChoice"):
             name = field.name or ""
             values = ", ".join(sorted(v or "unset" for v in self.preset_values.get(name, ())))

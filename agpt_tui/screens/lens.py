@@ -12,20 +12,23 @@ from textual.widgets import Input, Label, Select, Static
 
 from agpt_core.interactive import messages
 from agpt_core.interactive.messages import CloseUpRequest, LensRequest
-from agpt_core.lens.findings import CloseUp, Extremes, Losses
-from agpt_core.lens.words import breakdown_table, passage_words, summary
+from agpt_core.lens.findings import (
+    CloseUp,
+    Extremes,
+    Losses,
+    breakdown_table,
+    passage_words,
+    summary,
+)
 from agpt_tui.charts.shading import Scale
 from agpt_tui.glossary import meaning_of
-from agpt_tui.labels import names_apart
 from agpt_tui.numerics import Reply
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.styles import bar
-from agpt_tui.text import literal, one_line
+from agpt_tui.text import literal, names_apart, one_line
 from agpt_tui.widgets.chart import set_title
-from agpt_tui.widgets.close_up import close_up_lines, spelled
-from agpt_tui.widgets.fields import Field
-from agpt_tui.widgets.lens_text import LensText
-from agpt_tui.widgets.model_picker import ModelPicker, runs_with_models
+from agpt_tui.widgets.fields import Field, ModelPicker, runs_with_models
+from agpt_tui.widgets.lens import LensText, close_up_lines, spelled
 from agpt_tui.widgets.tables import ResultsTable
 
 _NO_MODELS = "No run has been scored yet. Press 1 to launch a preset."

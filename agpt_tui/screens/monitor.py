@@ -11,7 +11,7 @@ from textual.widget import Widget
 from textual.widgets import Input
 
 from agpt_core.base.machine import total_memory
-from agpt_core.runs.comparison.baselines import preset_baseline
+from agpt_core.runs.comparison import preset_baseline
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.store.records import Run
 from agpt_tui.charts.arms import Scene
@@ -24,11 +24,9 @@ from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.widgets.chart import Chart
 from agpt_tui.widgets.fields import Field
 from agpt_tui.widgets.hints import Hint
-from agpt_tui.widgets.loss_chart import LossChart
+from agpt_tui.widgets.monitor import LossChart, RunDetail, Scores
 from agpt_tui.widgets.rows import Rows
-from agpt_tui.widgets.run_detail import RunDetail
 from agpt_tui.widgets.run_list import RunList
-from agpt_tui.widgets.scores import Scores
 
 _URGENCY = ("running", "failed", "interrupted", "done", "stopped", "pruned", "queued")
 _CHART_KEYS = (

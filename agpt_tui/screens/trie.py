@@ -14,7 +14,7 @@ from textual.widgets import Input, Label, Select, Static
 from agpt_core.base.errors import InputError
 from agpt_core.base.printable import printable
 from agpt_core.base.tables import Cell, Shown, Table
-from agpt_core.experiment.keys import parse_value
+from agpt_core.experiment.config import parse_value
 from agpt_core.experiment.settings import Settings
 from agpt_core.interactive.messages import (
     Answer,

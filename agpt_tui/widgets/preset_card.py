@@ -5,13 +5,17 @@ from rich.table import Table
 from rich.text import Text
 
 from agpt_core.base.printable import counted
-from agpt_core.experiment.catalogue import Listing, corpora_at_hand, corpus_status, distinctions
-from agpt_core.experiment.config import RunConfig
-from agpt_core.experiment.durations import about
+from agpt_core.experiment.catalogue import (
+    Listing,
+    about,
+    corpora_at_hand,
+    corpus_status,
+    distinctions,
+)
+from agpt_core.experiment.config import FileText, RunConfig, WalkedText
 from agpt_core.experiment.plan import Plan
 from agpt_core.experiment.presets import Preset
-from agpt_core.experiment.training_text import FileText, WalkedText
-from agpt_core.synthesis.registry import NO_METHOD
+from agpt_core.synthesis.methods import NO_METHOD
 from agpt_tui.glossary import TERMS, meaning_of
 from agpt_tui.launcher import Request
 from agpt_tui.text import literal, one_line

@@ -14,9 +14,8 @@ from textual.message import Message
 from agpt_core.base.printable import format_cell, printable
 from agpt_core.base.tables import Cell, Table, cell_value
 from agpt_tui.glossary import meaning_of
-from agpt_tui.labels import Label, fit_labels
 from agpt_tui.styles import BEST_MARK
-from agpt_tui.text import cell_text, one_line
+from agpt_tui.text import Label, cell_text, fit_labels, one_line
 from agpt_tui.widgets.rows import Rows
 
 _NARROWEST_LABELS = 16

@@ -12,15 +12,13 @@ from rich.cells import cell_len
 from agpt_core.experiment.outcome import DEVICE_MEMORY_CURVE
 from agpt_core.runs.curves import POINTS
 from agpt_tui.charts.arms import Scene
-from agpt_tui.charts.axes import Axis, axis_for_rows
-from agpt_tui.charts.braille import Area
-from agpt_tui.charts.canvas import draw
+from agpt_tui.charts.canvas import Area, Axis, axis_for_rows, draw
 from agpt_tui.charts.curve_cache import CurveCache
 from agpt_tui.charts.loss_view import Losses, View
 from agpt_tui.charts.losses import loss_plot
 from agpt_tui.charts.memory import memory_picture
 from agpt_tui.charts.plot import Layer, Series
-from agpt_tui.labels import Label, fit_labels
+from agpt_tui.text import Label, fit_labels
 from tests.made_up import add_experiment
 
 SCORES = {"real": 7, "wrap": 7.2, "counts": 6.9}

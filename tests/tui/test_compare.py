@@ -10,7 +10,7 @@ from agpt_core.runs.reports.findings import finding
 from agpt_tui.app import AgptApp
 from agpt_tui.glossary import meaning_of
 from agpt_tui.reports import reports_of
-from agpt_tui.widgets.form_pages import PAGES
+from agpt_tui.widgets.form import PAGES
 from tests.made_up import add_experiment
 from tests.pilot import at_rest, screen_text, see, settle
 

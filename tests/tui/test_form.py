@@ -6,8 +6,7 @@ import shlex
 import pytest
 from textual.widgets import Select
 
-from agpt_core.experiment.catalogue import list_presets
-from agpt_core.experiment.durations import estimated_seconds
+from agpt_core.experiment.catalogue import estimated_seconds, list_presets
 from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import load_preset
 from agpt_tui.app import AgptApp

@@ -12,8 +12,7 @@ from rich.style import Style
 from agpt_core.lens.findings import TokenizedText
 from agpt_core.runs import control
 from agpt_tui.app import AgptApp
-from agpt_tui.charts.shading import Scale, character_bands, drawn, shaded
-from agpt_tui.charts.wrapping import line_starts
+from agpt_tui.charts.shading import Scale, character_bands, drawn, line_starts, shaded
 from tests.pilot import AWKWARD, SHOWN, fill, screen_text, see, settle
 from tests.support import prose, queue
 

@@ -67,7 +67,7 @@ async def test_a_chart_that_fails_shows_its_error_and_recovers(store, study, mon
         await pilot.press("2")
         await see(app, "■ wrap depth=4")
         with monkeypatch.context() as patch:
-            patch.setattr("agpt_tui.widgets.loss_chart.loss_plot", lambda *_: 1 / 0)
+            patch.setattr("agpt_tui.widgets.monitor.loss_plot", lambda *_: 1 / 0)
             await pilot.press("m")
             await see(app, "could not be drawn", "ZeroDivisionError")
         await pilot.press("m")

@@ -8,8 +8,7 @@ from agpt_core.base.arrays import Tokens
 from agpt_core.base.options import Options
 from agpt_core.experiment.config import RunConfig
 from agpt_core.experiment.inputs import Inputs
-from agpt_core.experiment.settings import Settings, nest
-from agpt_core.experiment.stored import StoredConfig
+from agpt_core.experiment.settings import Settings, StoredConfig, nest
 from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.models.base import LanguageModel
 from agpt_core.text.options import CorpusOptions

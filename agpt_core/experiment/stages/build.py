@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from agpt_core.experiment.config import RunConfig, Task
+from agpt_core.experiment.config import RealText, RunConfig, Task, WalkedText
 from agpt_core.experiment.settings import Settings
 from agpt_core.experiment.stages.base import (
     Job,
@@ -15,8 +15,7 @@ from agpt_core.experiment.stages.base import (
     model_settings,
     section_settings,
 )
-from agpt_core.experiment.training_text import RealText, WalkedText
-from agpt_core.synthesis.registry import WalkOptions
+from agpt_core.synthesis.methods import WalkOptions
 from agpt_core.text.corpus import Corpus
 from agpt_core.trie.options import BUILDERS
 

@@ -32,7 +32,7 @@ class CorpusStage(Stage):
         return max(reading, _BPE_BYTES_PER_CHARACTER * min(sizes.characters, BPE_SAMPLE))
 
     def code(self, config: RunConfig) -> list[str]:
-        return ["agpt_core.text.tokenizers.joining"] if config.corpus.tokenizer == "bpe" else []
+        return ["agpt_core.text.bpe_encoder"] if config.corpus.tokenizer == "bpe" else []
 
     def run(self, job: Job, products: Products) -> Products:
         sources = read_sources(job.config, job.workspace)

@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 from agpt_core.base.arrays import Tokens
-from agpt_core.experiment.config import RunConfig, Task
+from agpt_core.experiment.config import FileText, RealText, RunConfig, Task, WalkedText
 from agpt_core.experiment.inputs import Inputs
 from agpt_core.experiment.outcome import SAMPLE_FILE
 from agpt_core.experiment.settings import Settings
 from agpt_core.experiment.stages.base import Job, Products, Sizes, Stage, section_settings
-from agpt_core.experiment.training_text import FileText, RealText, WalkedText
-from agpt_core.synthesis.registry import FROM_FILE, WalkOptions
+from agpt_core.synthesis.methods import FROM_FILE, WalkOptions
 from agpt_core.text.samples import write_sample
 from agpt_core.trie.options import BUILDERS, SHALLOWEST_SEARCHED
 

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from agpt_core.models.registry import torch_is_missing
+from agpt_core.models.kinds import torch_is_missing
 
 if find_spec("torch") is None:
     raise torch_is_missing("The torch engine")

@@ -14,6 +14,8 @@ from torch.nn import functional
 from agpt_core.base.arrays import Windows
 from agpt_core.base.workspace import Arrays
 from agpt_core.models.base import GradientModel
+from agpt_core.models.checkpoint import Checkpoint
+from agpt_core.models.kinds import MODELS, ModelOptions
 from agpt_core.models.pytorch.devices import (
     as_tensor,
     device_name,
@@ -23,7 +25,6 @@ from agpt_core.models.pytorch.devices import (
     out_of_memory,
     seed_device,
 )
-from agpt_core.models.registry import ModelOptions
 from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import checked_tensor
 
@@ -162,3 +163,12 @@ def load_arrays(tensors: dict[str, Tensor], arrays: Arrays) -> None:
 def _storable(tensor: Tensor) -> Tensor:
     """numpy has no bfloat16."""
     return tensor.detach().float() if tensor.dtype == torch.bfloat16 else tensor.detach()
+
+
+def to_module(checkpoint: Checkpoint) -> nn.Module:
+    """On the CPU and in eval mode. It takes [batch, length] tokens, and gives their logits."""
+    options = checkpoint.options()
+    kind = MODELS[checkpoint.description.model["kind"]].on("torch")
+    model: TorchModel = kind.load()(options, checkpoint.description.vocab_size)
+    checkpoint.load_into(model)
+    return model.module.eval()

@@ -1,20 +1,255 @@
-"""A researcher's own module as a model kind."""
+"""A user's own module as a model kind: its keys, and the checks that it must pass.
 
+A module that sees the future scores a perplexity near 1, and nothing later would say why.
+"""
+
+import contextlib
+import functools
 import inspect
 import random
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from pydantic import Field, create_model
 from torch import Tensor, nn
 
 from agpt_core.base.errors import AgptError, InputError, RunError
+from agpt_core.models.kinds import ModelKind, ModelOptions
 from agpt_core.models.pytorch.model import TorchModel, Treatment
-from agpt_core.models.pytorch.plugin_checks import ModuleCheck
-from agpt_core.models.pytorch.plugin_options import ModuleOptions, options_of
-from agpt_core.models.registry import ModelKind
+
+_RESERVED = {"kind", "init"}
+_TYPED_IN_A_PRESET = (bool, int, float, str, list, tuple, type(None))
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class ModuleOptions(ModelOptions):
+    module_class: ClassVar[type[nn.Module]]
+    takes_seq_len: ClassVar[bool]
+
+    def make_module(self, vocab_size: int) -> nn.Module:
+        keys = self.model_dump(exclude=set() if self.takes_seq_len else {"seq_len"})
+        return self.module_class(vocab_size=vocab_size, **keys)
+
+    def fixed(self) -> dict[str, object]:
+        return self.model_dump() if self.takes_seq_len else super().fixed()
+
+    def weight_count(self, vocab_size: int) -> int:
+        return sum(shape.numel() for shape in self._shapes(vocab_size))
+
+    def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
+        """A position's activations are about as wide as the matrices."""
+        widths = sum(shape[0] + shape[1] for shape in self._shapes(vocab_size) if len(shape) > 1)
+        return 4 * rows * (widths + vocab_size)
+
+    def _shapes(self, vocab_size: int) -> list[torch.Size]:
+        return _parameter_shapes(type(self), self.model_dump_json(), vocab_size)
+
+
+@functools.lru_cache(maxsize=256)
+def _parameter_shapes(options: type[ModuleOptions], keys: str, vocab_size: int) -> list[torch.Size]:
+    """Found without allocating. A module that cannot be made so says why when it is run."""
+    with contextlib.suppress(Exception), torch.device("meta"):
+        module = options.model_validate_json(keys).make_module(vocab_size)
+        return [parameter.shape for parameter in module.parameters()]
+    return []
+
+
+def options_of(module_class: type[nn.Module]) -> type[ModuleOptions]:
+    name = module_class.__name__
+    arguments = dict(inspect.signature(module_class.__init__, eval_str=True).parameters)
+    del arguments[next(iter(arguments))]  # self
+    if arguments.pop("vocab_size", None) is None:
+        raise InputError(f"{name} takes no vocab_size.", "Add that argument to its __init__.")
+    fields: dict[str, Any] = {}
+    for key, argument in arguments.items():
+        if key == "seq_len":
+            fields |= _seq_len_field(argument)
+        elif _is_a_key(argument):
+            _check_name(name, key)
+            fields[key] = _field(name, argument)
+    options = create_model(f"{name}Options", __base__=ModuleOptions, **fields)
+    options.module_class = module_class
+    options.takes_seq_len = "seq_len" in arguments
+    return options
+
+
+def _is_a_key(argument: inspect.Parameter) -> bool:
+    """One whose default no preset could spell, such as a class, keeps that default."""
+    is_plain = argument.default is argument.empty or isinstance(
+        argument.default, _TYPED_IN_A_PRESET
+    )
+    return argument.kind in _NAMED and is_plain
+
+
+def _check_name(module: str, key: str) -> None:
+    if key in _RESERVED or key.startswith("_") or key in {*dir(ModuleOptions), "module_class"}:
+        raise InputError(f"{module}'s argument {key} cannot be a key of [model].", "Rename it.")
+
+
+def _field(module: str, argument: inspect.Parameter) -> tuple[Any, Any]:
+    description = f"An argument of {module}."
+    hint = argument.annotation
+    if argument.default is argument.empty:
+        return Any if hint is argument.empty else hint, Field(description=description)
+    if argument.default is None:
+        hint = Any if hint is argument.empty else hint | None
+    elif hint is argument.empty:
+        hint = type(argument.default)
+    return hint, Field(argument.default, description=description)
+
+
+def _seq_len_field(argument: inspect.Parameter) -> dict[str, Any]:
+    """The usual key, with its limits, under the module's default if it has one."""
+    if not isinstance(argument.default, int):
+        return {}
+    usual = ModelOptions.model_fields["seq_len"]
+    field = Field(argument.default, description=usual.description)
+    return {"seq_len": (usual.rebuild_annotation(), field)}
+
+
+_WINDOWS = 3
+_TOLERANCE = 1e-4  # of the logits' size, which leaves room for sums taken in another order
+_JITTER = 0.05
+
+
+class ModuleCheck:
+    """It leaves the model with weights that are of no use, to be drawn again or loaded."""
+
+    def __init__(self, model: TorchModel, label: str) -> None:
+        self.model = model
+        self.label = label
+        self.vocab_size = model.vocab_size
+        self.context = model.context
+        self.device = model.device
+        self.rng = torch.Generator().manual_seed(0)
+        shape = _WINDOWS, self.context
+        self.tokens = torch.randint(self.vocab_size, shape, generator=self.rng).to(self.device)
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model.module
+
+    @torch.no_grad()
+    def run(self) -> None:
+        self._check_parameters()
+        self._jitter()
+        for training in (False, True):
+            self.module.train(training)
+            self._logits(self.tokens[:, : max(1, self.context // 2)])
+            logits = self._logits(self.tokens)
+            self._check_finite(logits)
+            if self._repeats(logits):
+                self._check_windows_apart(logits, training)
+                self._check_causal(logits, training)
+        self.module.eval()
+        self._logits(self.tokens[:1, :1])  # as generation starts
+        self._check_weights_say_all()
+
+    def _check_parameters(self) -> None:
+        trained = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
+        if not trained:
+            raise InputError(
+                f"{self.label} has no parameters to train.",
+                "Keep a list of layers in an nn.ModuleList.",
+            )
+        for name, parameter in trained.items():
+            if parameter.dtype != torch.float32:
+                raise InputError(
+                    f"{self.label} holds {name} as {parameter.dtype}.",
+                    "Keep parameters in float32. The engine lowers precision where that is safe.",
+                )
+
+    def _jitter(self) -> None:
+        """A layer that starts at zero would hide whatever passes through it."""
+        for parameter in self.module.parameters():
+            if parameter.requires_grad:
+                noise = _JITTER * torch.randn(parameter.shape, generator=self.rng)
+                parameter.add_(noise.to(self.device))
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        self.model.seed(0)  # the same dropout each time
+        logits = self.module(tokens.clone())
+        wanted = [*tokens.shape, self.vocab_size]
+        if isinstance(logits, Tensor) and list(logits.shape) == wanted:
+            return logits.float()
+        found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise InputError(
+            f"{self.label} returns {found} for tokens of shape {list(tokens.shape)}.",
+            f"Return one tensor of logits, [batch, length, vocab_size]: here {wanted}.",
+        )
+
+    def _changed(self, part: tuple[slice, slice]) -> Tensor:
+        """The logits, with every token in `part` replaced by another."""
+        tokens = self.tokens.clone()
+        steps = torch.randint(1, max(2, self.vocab_size), tokens[part].shape, generator=self.rng)
+        tokens[part] = (tokens[part] + steps.to(self.device)) % self.vocab_size
+        return self._logits(tokens)
+
+    def _check_finite(self, logits: Tensor) -> None:
+        if not logits.isfinite().all():
+            raise InputError(
+                f"{self.label} returns logits that are not finite.",
+                "Look for a mask that hides a whole row, or a division by 0.",
+            )
+
+    def _repeats(self, logits: Tensor) -> bool:
+        """Only in training may it not, as under a schedule of its own."""
+        repeats = not _differ(logits, self._logits(self.tokens))
+        if not repeats and not self.module.training:
+            raise InputError(
+                f"{self.label} gives other logits when it reads the same tokens again.",
+                "Keep no state from call to call: windows come in any order.",
+            )
+        return repeats
+
+    def _check_windows_apart(self, logits: Tensor, training: bool) -> None:
+        changed = self._changed((slice(None, None, 2), slice(None)))
+        if _differ(logits[1], changed[1]):
+            raise InputError(
+                f"{self.label} lets one window of a batch see another{_mode(training)}.",
+                "Give recurrent and attention layers batch_first=True, and use no BatchNorm.",
+            )
+
+    def _check_causal(self, logits: Tensor, training: bool) -> None:
+        # Neighbouring cuts catch a leak within blocks of any size.
+        middle = self.context // 2
+        cuts = {1, 2, 3, middle, middle + 1, self.context - 1}
+        for cut in sorted(cut for cut in cuts if 0 < cut < self.context):
+            changed = self._changed((slice(None), slice(cut, None)))
+            if _differ(logits[:, :cut], changed[:, :cut]):
+                raise InputError(
+                    f"{self.label} sees the future{_mode(training)}: the tokens from position "
+                    f"{cut} on change its logits before that position.",
+                    "Mask attention (is_causal=True), pad convolutions on the left only, and use "
+                    "no bidirectional layer.",
+                )
+
+    def _check_weights_say_all(self) -> None:
+        """Or its checkpoint would open as another model, without a word."""
+        logits = self._logits(self.tokens)
+        tensors = self.model.tensors()
+        self.model.initialize(1, "")
+        self.model.load(tensors)
+        self.module.eval()
+        if _differ(logits, self._logits(self.tokens)):
+            raise InputError(
+                f"{self.label} depends on values that its state_dict lacks, so no checkpoint "
+                "could hold it.",
+                "Keep random tensors with register_buffer, and layers in an nn.ModuleList.",
+            )
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return bool((a - b).abs().max() > _TOLERANCE * a.std(correction=0).clamp(min=1e-3))
+
+
+def _mode(training: bool) -> str:
+    return " in training" if training else ""
+
 
 _BFLOAT16_TOLERANCE = 0.05  # of the logits' spread
 

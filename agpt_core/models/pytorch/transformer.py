@@ -16,8 +16,7 @@ from torch.nn import functional
 from agpt_core.base.arrays import Tokens, Windows
 from agpt_core.base.workspace import Arrays, Workspace
 from agpt_core.kernels.rows import NORM_EPSILON
-from agpt_core.models.base import Decoder
-from agpt_core.models.growth import Growth
+from agpt_core.models.base import Decoder, Growth
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.models.pytorch.model import TorchModel, Treatment, load_arrays, to_arrays
 from agpt_core.models.transformer import Transformer

@@ -56,7 +56,7 @@ class Findings:
 
     def edges(self) -> dict[str, str]:
         """The keys whose best value lies at the low or the high end of what was tried."""
-        from agpt_core.experiment.space import edge_of
+        from agpt_core.experiment.search import edge_of
 
         point = self.best.point if self.best else {}
         found = {key: edge_of(self.search.space[key], value) for key, value in point.items()}

@@ -15,11 +15,15 @@ from agpt_core.base.gpus import machine_gpus
 from agpt_core.base.locks import is_held, keep_held, process_lock
 from agpt_core.base.machine import free_memory, memory_patience, total_memory, usable_cores
 from agpt_core.experiment.outcome import Outcome
-from agpt_core.runs.queue.liveness import StopWatch, mark_interrupted
-from agpt_core.runs.queue.placement import GpuPlan
-from agpt_core.runs.queue.processes import start_logged, supervisor_lock_name
+from agpt_core.runs.queue.processes import (
+    StopWatch,
+    mark_interrupted,
+    start_logged,
+    supervisor_lock_name,
+)
 from agpt_core.runs.queue.scheduling import (
     Capacity,
+    GpuPlan,
     HeldBack,
     choose,
     host_memory,

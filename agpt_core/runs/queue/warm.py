@@ -22,7 +22,7 @@ from pydantic import BaseModel
 from agpt_core.base.errors import AgptError
 from agpt_core.base.fingerprint import code_fingerprint, sources_stamp
 from agpt_core.experiment.pipeline import built_in_code
-from agpt_core.experiment.stored import StoredConfig
+from agpt_core.experiment.settings import StoredConfig
 from agpt_core.kernels.jit import NotCompiledError, without_compiling
 from agpt_core.runs.queue import worker
 from agpt_core.runs.queue.starting import Ended, Request, receive, send

@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agpt_core.base.printable import format_duration
-from agpt_core.base.tables import Cell, Shown, Table
+from agpt_core.base.tables import Cell, Shown, Table, filled_table
 from agpt_core.experiment.metrics import Metric, Metrics, Place, metrics_shown_in
-from agpt_core.runs.comparison.evidence import SEED_COUNTS
 from agpt_core.runs.comparison.groups import Comparison, Group, Need, Ranking, Verdict
-from agpt_core.runs.comparison.identity import differing_keys
-from agpt_core.runs.comparison.labels import run_label, short_code, short_value
-from agpt_core.runs.reports.columns import filled_table
+from agpt_core.runs.comparison.labels import differing_keys, run_label, short_code, short_value
+from agpt_core.runs.comparison.statistics import SEED_COUNTS
 from agpt_core.runs.reports.runs import SEEN_MEANINGS, VERBATIM, left_out, scored_on
 from agpt_core.runs.store.records import Run
 

@@ -9,7 +9,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.experiment.outcome import MEMORY_CURVES, PROBE_CURVE
 from agpt_core.experiment.settings import flatten
 from agpt_core.runs.curves import Curves
-from agpt_core.runs.reports.bundles.writing import write_bundle
+from agpt_core.runs.reports.bundles import write_bundle
 from agpt_core.runs.reports.figures.comparisons import draw_intervals, draw_sweep
 from agpt_core.runs.reports.figures.curves import draw_curves, draw_memory
 from agpt_core.runs.reports.figures.page import IMAGE_FORMATS, Picture

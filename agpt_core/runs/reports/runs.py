@@ -1,9 +1,53 @@
-"""One run in words, the same in the CLI and the TUI."""
+"""Runs in words and tables, the same in the CLI and the TUI."""
+
+from collections.abc import Sequence
+from statistics import fmean
 
 from agpt_core.base.printable import counted, format_duration
+from agpt_core.base.tables import Columns, Shown, Table, filled_table
 from agpt_core.experiment.metrics import Metrics
+from agpt_core.runs.comparison.labels import run_label
 from agpt_core.runs.store.records import Run, Wait
 from agpt_core.text.sources import short_name
+
+_SECONDS_TO_TELL = 0.5
+_START_SECONDS = 1
+
+
+def seconds_left(run: Run) -> float | None:
+    """Of its training, once that has gone on long enough to tell."""
+    spent = run.seconds.get("train", 0)
+    is_training = run.state == "running" and run.stage == "train"
+    if not is_training or run.progress <= 0 or spent < _SECONDS_TO_TELL:
+        return None
+    return spent * (1 - run.progress) / run.progress
+
+
+def experiment_seconds_left(runs: Sequence[Run]) -> float | None:
+    """A queued run is taken to last as long as others of its arm did, or else as the average."""
+    by_arm = _seconds_by_arm(runs)
+    running = [run for run in runs if run.state == "running"]
+    if not by_arm or not running:
+        return None
+    typical = fmean(by_arm.values())
+    total = 0.0
+    for run in runs:
+        is_nearly_done = run.state == "running" and run.stage == "eval"
+        if run.is_active and not is_nearly_done:
+            total += seconds_left(run) or by_arm.get(run.arm, typical)
+    longest = max(seconds_left(run) or 0 for run in running)
+    return max(total / len(running), longest)
+
+
+def _seconds_by_arm(runs: Sequence[Run]) -> dict[str, float]:
+    durations: dict[str, list[float]] = {}
+    for run in runs:
+        left = 0 if run.state == "done" else seconds_left(run)
+        if left is not None:
+            so_far = sum(seconds for stage, seconds in run.seconds.items() if stage != "compile")
+            durations.setdefault(run.arm, []).append(_START_SECONDS + so_far + left)
+    return {arm: fmean(seconds) for arm, seconds in durations.items()}
+
 
 PROTOCOL_NAMES = {
     "heldout": "held-out text",
@@ -171,3 +215,30 @@ def left_out(metrics: Metrics) -> str:
     if lacking:
         clauses.append(f"{counted(lacking, 'character')} that the model lacks")
     return ", and ".join(clauses)
+
+
+_LONGEST_NOTE = 60
+
+
+def run_table(runs: Sequence[Run]) -> Table:
+    columns: Columns[Run] = {
+        "id": lambda run: run.id,
+        "name": run_name,
+        "corpus": lambda run: short_name(run.config.corpus),
+        "arm and seed": run_label,
+        "state": lambda run: Shown(run.state, status=run.state),
+        "result": _result,
+        "note": _opening_of_note,
+    }
+    return filled_table("Runs", columns, runs)
+
+
+def _result(run: Run) -> str:
+    if run.state == "running":
+        return f"{run.stage} {run.progress:.0%}"
+    return run.error or run_activity(run) or run_result(run)
+
+
+def _opening_of_note(run: Run) -> str:
+    note = " ".join(run_note(run).split())
+    return note if len(note) <= _LONGEST_NOTE else note[: _LONGEST_NOTE - 1] + "…"

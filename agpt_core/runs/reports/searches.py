@@ -3,12 +3,11 @@
 from collections import Counter
 
 from agpt_core.base.printable import counted, format_duration
-from agpt_core.base.tables import Cell, Shown, Table
+from agpt_core.base.tables import Cell, Columns, Shown, Table, filled_table
 from agpt_core.experiment.metrics import Metric, Metrics
 from agpt_core.experiment.search import START_ARM, WINNER_ARM
 from agpt_core.runs.comparison.labels import short_value
 from agpt_core.runs.comparison.trials import Findings, ranked
-from agpt_core.runs.reports.columns import Columns, filled_table
 from agpt_core.runs.reports.runs import run_result, scored_on
 from agpt_core.runs.store.records import Run
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.tables import Table
-from agpt_core.runs.comparison import compare
-from agpt_core.runs.comparison.baselines import preset_baseline
+from agpt_core.runs.comparison import compare, preset_baseline
 from agpt_core.runs.comparison.groups import Comparison
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.reports.comparisons import comparison_notes, detail_tables, score_tables

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from agpt_core.base.machine import this_host
 from agpt_core.base.paths import home_dir
 from agpt_core.experiment.outcome import STAGE_NAMES, Outcome, Point, State, Status, Update
-from agpt_core.runs.store.access import Access
-from agpt_core.runs.store.columns import from_row, to_column
+from agpt_core.runs.store.database import Access
 from agpt_core.runs.store.folders import runs_folder, taken_ids
 from agpt_core.runs.store.records import (
     Experiment,
@@ -21,6 +20,8 @@ from agpt_core.runs.store.records import (
     NewRun,
     Run,
     RunChanges,
+    from_row,
+    to_column,
 )
 
 _POINT = struct.Struct("<Iff")

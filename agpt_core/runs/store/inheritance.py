@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agpt_core.base.files import atomic_path
-from agpt_core.experiment.stored import StoredConfig
+from agpt_core.experiment.settings import StoredConfig
 from agpt_core.runs.store.records import Run
 from agpt_core.text.records import record_path
 

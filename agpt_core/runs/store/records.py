@@ -1,19 +1,22 @@
 """Runs and experiments, as the store takes and gives them."""
 
+import json
 import secrets
+import sqlite3
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from agpt_core.base.tables import Table
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.outcome import State, Status
-from agpt_core.experiment.settings import Settings
-from agpt_core.experiment.stored import StoredConfig
+from agpt_core.experiment.settings import Settings, StoredConfig
 
 if TYPE_CHECKING:
     from agpt_core.experiment.presets import Preset
+
 
 _LOG_TAIL_BYTES = 100_000
 _NOT_IN_JSON = {
@@ -220,3 +223,46 @@ class RunChanges(Status, total=False):
     launcher: Launcher
     name: str
     remark: str
+
+
+class _AsJson(NamedTuple):
+    """Between a field's type and plain JSON."""
+
+    dump: Callable[[Any], Any]
+    load: Callable[[Any], Any]
+
+
+_PLAIN = _AsJson(lambda value: value, lambda value: value)
+_JSON_COLUMNS = {
+    "config": _AsJson(StoredConfig.to_json, StoredConfig.from_json),
+    "metrics": _AsJson(dict, Metrics),
+    "published": _AsJson(PublishedScore.to_json, lambda plain: PublishedScore(**plain)),
+    "launcher": _AsJson(asdict, lambda plain: Launcher(**plain)),
+    **dict.fromkeys(["point", "seconds", "cache", "tables", "machine"], _PLAIN),
+    **dict.fromkeys(["preset", "environment", "search"], _PLAIN),
+}
+_OTHER_TYPES: dict[str, Callable[[Any], Any]] = {
+    "bad_input": bool,
+    "stop_wanted": bool,
+    "waiting_for": Wait,
+}
+
+
+def to_column(name: str, value: Any) -> Any:
+    if name in _JSON_COLUMNS:
+        return json.dumps(None if value is None else _JSON_COLUMNS[name].dump(value))
+    if isinstance(value, str):
+        # A path that the locale could not decode has surrogates, which SQLite refuses.
+        return value.encode(errors="backslashreplace").decode()
+    return value
+
+
+def from_row(row: sqlite3.Row) -> dict[str, Any]:
+    values = dict(row)
+    for name in _JSON_COLUMNS.keys() & values.keys():
+        plain = json.loads(values[name])
+        values[name] = None if plain is None else _JSON_COLUMNS[name].load(plain)
+    for name in _OTHER_TYPES.keys() & values.keys():
+        if values[name] is not None:
+            values[name] = _OTHER_TYPES[name](values[name])
+    return values

@@ -6,9 +6,9 @@ and what changes from step to step comes in a tensor, so a CUDA graph can replay
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import cycle, groupby
 
 import numpy as np
 import torch
@@ -25,7 +25,30 @@ from agpt_core.base.optimizer_constants import (
 )
 from agpt_core.models.pytorch.model import Treatment
 from agpt_core.training.options import TrainOptions
-from agpt_core.training.pytorch.streams import SideBySide
+
+_STREAMS = 4
+
+
+class SideBySide:
+    """Runs jobs that share no temporary tensor. Any device but CUDA's takes them in turn."""
+
+    def __init__(self, device: torch.device) -> None:
+        count = _STREAMS if device.type == "cuda" else 0
+        self._streams = [torch.cuda.Stream(device) for _ in range(count)]
+
+    def __call__(self, jobs: Sequence[Callable[[], None]]) -> None:
+        if not self._streams:
+            for job in jobs:
+                job()
+            return
+        main = torch.cuda.current_stream()
+        for stream in self._streams:
+            stream.wait_stream(main)
+        for job, stream in zip(jobs, cycle(self._streams)):
+            with torch.cuda.stream(stream):
+                job()
+        for stream in self._streams:
+            main.wait_stream(stream)
 
 
 class TorchOptimizer:

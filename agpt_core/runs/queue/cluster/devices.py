@@ -16,7 +16,7 @@ from agpt_core.base.files import write_atomically
 from agpt_core.base.gpus import VISIBLE_GPUS, machine_gpus, visible_gpus
 from agpt_core.base.locks import is_held, process_lock
 from agpt_core.base.paths import home_dir
-from agpt_core.runs.queue.placement import Claim, GpuPlan, Need
+from agpt_core.runs.queue.scheduling import Claim, GpuPlan, Need
 
 _CLAIM_FILE = "gpu.json"
 

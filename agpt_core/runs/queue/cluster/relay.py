@@ -18,8 +18,15 @@ from agpt_core.experiment.outcome import Earlier, Outcome
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.queue.cluster.connection import connect, package_version
 from agpt_core.runs.queue.cluster.devices import Offers
-from agpt_core.runs.queue.cluster.messages import FROM_TASK, Hello, News, Order
-from agpt_core.runs.queue.cluster.shipping import Shipment, pack, shipments_of
+from agpt_core.runs.queue.cluster.messages import (
+    FROM_TASK,
+    Hello,
+    News,
+    Order,
+    Shipment,
+    pack,
+    shipments_of,
+)
 from agpt_core.runs.queue.cluster.task import RETURNED_FILES, SentRun, run_task
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inheritance import located_config

@@ -12,10 +12,10 @@ from pathlib import Path
 from agpt_core.base.paths import home_dir
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.outcome import Outcome, Update
-from agpt_core.experiment.stored import StoredConfig
+from agpt_core.experiment.settings import StoredConfig
 from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.runs.queue.cluster.messages import ProcessLine, RemoteJob, SentUpdate
-from agpt_core.runs.queue.execution import Execution
+from agpt_core.runs.queue.worker import Execution
 
 
 class RemoteWorker:

@@ -15,7 +15,7 @@ from agpt_core.base.locks import is_held, process_lock
 from agpt_core.base.machine import memory_patience
 from agpt_core.base.paths import home_dir
 from agpt_core.experiment.outcome import SAMPLE_FILE, Outcome, Status, Update
-from agpt_core.experiment.stored import StoredConfig
+from agpt_core.experiment.settings import StoredConfig
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.queue.cluster.connection import package_version
 from agpt_core.runs.queue.cluster.devices import GpuBooking
@@ -23,13 +23,13 @@ from agpt_core.runs.queue.cluster.messages import (
     Hello,
     News,
     Order,
+    Parcel,
     ProcessLine,
     RemoteJob,
     SentUpdate,
+    unpack,
 )
-from agpt_core.runs.queue.cluster.shipping import Parcel, unpack
-from agpt_core.runs.queue.liveness import KILLED, SILENT_SECONDS
-from agpt_core.runs.queue.processes import start_module
+from agpt_core.runs.queue.processes import KILLED, SILENT_SECONDS, start_module
 from agpt_core.text.files import RECORD_SUFFIX
 
 RETURNED_FILES = (CHECKPOINT_FILE, SAMPLE_FILE + RECORD_SUFFIX, SAMPLE_FILE)

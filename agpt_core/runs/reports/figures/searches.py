@@ -7,7 +7,7 @@ from typing import Any
 from agpt_core.base.errors import InputError
 from agpt_core.base.printable import printable
 from agpt_core.experiment.metrics import Metric
-from agpt_core.experiment.space import Dimension, Range
+from agpt_core.experiment.search import Dimension, Range
 from agpt_core.runs.comparison.labels import short_value
 from agpt_core.runs.comparison.trials import Findings, ranked
 from agpt_core.runs.reports.figures.page import Picture, figure, set_log

@@ -1,0 +1,535 @@
+"""Bundles: experiments in one file, for another store.
+
+A bundle is a zip. `bundle.json` holds its format and every record, and `runs/N/` the curves and any
+checkpoint of the N-th run. It holds no corpus, log, plugin or path of the machine that wrote it.
+
+`/data/texts/book.txt` becomes `/elsewhere/1/book.txt`. A file keeps its name, so tables read the
+same, and two files stay two. Importing does this too, so no bundle can name a file of its reader's.
+"""
+
+import json
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+import agpt_core
+from agpt_core.base.errors import InputError
+from agpt_core.base.files import PARTIAL_SUFFIX, atomic_path
+from agpt_core.base.limits import (
+    MAX_BUNDLE_BYTES,
+    MAX_MANIFEST_BYTES,
+    MAX_NAME_CHARACTERS,
+    MAX_NOTE_CHARACTERS,
+)
+from agpt_core.experiment.metrics import Metrics
+from agpt_core.experiment.presets import Preset
+from agpt_core.experiment.settings import CORPUS_KEYS, ELSEWHERE, FILE_KEYS, StoredConfig
+from agpt_core.models.checkpoint import CHECKPOINT_FILE, Checkpoint, read_checkpoint
+from agpt_core.runs.comparison import compare
+from agpt_core.runs.comparison.trials import Findings
+from agpt_core.runs.curves import POINTS, Curves
+from agpt_core.runs.reports.comparisons import detail_tables, score_tables
+from agpt_core.runs.reports.runs import run_facts, run_table
+from agpt_core.runs.reports.searches import search_notes, trial_table
+from agpt_core.runs.store import Store
+from agpt_core.runs.store.lookup import select_experiment
+from agpt_core.runs.store.records import (
+    Experiment,
+    NewExperiment,
+    NewRun,
+    PublishedScore,
+    Run,
+    RunChanges,
+)
+from agpt_core.text.sources import NAMED
+
+FORMAT = 1
+MANIFEST = "bundle.json"
+
+Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
+Remark = Annotated[str, Field(max_length=MAX_NOTE_CHARACTERS)]
+Uid = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class BundledTable(_Record):
+    title: str
+    columns: list[str]
+    rows: list[list[str | int | float | None]]
+    note: str
+
+
+class BundledRun(_Record):
+    uid: Uid
+    arm: str
+    name: Name
+    remark: Remark
+    trial: Count | None
+    config: dict[str, Any]
+    point: dict[str, Any]
+    published: dict[Literal["ppl", "low", "high"], float] | None
+    memory_estimate: Count
+    device_memory_estimate: Count
+    state: Literal["done", "failed", "stopped", "interrupted", "pruned"]
+    stage: str | None
+    progress: float
+    error: str | None
+    attempt: Count
+    metrics: dict[str, int | float | str | list[int | float] | None]
+    seconds: dict[str, float]
+    cache: dict[str, bool | None]
+    tables: list[BundledTable]
+    machine: dict[str, str]
+    code: str
+    curves: list[str]
+    """Their names, in the order of their entries."""
+    has_checkpoint: bool
+
+
+class BundledExperiment(_Record):
+    uid: Uid
+    command: str
+    name: Name
+    remark: Remark
+    preset: dict[str, Any]
+    search: dict[str, Any] | None
+    search_state: Literal["done", "stopped", "failed"] | None
+    search_error: str | None
+    runs: list[BundledRun] = Field(min_length=1)
+
+
+class Manifest(_Record):
+    format: int
+    agpt: str
+    """The version that wrote it."""
+    experiments: list[BundledExperiment] = Field(min_length=1)
+
+    def numbered_runs(self) -> list[tuple[int, BundledRun]]:
+        runs = (run for experiment in self.experiments for run in experiment.runs)
+        return list(enumerate(runs))
+
+
+def curve_entry(run: int, curve: int) -> str:
+    """It holds the points as `curves.POINTS`."""
+    return f"runs/{run}/curve-{curve}.bin"
+
+
+def checkpoint_entry(run: int) -> str:
+    return f"runs/{run}/{CHECKPOINT_FILE}"
+
+
+_FOLDERS_IN_PROSE = re.compile(r"(?<![\w.:/…])(?:[A-Za-z]:)?(?:[/\\][^\s/\\]+)+[/\\](?=[^\s/\\])")
+_PATH_KEYS = {*CORPUS_KEYS, *FILE_KEYS, "plugins"}
+
+
+def _is_absolute(text: str) -> bool:
+    return (text.startswith("/") and len(text) > 1) or PureWindowsPath(text).is_absolute()
+
+
+class PathHider:
+    """One serves a whole bundle, so that a path gets the same stand-in everywhere."""
+
+    def __init__(self) -> None:
+        self._stand_ins: dict[str, str] = {}
+
+    def path(self, path: str) -> str:
+        if path not in self._stand_ins:
+            parts = [part for part in re.split(r"[/\\]", path) if part.strip(".")]
+            kept = parts[-2:] if parts[-1:] == [CHECKPOINT_FILE] else parts[-1:]
+            if len(kept) == 2 and not re.search(r"-\d+\.\d+$", kept[0]):  # it is no run's id
+                kept = kept[1:]
+            self._stand_ins[path] = "/".join([ELSEWHERE, str(len(self._stand_ins) + 1), *kept])
+        return self._stand_ins[path]
+
+    def within(self, value: Any, key: str = "") -> Any:
+        """Plain JSON, with each path replaced. `key` is the setting that it is the value of."""
+        if isinstance(value, dict):
+            return {
+                self.within(name): self.within(item, f"{key}.{name}".lstrip("."))
+                for name, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return type(value)(self.within(item, key) for item in value)
+        if not isinstance(value, str) or not value:
+            return value
+        names_a_file = key in _PATH_KEYS and (key == "plugins" or value not in NAMED)
+        return self.path(value) if names_a_file or _is_absolute(value) else value
+
+    def preset(self, preset: dict[str, Any]) -> dict[str, Any]:
+        arms = {
+            name: arm | {"settings": self.within(arm["settings"])}
+            for name, arm in preset["arms"].items()
+        }
+        tables = {
+            name: self.within(preset.get(name, {})) for name in ("settings", "sweep", "search")
+        }
+        words = {name: self.prose(preset[name]) for name in ("title", "description")}
+        plugins = self.within(preset["plugins"], "plugins")
+        return preset | tables | words | {"arms": arms, "plugins": plugins}
+
+    def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
+        about = checkpoint.description
+        exposures = []
+        for exposure in about.provenance.exposures:
+            found_at = exposure.corpus
+            if found_at:
+                found_at = found_at.model_copy(update=self.within(found_at.model_dump(), "corpus"))
+            exposures.append(exposure.model_copy(update={"corpus": found_at}))
+        changes = {
+            "config": self.within(about.config),
+            "model": self.within(about.model, "model"),
+            "provenance": about.provenance.model_copy(update={"exposures": tuple(exposures)}),
+        }
+        return Checkpoint(about.model_copy(update=changes), checkpoint.tensors)
+
+    def prose(self, text: str) -> str:
+        """A note or a message, with files named alone."""
+        for path in sorted(self._stand_ins, key=len, reverse=True):
+            if _is_absolute(path):
+                text = text.replace(path, self._stand_ins[path].rpartition("/")[2])
+        home = str(Path.home())
+        if len(home) > 1:
+            text = re.sub(re.escape(home) + r"(?![\w.-])", "~", text)
+        return _FOLDERS_IN_PROSE.sub("…/", text)
+
+
+def write_bundle(store: Store, runs: Sequence[Run], path: Path, *, checkpoints: bool) -> None:
+    """Of the runs that have ended."""
+    by_experiment: dict[str, list[Run]] = {}
+    for run in runs:
+        if not run.is_active:
+            by_experiment.setdefault(run.experiment, []).append(run)
+    if not by_experiment:
+        raise InputError("None of these runs has ended.", "Wait for them.")
+    with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        writer = _Writer(store, archive, checkpoints=checkpoints)
+        experiments = [
+            writer.experiment(select_experiment(store, name), own)
+            for name, own in by_experiment.items()
+        ]
+        manifest = Manifest(format=FORMAT, agpt=agpt_core.__version__, experiments=experiments)
+        archive.writestr(MANIFEST, manifest.model_dump_json(), zipfile.ZIP_DEFLATED)
+        _check_importable(archive)
+
+
+def _check_importable(archive: zipfile.ZipFile) -> None:
+    total = sum(entry.file_size for entry in archive.infolist())
+    if total > MAX_BUNDLE_BYTES or archive.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES:
+        raise InputError("That is more than a bundle can hold.", "Export fewer runs at a time.")
+
+
+class _Writer:
+    def __init__(self, store: Store, archive: zipfile.ZipFile, *, checkpoints: bool) -> None:
+        self.store = store
+        self.archive = archive
+        self.with_checkpoints = checkpoints
+        self.hide = PathHider()
+        self.runs_written = 0
+
+    def experiment(self, experiment: Experiment, runs: Sequence[Run]) -> BundledExperiment:
+        """Without its cluster, whose address and credentials are its owner's."""
+        bundled_runs = [self._run(run) for run in runs]
+        state = experiment.search_state
+        return BundledExperiment(
+            uid=experiment.uid,
+            command=experiment.command,
+            name=experiment.name,
+            remark=self.hide.prose(experiment.remark),
+            preset=self.hide.preset(experiment.preset),
+            search=self.hide.within(experiment.search),
+            search_state="stopped" if state == "running" else state,
+            search_error=experiment.search_error and self.hide.prose(experiment.search_error),
+            runs=bundled_runs,
+        )
+
+    def _run(self, run: Run) -> BundledRun:
+        """Without its sample, which may quote the corpus."""
+        number = self.runs_written
+        self.runs_written += 1
+        same = {name: getattr(run, name) for name in BundledRun.model_fields if hasattr(run, name)}
+        changed = {
+            "config": self.hide.within(run.config.to_json()),
+            "point": self.hide.within(run.point),
+            "remark": self.hide.prose(run.remark),
+            "error": run.error and self.hide.prose(run.error),
+            "published": run.published and run.published.to_json(),
+            "metrics": dict(run.metrics),
+            "curves": self._write_curves(run, number),
+            "has_checkpoint": self._write_checkpoint(run, number),
+        }
+        return BundledRun.model_validate(same | changed)
+
+    def _write_curves(self, run: Run, number: int) -> list[str]:
+        curves = Curves(self.store, run.id).read()
+        for place, curve in enumerate(curves.values()):
+            self.archive.writestr(curve_entry(number, place), curve.tobytes(), zipfile.ZIP_DEFLATED)
+        return list(curves)
+
+    def _write_checkpoint(self, run: Run, number: int) -> bool:
+        source = run.folder / CHECKPOINT_FILE
+        if not (self.with_checkpoints and run.state == "done" and source.is_file()):
+            return False
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder) / CHECKPOINT_FILE
+            self.hide.checkpoint(read_checkpoint(source)).save(copy)
+            self.archive.write(copy, checkpoint_entry(number))
+        return True
+
+
+_MOST_SHRINKING = 50  # curves and weights hardly compress, so more than this is no bundle's doing
+_SLACK_BYTES = 10_000_000
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+
+
+def damaged(reason: str) -> InputError:
+    return InputError(f"It is damaged, or is no bundle: {reason}.", "Ask for it again.")
+
+
+class Bundle:
+    """Entries are only ever read by the names that the format gives them, and never extracted."""
+
+    def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
+        self._archive = archive
+        self._check_sizes(size)
+        self.manifest = self._read_manifest()
+        self._check_entries()
+
+    def _check_sizes(self, packed: int) -> None:
+        sizes = [(entry.filename, entry.file_size) for entry in self._archive.infolist()]
+        records = sum(size for name, size in sizes if name == MANIFEST)
+        rest = sum(size for _, size in sizes) - records
+        most = min(MAX_BUNDLE_BYTES, _MOST_SHRINKING * packed + _SLACK_BYTES)
+        if records > MAX_MANIFEST_BYTES or rest > most:
+            raise InputError(
+                f"It is too large: it would unpack to {(records + rest) / 1e6:,.0f} MB.",
+                "Ask for fewer runs at a time.",
+            )
+
+    def _read_manifest(self) -> Manifest:
+        if MANIFEST not in self._archive.namelist():
+            raise damaged(f"it has no {MANIFEST}")
+        try:
+            plain = json.loads(self._read(MANIFEST))
+            if plain["format"] > FORMAT:
+                message = f"It has format {plain['format']}, from a newer agpt."
+                raise InputError(message, "Upgrade agpt.")
+            return Manifest.model_validate(plain)
+        except ValidationError as error:
+            where = ".".join(map(str, error.errors()[0]["loc"]))
+            raise damaged(f"{where} is wrong in {MANIFEST}") from None
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise damaged(f"its {MANIFEST} cannot be read") from None
+
+    def _check_entries(self) -> None:
+        expected = {MANIFEST}
+        for number, run in self.manifest.numbered_runs():
+            expected.update(curve_entry(number, place) for place in range(len(run.curves)))
+            if run.has_checkpoint:
+                expected.add(checkpoint_entry(number))
+        found = set(self._archive.namelist())
+        for name in sorted(found - expected):
+            raise damaged(f"the entry {name[:80]!r} does not belong in one")
+        for name in sorted(expected - found):
+            raise damaged(f"it lacks {name}")
+
+    def _read(self, entry: str) -> bytes:
+        # Given a size, zipfile unpacks no more than the entry declares, even if it holds more.
+        with self._archive.open(entry) as file:
+            return file.read(self._archive.getinfo(entry).file_size + 1)
+
+    def curve(self, run: int, place: int) -> bytes:
+        points = self._read(curve_entry(run, place))
+        if not points or len(points) % POINTS.itemsize:
+            raise damaged(f"{curve_entry(run, place)} is cut short")
+        curve = np.frombuffer(points, POINTS)
+        if not (np.isfinite(curve["value"]).all() and np.isfinite(curve["seconds"]).all()):
+            raise damaged(f"{curve_entry(run, place)} holds no curve")
+        return points
+
+    def copy_checkpoint(self, run: int, target: Path) -> None:
+        with self._archive.open(checkpoint_entry(run)) as source, target.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+
+
+@contextmanager
+def open_bundle(path: Path) -> Iterator[Bundle]:
+    """Whatever is wrong with it, then or inside the block, is an InputError that names it."""
+    if not path.is_file():
+        raise InputError(f"There is no bundle at {path}.", "Check the path.")
+    try:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                yield Bundle(archive, path.stat().st_size)
+        except (*_ZIP_ERRORS, ValueError) as error:
+            raise damaged(str(error).rstrip(".")) from None
+    except InputError as error:
+        raise InputError(f"Cannot import {path}. {error.message}", error.hint) from None
+
+
+@dataclass
+class Imported:
+    runs: list[Run] = field(default_factory=list)
+    """All of the bundle's, as this store has them."""
+    new_runs: int = 0
+    new_checkpoints: int = 0
+
+    @property
+    def experiments(self) -> list[str]:
+        return list(dict.fromkeys(run.experiment for run in self.runs))
+
+
+def import_bundle(store: Store, path: Path) -> Imported:
+    """What the store has already is left as it is."""
+    with (
+        open_bundle(path) as bundle,
+        tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", store.home) as staging,
+    ):
+        return _Importer(store, bundle, Path(staging)).run()
+
+
+class _Importer:
+    def __init__(self, store: Store, bundle: Bundle, staging: Path) -> None:
+        self.store = store
+        self.bundle = bundle
+        self.staging = staging
+        self.hide = PathHider()
+        self.result = Imported()
+        self.places: dict[int, Run] = {}
+        """By a run's number in the bundle."""
+
+    def run(self) -> Imported:
+        staged = self._stage_checkpoints()  # which is slow, so not while others wait for the store
+        placed: list[Path] = []
+        try:
+            with self.store.writing():
+                self._add_records()
+                for number, source in staged.items():
+                    placed += self._place(source, self.places[number])
+        except BaseException:
+            for path in placed:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            raise
+        self.result.runs = list(self.places.values())
+        return self.result
+
+    def _stage_checkpoints(self) -> dict[int, Path]:
+        staged = {}
+        for number, run in self.bundle.manifest.numbered_runs():
+            if run.has_checkpoint:
+                staged[number] = self.staging / f"{number}.safetensors"
+                self.bundle.copy_checkpoint(number, staged[number])
+                try:
+                    checkpoint = read_checkpoint(staged[number])
+                except InputError:
+                    raise damaged(
+                        f"the checkpoint of its run {number + 1} cannot be read"
+                    ) from None
+                self.hide.checkpoint(checkpoint).save(staged[number])
+        return staged
+
+    def _place(self, checkpoint: Path, run: Run) -> list[Path]:
+        """Returns what it has made."""
+        target = run.folder / CHECKPOINT_FILE
+        if target.exists() or run.state != "done":
+            return []
+        made = target if run.folder.exists() else run.folder
+        run.folder.mkdir(parents=True, exist_ok=True)
+        checkpoint.rename(target)
+        self.result.new_checkpoints += 1
+        return [made]
+
+    def _add_records(self) -> None:
+        local_ids = {experiment.uid: experiment.id for experiment in self.store.experiments()}
+        try:
+            for experiment in self.bundle.manifest.experiments:
+                if experiment.uid not in local_ids:
+                    added = self.store.add_experiment(self._new_experiment(experiment), [])
+                    local_ids[experiment.uid] = added
+                self._add_runs(local_ids[experiment.uid], experiment)
+                _check_it_can_be_shown(self.store, local_ids[experiment.uid])
+        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
+            raise damaged("its records do not fit together") from None
+
+    def _new_experiment(self, bundled: BundledExperiment) -> NewExperiment:
+        preset = Preset.model_validate(self.hide.preset(bundled.preset))
+        return NewExperiment(
+            uid=bundled.uid,
+            command=bundled.command,
+            name=bundled.name,
+            remark=bundled.remark,
+            preset=preset.model_dump(mode="json"),
+            search=self.hide.within(bundled.search),
+            search_state=bundled.search_state,
+            search_error=bundled.search_error,
+        )
+
+    def _add_runs(self, experiment: str, bundled: BundledExperiment) -> None:
+        present = {run.uid: run for run in self.store.runs(experiment)}
+        first = len(self.places)
+        new: dict[int, BundledRun] = {}
+        for number, run in enumerate(bundled.runs, first):
+            known = present.get(run.uid)
+            # One that was resumed since an earlier bundle comes in beside its older self.
+            if known and (known.attempt >= run.attempt or known.state == "done"):
+                self.places[number] = known
+            else:
+                new[number] = run
+        ids = self.store.add_runs(experiment, [self._new_run(run) for run in new.values()])
+        for run_id, (number, run) in zip(ids, new.items(), strict=True):
+            self.store.update(run_id, _results(run))
+            for place, name in enumerate(run.curves):
+                self.store.add_curve(run_id, name, self.bundle.curve(number, place))
+            added = self.store.run(run_id)
+            assert added
+            self.places[number] = added
+        self.result.new_runs += len(new)
+
+    def _new_run(self, run: BundledRun) -> NewRun:
+        published: Any = run.published
+        return NewRun(
+            uid=run.uid,
+            arm=run.arm,
+            trial=run.trial,
+            config=StoredConfig.from_json(self.hide.within(run.config)),
+            point=self.hide.within(run.point),
+            published=PublishedScore(**published) if published else None,
+            memory_estimate=run.memory_estimate,
+            device_memory_estimate=run.device_memory_estimate,
+            launcher=None,
+        )
+
+
+def _results(run: BundledRun) -> RunChanges:
+    plain: Any = run.model_dump(include=set(RunChanges.__optional_keys__))
+    return plain | {"metrics": Metrics(run.metrics)}
+
+
+def _check_it_can_be_shown(store: Store, name: str) -> None:
+    """A record that no view can read would break every later listing of the store."""
+    runs = store.runs(name)
+    comparison = compare(runs)
+    comparison.to_json()
+    score_tables(comparison)
+    detail_tables(comparison)
+    run_table(runs)
+    for run in runs:
+        run_facts(run)
+    experiment = select_experiment(store, name)
+    if experiment.search:
+        findings = Findings.of(experiment, runs)
+        trial_table(findings)
+        search_notes(findings)

@@ -1,1 +1,0 @@
-"""The passages that a text repeats or shares with another, whatever their white space."""

@@ -1,0 +1,362 @@
+"""Tokenizers. Those for characters, bytes and byte-pair pieces lose nothing."""
+
+import base64
+import io
+import json
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agpt_core.base.arrays import TOKEN, Longs, Tokens
+from agpt_core.base.errors import InputError
+from agpt_core.base.limits import MAX_VOCABULARY
+from agpt_core.text.files import checksum
+from agpt_core.text.long_text import PIECE, begins_character
+from agpt_core.text.symbols import (
+    CODE_POINTS,
+    END,
+    MARKER,
+    SEPARATOR,
+    code_points,
+    from_code_points,
+)
+
+if TYPE_CHECKING:
+    from agpt_core.text.bpe_encoder import Joins
+
+
+_LAST_WORD_END = re.compile(r".*\S(?=[ \n\0])", re.DOTALL)
+
+
+class Tokenizer(ABC):
+    kind: str
+    is_learned = False
+    """Whether its tokens rest on the training part's statistics, and not only on its symbols."""
+    is_lossless = True
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self.size = len(pieces)
+        self.lengths = np.array([sum(b & 0xC0 != 0x80 for b in p) for p in pieces], np.int32)
+        """The characters that begin in each token."""
+        self.pieces = [
+            *(piece.replace(END.encode(), SEPARATOR.encode()) for piece in pieces),
+            MARKER.encode(),
+        ]
+
+    @abstractmethod
+    def encode_known(self, text: str) -> Tokens:
+        """The tokens of `text` without the characters that it `lacks`. Threads may share this."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """Plain JSON, for `restore_tokenizer`."""
+
+    @cached_property
+    def checksum(self) -> str:
+        return checksum(json.dumps(self.describe(), sort_keys=True))
+
+    def lacks(self, text: str) -> NDArray[np.bool_]:
+        """For each character, whether no token stands for it."""
+        return np.zeros(len(text), np.bool_)
+
+    def encode(self, text: str) -> Tokens:
+        lacking = self.lacks(text)
+        if lacking.any():
+            raise lacking_error({text[place] for place in np.flatnonzero(lacking)})
+        return self.encode_known(text)
+
+    def starts(self, text: str, tokens: Tokens) -> Longs:
+        """The characters of `text` before each of its `tokens`."""
+        lengths = self.lengths[tokens]
+        return np.cumsum(lengths, dtype=np.int64) - lengths
+
+    def safe_cut(self, text: str) -> int:
+        """How much of `text` has the same tokens whatever follows it."""
+        return len(text)
+
+    def opening(self) -> Tokens:
+        """What a text is taken to follow: a line's end, if there is a token for one."""
+        known = (self.pieces.index(piece) for piece in (b"\n", b" ") if piece in self.pieces)
+        return np.array([next(known, 0)], TOKEN)
+
+    def encode_marked(self, text: str) -> Tokens:
+        """Reads `MARKER` as the marker's token."""
+        marker = np.array([self.size], TOKEN)
+        parts = [tokens for part in text.split(MARKER) for tokens in (marker, self.encode(part))]
+        return np.concatenate(parts[1:])
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """A model or a walk can spell half a character in byte tokens, which shows as U+FFFD."""
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+
+def last_word_end(text: str) -> int:
+    """The last place where white space follows a word, or else the text's end."""
+    found = _LAST_WORD_END.match(text)
+    return found.end() if found else len(text)
+
+
+def lacking_error(symbols: Iterable[str]) -> InputError:
+    lacking = sorted(symbols)
+    shown = ", ".join(repr(symbol.replace(END, SEPARATOR)) for symbol in lacking[:8])
+    return InputError(
+        f"The vocabulary lacks {len(lacking)} of this text's characters: {shown}.",
+        'Keep to its symbols, or train with corpus.tokenizer = "byte", which lacks none.',
+    )
+
+
+def symbols_of(pieces: Iterable[str]) -> str:
+    """The distinct characters, in code-point order."""
+    present = np.zeros(CODE_POINTS, np.bool_)
+    for piece in pieces:
+        present[code_points(piece)] = True
+    return from_code_points(np.flatnonzero(present).astype(np.uint32))
+
+
+def symbol_table(tokens: Mapping[str, int], missing: int) -> Tokens:
+    """By code point. Its last entry is `missing`, and stands for all higher ones."""
+    points = code_points("".join(tokens))
+    table = np.full(int(points.max(initial=0)) + 2, missing, TOKEN)
+    table[points] = list(tokens.values())
+    return table
+
+
+class CharTokenizer(Tokenizer):
+    """The distinct characters of `symbols`, in code-point order or as they come."""
+
+    kind = "char"
+
+    def __init__(self, symbols: Iterable[str], *, in_order: bool = False) -> None:
+        self.symbols = "".join(dict.fromkeys(symbols) if in_order else sorted(set(symbols)))
+        if len(self.symbols) > MAX_VOCABULARY:
+            raise InputError(
+                f"The text has {len(self.symbols):,} symbols, "
+                f"past the limit of {MAX_VOCABULARY:,}.",
+                'Set corpus.tokenizer = "byte".',
+            )
+        super().__init__([symbol.encode() for symbol in self.symbols])
+        tokens = {symbol: token for token, symbol in enumerate(self.symbols)}
+        self._table = symbol_table(tokens, missing=self.size)
+
+    def _look_up(self, text: str) -> Tokens:
+        """With `size` for a character that it lacks."""
+        tokens = np.empty(len(text), TOKEN)
+        for start in range(0, len(text), PIECE):
+            points = code_points(text[start : start + PIECE])
+            self._table.take(points, out=tokens[start : start + PIECE], mode="clip")
+        return tokens
+
+    def encode_known(self, text: str) -> Tokens:
+        tokens = self._look_up(text)
+        return tokens[tokens != self.size] if tokens.max(initial=0) == self.size else tokens
+
+    def lacks(self, text: str) -> NDArray[np.bool_]:
+        return self._look_up(text) == self.size
+
+    def starts(self, text: str, tokens: Tokens) -> Longs:
+        return np.flatnonzero(~self.lacks(text))
+
+    def grown(self, pieces: Iterable[str]) -> "CharTokenizer":
+        """With a text's new symbols appended. The old ones keep their numbers."""
+        return CharTokenizer(self.symbols + symbols_of(pieces), in_order=True)
+
+    def encode_marked(self, text: str) -> Tokens:
+        real = code_points(text) != ord(MARKER)
+        tokens = np.full(len(text), self.size, TOKEN)
+        tokens[real] = self.encode(text.replace(MARKER, ""))
+        return tokens
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        index = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, TOKEN)
+        return from_code_points(code_points(self.symbols + MARKER)[index]).replace(END, SEPARATOR)
+
+    def describe(self) -> dict[str, str]:
+        return {"kind": self.kind, "symbols": self.symbols}
+
+
+class ByteTokenizer(Tokenizer):
+    """The 256 bytes, which spell any text in UTF-8."""
+
+    kind = "byte"
+
+    def __init__(self) -> None:
+        super().__init__([bytes([byte]) for byte in range(256)])
+
+    def encode_known(self, text: str) -> Tokens:
+        return np.frombuffer(text.encode(errors="replace"), np.uint8).astype(TOKEN)
+
+    def describe(self) -> dict[str, str]:
+        return {"kind": self.kind}
+
+
+UNKNOWN = "<unk>"
+_RESERVED = (UNKNOWN, "\n", END)
+_WORD = re.compile(f"[^\\s{END}]+|[\n{END}]")
+_MOST_COUNTED = 1 << 21
+
+
+class WordTokenizer(Tokenizer):
+    """Split at white space. A line's end is a token, and any word that it lacks is `<unk>`."""
+
+    kind = "word"
+    is_learned = True
+    is_lossless = False
+
+    def __init__(self, words: Iterable[str]) -> None:
+        self.words = [word for word in dict.fromkeys(words) if word not in _RESERVED]
+        names = [*_RESERVED, *self.words]
+        self._tokens = {name: token for token, name in enumerate(names)}
+        spelled = [name if name in ("\n", END) else f" {name}" for name in names]
+        super().__init__([name.encode() for name in spelled])
+
+    @classmethod
+    def learn(cls, pieces: Iterable[str], size: int) -> "WordTokenizer":
+        """The commonest words of a text, whose pieces end between words."""
+        return cls(_commonest(pieces)[: size - len(_RESERVED)])
+
+    def encode_known(self, text: str) -> Tokens:
+        words = _WORD.findall(text)
+        tokens = map(self._tokens.get, words, repeat(self._tokens[UNKNOWN]))
+        return np.fromiter(tokens, TOKEN, len(words))
+
+    def starts(self, text: str, tokens: Tokens) -> Longs:
+        return np.fromiter((word.start() for word in _WORD.finditer(text)), np.int64, len(tokens))
+
+    def safe_cut(self, text: str) -> int:
+        return last_word_end(text)
+
+    def grown(self, pieces: Iterable[str]) -> "WordTokenizer":
+        """With a text's new words appended. The old ones keep their numbers."""
+        words = list(dict.fromkeys(self.words + _commonest(pieces)))
+        return WordTokenizer(words[: MAX_VOCABULARY - len(_RESERVED)])
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return super().decode(tokens).replace("\n ", "\n").removeprefix(" ")
+
+    def describe(self) -> dict[str, str]:
+        return {"kind": self.kind, "words": " ".join(self.words)}
+
+
+def _commonest(pieces: Iterable[str]) -> list[str]:
+    counts: Counter[str] = Counter()
+    for piece in pieces:
+        counts.update(_WORD.findall(piece))
+        if len(counts) > _MOST_COUNTED:  # the rarest of so many will not make the vocabulary
+            counts = Counter(dict(counts.most_common(_MOST_COUNTED // 2)))
+    words = (word for word in counts if word not in _RESERVED)
+    return sorted(words, key=lambda word: (-counts[word], word))
+
+
+_SPACE_PIECE = "\u2581"
+# These always go as bytes. SentencePiece would read its sign for a space back as a space.
+_BREAKS = f"\n{END}{_SPACE_PIECE}"
+_SENTENCE_LENGTH = 1000
+
+
+class BpeTokenizer(Tokenizer):
+    kind = "bpe"
+    is_learned = True
+
+    def __init__(self, model: bytes) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self.model = model
+        processor = SentencePieceProcessor(model_proto=model)
+        byte_tokens = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        spelled = {token: bytes([byte]) for byte, token in enumerate(byte_tokens)}
+        spelled[processor.unk_id()] = "\ufffd".encode()
+        self._learned = {
+            processor.id_to_piece(token).replace(_SPACE_PIECE, " "): token
+            for token in range(processor.get_piece_size())
+            if token not in spelled
+        }
+        spelled |= {token: piece.encode() for piece, token in self._learned.items()}
+        super().__init__([spelled[token] for token in range(len(spelled))])
+        self._byte_tokens = np.array(byte_tokens, TOKEN)
+        symbols = {piece: token for piece, token in self._learned.items() if len(piece) == 1}
+        self._table = symbol_table(symbols, missing=self.size)
+
+    @classmethod
+    def learn(cls, text: str, size: int) -> "BpeTokenizer":
+        from sentencepiece import SentencePieceTrainer
+
+        model = io.BytesIO()
+        try:
+            SentencePieceTrainer.train(
+                sentence_iterator=_sentences(text),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=size,
+                hard_vocab_limit=False,
+                byte_fallback=True,
+                normalization_rule_name="identity",
+                add_dummy_prefix=False,
+                remove_extra_whitespaces=False,
+                allow_whitespace_only_pieces=True,
+                bos_id=-1,
+                eos_id=-1,
+                num_threads=1,
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError):
+            raise InputError(
+                f"No BPE vocabulary of {size:,} could be learned. It needs words, and room for "
+                f"257 byte tokens and the text's {len(set(text)):,} symbols.",
+                'Raise corpus.vocab_size, or set corpus.tokenizer = "byte".',
+            ) from None
+        return cls(model.getvalue())
+
+    @cached_property
+    def _joins(self) -> "Joins":
+        from agpt_core.text.bpe_encoder import Joins
+
+        return Joins.among(self._learned, self.size)
+
+    def encode_known(self, text: str) -> Tokens:
+        return self._joins.apply(self._symbols(text), self._learned.get(" ", self.size))
+
+    def _symbols(self, text: str) -> Tokens:
+        """A token for each character that has one, and for each byte of the others."""
+        utf8 = np.frombuffer(text.encode(errors="replace"), np.uint8)
+        symbols = self._table.take(code_points(text), mode="clip")
+        if len(symbols) == len(utf8):
+            return np.where(symbols < self.size, symbols, self._byte_tokens.take(utf8))
+        begins = begins_character(utf8)
+        by_byte = symbols.take(np.cumsum(begins) - 1)
+        is_known = by_byte < self.size
+        return np.where(is_known, by_byte, self._byte_tokens.take(utf8))[begins | ~is_known]
+
+    def safe_cut(self, text: str) -> int:
+        return last_word_end(text)
+
+    def describe(self) -> dict[str, str]:
+        return {"kind": self.kind, "model": base64.b64encode(self.model).decode()}
+
+
+def _sentences(text: str) -> Iterator[str]:
+    for line in re.split(f"[{_BREAKS}]", text):
+        for start in range(0, len(line), _SENTENCE_LENGTH):
+            yield line[start : start + _SENTENCE_LENGTH]
+
+
+def restore_tokenizer(description: Any) -> Tokenizer:
+    try:
+        match description["kind"]:
+            case "char":
+                return CharTokenizer(description["symbols"], in_order=True)
+            case "byte":
+                return ByteTokenizer()
+            case "word":
+                return WordTokenizer(description["words"].split())
+            case "bpe":
+                return BpeTokenizer(base64.b64decode(description["model"], validate=True))
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError, RuntimeError):
+        pass
+    raise InputError("Its vocabulary is damaged, or from a newer agpt.")
