@@ -3,7 +3,7 @@
 import pytest
 
 from agpt_core.experiment.presets import Arm, Published
-from tests.made_up import add_experiment
+from tests.support.made_up import add_experiment
 
 
 @pytest.fixture

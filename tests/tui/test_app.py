@@ -3,8 +3,17 @@
 from textual.events import Key
 
 from agpt_tui.app import AgptApp
-from tests.made_up import add_experiment
-from tests.pilot import AWKWARD, SHOWN, at_rest, fill, screen_text, see, settle, write_preset
+from tests.support.made_up import add_experiment
+from tests.support.pilot import (
+    AWKWARD,
+    SHOWN,
+    at_rest,
+    fill,
+    screen_text,
+    see,
+    settle,
+    write_preset,
+)
 
 
 async def test_launch_watch_compare_export_and_generate(store, corpus, tmp_path):

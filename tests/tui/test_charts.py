@@ -19,7 +19,7 @@ from agpt_tui.charts.losses import loss_plot
 from agpt_tui.charts.memory import memory_picture
 from agpt_tui.charts.plot import Layer, Series
 from agpt_tui.text import Label, fit_labels
-from tests.made_up import add_experiment
+from tests.support.made_up import add_experiment
 
 SCORES = {"real": 7, "wrap": 7.2, "counts": 6.9}
 

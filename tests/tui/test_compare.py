@@ -11,8 +11,8 @@ from agpt_tui.app import AgptApp
 from agpt_tui.glossary import meaning_of
 from agpt_tui.reports import reports_of
 from agpt_tui.widgets.form import PAGES
-from tests.made_up import add_experiment
-from tests.pilot import at_rest, screen_text, see, settle
+from tests.support.made_up import add_experiment
+from tests.support.pilot import at_rest, screen_text, see, settle
 
 
 async def test_a_sweep_over_a_flag_can_be_a_baseline_and_be_cloned(store):

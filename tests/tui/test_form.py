@@ -12,9 +12,9 @@ from agpt_core.experiment.presets import load_preset
 from agpt_tui.app import AgptApp
 from agpt_tui.launcher import Request
 from agpt_tui.screens.form import FormScreen
-from tests.pilot import at_rest, fill, screen_text, see, settle, turn_to, write_preset
 from tests.support import agpt, agpt_json, prose
-from tests.texts import as_jsonl, save
+from tests.support.pilot import at_rest, fill, screen_text, see, settle, turn_to, write_preset
+from tests.support.texts import as_jsonl, save
 
 
 async def test_the_form_validates_saves_and_launches_the_command_that_it_shows(

@@ -3,7 +3,7 @@
 from textual.events import Key
 
 from agpt_tui.app import AgptApp
-from tests.pilot import see, settle
+from tests.support.pilot import see, settle
 
 
 async def test_a_typed_prompt_keeps_its_joiners(store):

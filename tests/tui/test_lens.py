@@ -13,8 +13,8 @@ from agpt_core.lens.findings import TokenizedText
 from agpt_core.runs import control
 from agpt_tui.app import AgptApp
 from agpt_tui.charts.shading import Scale, character_bands, drawn, line_starts, shaded
-from tests.pilot import AWKWARD, SHOWN, fill, screen_text, see, settle
 from tests.support import prose, queue
+from tests.support.pilot import AWKWARD, SHOWN, fill, screen_text, see, settle
 
 
 async def test_enter_on_a_row_opens_the_lens_and_generate_marks_copies(store, corpus, tmp_path):

@@ -4,9 +4,9 @@ import os
 
 from agpt_tui.app import AgptApp
 from agpt_tui.screens.form import FormScreen
-from tests.made_up import add_experiment
-from tests.pilot import at_rest, fill, screen_text, see, settle, turn_to
 from tests.support import queue
+from tests.support.made_up import add_experiment
+from tests.support.pilot import at_rest, fill, screen_text, see, settle, turn_to
 
 
 async def test_runs_from_elsewhere_appear_outlive_the_app_and_can_be_managed(store, tiny):

@@ -3,7 +3,7 @@
 import pytest
 
 from agpt_tui.app import AgptApp
-from tests.pilot import at_rest, fill, see, settle
+from tests.support.pilot import at_rest, fill, see, settle
 
 SCREENS = {
     "presets": ([], "agpt run quickstart"),

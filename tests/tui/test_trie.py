@@ -3,8 +3,8 @@
 from agpt_core.interactive.messages import PreviewRequest
 from agpt_core.synthesis.methods import METHODS
 from agpt_tui.app import AgptApp
-from tests.pilot import AWKWARD, SHOWN, fill, screen_text, see, settle
 from tests.support import prose
+from tests.support.pilot import AWKWARD, SHOWN, fill, screen_text, see, settle
 
 
 async def test_browsing_a_trie_shows_awkward_text_literally_and_survives_a_crash(store, tmp_path):

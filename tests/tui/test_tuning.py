@@ -4,8 +4,8 @@ import json
 
 from agpt_core.runs.store import Store
 from agpt_tui.app import AgptApp
-from tests.pilot import fill, see, settle, write_preset
 from tests.support import prose
+from tests.support.pilot import fill, see, settle, write_preset
 
 
 async def test_tune_confirm_extend_look_and_hand_over(store, corpus, tmp_path, monkeypatch):

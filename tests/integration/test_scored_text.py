@@ -1,0 +1,192 @@
+"""Which text a score covers, through the whole pipeline."""
+
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from agpt_core.base.errors import InputError
+from agpt_core.base.workspace import Workspace
+from agpt_core.evaluation import protocols
+from agpt_core.evaluation.options import EvalOptions
+from agpt_core.evaluation.scoring import Probe, token_losses
+from agpt_core.experiment.shortcuts import scoring_settings, training_settings
+from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
+from agpt_core.text.corpus import load_corpus
+from agpt_core.text.options import CorpusOptions
+from tests.support import TINY, prose, run_here
+from tests.support.texts import as_csv, as_jsonl, lines, names, save, sentences, separated
+
+NGRAM = {"model.kind": "ngram"}
+ROWS = sentences(0)
+PLAIN = lines(ROWS)
+OTHER = lines(sentences(1))
+
+
+class Trained:
+    """What `agpt train` does, in this process."""
+
+    def __init__(self, corpus, settings=NGRAM, eval_corpus=None):
+        self.folder = Path(f"run-{len(list(Path().glob('run-*')))}").absolute()
+        implied = training_settings(corpus, eval_corpus, settings, Workspace())
+        self.metrics = run_here(implied | settings, self.folder).metrics
+        self.checkpoint = self.folder / CHECKPOINT_FILE
+
+    def scored_on(self, corpus, settings=None):
+        """What `agpt eval` does."""
+        given = {"corpus.source": corpus} | (settings or {})
+        implied = scoring_settings(self.checkpoint, given, Workspace())
+        return run_here(implied | given, self.folder / "eval").metrics
+
+
+def test_a_table_scores_exactly_as_its_documents_do():
+    forms = {"a.txt": separated(ROWS), "a.jsonl": as_jsonl(ROWS), "a.csv": as_csv(ROWS)}
+    scores = [Trained(save(name, content)).metrics for name, content in forms.items()]
+    assert len({(score.ppl, score.scored_sha256, score.seen) for score in scores}) == 1
+    assert Trained("a.jsonl", NGRAM | {"corpus.format": "text"}).metrics.ppl != scores[0].ppl
+
+
+def test_a_sorted_list_scores_as_the_shuffled_one_does():
+    shuffled = Trained(save("names.txt", lines(names()))).metrics
+    assert Trained(save("sorted.txt", lines(sorted(names())))).metrics.ppl == shuffled.ppl
+    in_order = Trained("sorted.txt", NGRAM | {"corpus.documents": "none"}).metrics
+    assert in_order.ppl > 1.2 * shuffled.ppl
+
+
+def test_a_folder_of_splits_trains_on_train_and_scores_all_of_test():
+    valid = lines(sentences(2, 50))
+    for part, text in (("train", PLAIN), ("valid", valid), ("test", OTHER)):
+        save(f"set/weir.{part}.txt", text)
+    run = Trained("set")
+    assert (run.metrics.positions, run.metrics.seen) == (len(OTHER), "unseen")
+    alone = Trained("set/weir.train.txt", NGRAM | {"corpus.holdout": 0}, "set/weir.test.txt")
+    assert run.metrics.nll == pytest.approx(alone.metrics.nll, rel=1e-3)  # but for the first tokens
+    assert run.scored_on(str(Path("set").absolute())).ppl == run.metrics.ppl
+    assert Trained("set", NGRAM | {"eval.protocol": "validation"}).metrics.positions == len(valid)
+
+
+@pytest.mark.parametrize("settings", [NGRAM, TINY], ids=["ngram", "transformer"])
+def test_another_text_is_scored_whole_and_alike_by_either_route(settings):
+    other = save("other.txt", OTHER)
+    at_once = Trained(save("plain.txt", PLAIN), settings, other).metrics
+    later = Trained("plain.txt", settings).scored_on(other)
+    for metrics in (at_once, later):
+        assert (metrics.protocol, metrics.positions, metrics.left_out) == ("whole", len(OTHER), 0)
+        assert (metrics.seen, metrics.verbatim_share) == ("unseen", 0)
+    assert (at_once.ppl, at_once.scored_sha256) == (later.ppl, later.scored_sha256)
+
+
+def test_a_models_own_corpus_keeps_its_split_under_any_name():
+    settings = NGRAM | {"corpus.holdout": 0.3, "corpus.field": "body"}
+    run = Trained(save("rows.jsonl", as_jsonl(ROWS, "body")), settings)
+    for copy in (save("copy.csv", as_csv(ROWS, ("id", "body"))), save("a.txt", separated(ROWS))):
+        again = run.scored_on(copy)
+        assert (again.protocol, again.ppl, again.seen) == ("heldout", run.metrics.ppl, "unseen")
+    whole = run.scored_on(copy, {"eval.protocol": "whole"})
+    assert (whole.positions, whole.seen) == (len(PLAIN), "seen")
+    assert whole.verbatim_share == pytest.approx(0.7, abs=0.02)
+
+
+def test_characters_that_a_model_lacks_are_left_out_and_counted():
+    run = Trained(save("plain.txt", PLAIN))
+    known = run.scored_on(save("known.txt", OTHER + "the lock  .\n"))
+    lacking = run.scored_on(save("new.txt", OTHER + "the lock 3 €.\n"))
+    assert (lacking.left_out, lacking.positions, lacking.ppl) == (2, known.positions, known.ppl)
+    in_full = Trained("plain.txt", NGRAM, "new.txt").metrics
+    assert in_full.left_out == 0
+    assert in_full.scored_sha256 != lacking.scored_sha256  # so they are never ranked together
+    with pytest.raises(InputError, match="lacks its characters"):
+        run.scored_on(save("foreign.txt", "三国"))
+
+
+@pytest.mark.parametrize("tokenizer", ["char", "word"])
+def test_fine_tuning_grows_the_vocabulary(tokenizer):
+    base = Trained(save("plain.txt", PLAIN), TINY | {"corpus.tokenizer": tokenizer})
+    new = save("new.txt", OTHER.replace("mist", "€ 3"))
+    tuned = Trained(new, {"model.init": str(base.checkpoint), "train.steps": 30})
+    before, after = (read_checkpoint(run.checkpoint).tokenizer() for run in (base, tuned))
+    assert after.pieces[: before.size] == before.pieces[: before.size]
+    assert after.decode(after.encode("€ 3 weir")) == "€ 3 weir"
+    assert (tuned.metrics.left_out, tuned.metrics.seen) == (0, "unseen")
+    assert tuned.metrics.ppl < after.size
+
+
+def test_training_on_text_that_a_given_vocabulary_lacks_is_refused():
+    with pytest.raises(InputError, match=r"lacks 1 .*'€'.*--vocab"):
+        Trained(save("new.txt", "€" + OTHER), NGRAM | {"corpus.vocab": save("plain.txt", PLAIN)})
+
+
+def test_too_little_to_score_is_refused():
+    with pytest.raises(InputError, match="too little to score"):
+        Trained(save("plain.txt", PLAIN), NGRAM | {"corpus.holdout": 0.00005})
+
+
+def test_a_corpus_that_is_there_twice_has_nothing_honest_to_score():
+    with pytest.raises(InputError, match=r"repeat earlier text.*corpus\.documents"):
+        Trained(save("twice.txt", PLAIN * 2))
+    by_lines = Trained("twice.txt", NGRAM | {"corpus.documents": "lines"}).metrics
+    assert by_lines.ppl >= Trained(save("plain.txt", PLAIN)).metrics.ppl * 0.98
+    as_before = Trained("twice.txt", NGRAM | {"corpus.rules": 1}).metrics
+    assert (as_before.left_out, as_before.seen) == (0, "seen")
+
+
+def test_repeated_documents_are_scored_once_and_never_against_their_copies():
+    once = Trained(save("once.txt", separated(ROWS[:60]))).metrics
+    often = Trained(save("often.txt", separated(ROWS[:60] * 10))).metrics
+    assert (often.positions, often.left_out) == (once.positions, 9 * once.positions)
+    assert often.ppl == pytest.approx(once.ppl, rel=0.05)
+    assert (often.seen, often.verbatim_share) == ("unseen", 0)
+
+
+def test_repeats_are_left_out_alike_for_every_arm():
+    text = prose(30_000)
+    rewrapped = text[:1000].replace("\n", " ").replace("e ", "e\n")
+    save("a.txt", f"{text[:29_000]}#{rewrapped}#{text[29_000:]}")
+    arms = [
+        NGRAM,
+        TINY | {"train.patience": 1},
+        NGRAM | {"corpus.tokenizer": "byte"},
+        NGRAM | {"corpus.tokenizer": "bpe", "corpus.vocab_size": 320},
+    ]
+    scores = [Trained("a.txt", arm).metrics for arm in arms]
+    assert len({score.scored_sha256 for score in scores}) == 1
+    assert [score.left_out for score in scores[:3]] == [1000] * 3
+    assert scores[0].positions == 3101 - 1000
+    assert scores[0].bpc == pytest.approx(scores[0].nll / math.log(2))
+
+
+@pytest.mark.parametrize("most", [None, 700])
+def test_a_score_is_the_mean_loss_of_the_tokens_that_are_left(monkeypatch, most):
+    text = prose(30_000)
+    save("a.txt", f"{text[:28_400]}#{text[:1000].strip()}#{text[28_400:]}")
+    model = read_checkpoint(Trained("a.txt").checkpoint).model()
+    corpus = load_corpus(CorpusOptions(source="a.txt"))
+    losses = token_losses(model, corpus.tokens, corpus.heldout, corpus.tokenizer.size)
+    first, last = np.flatnonzero(
+        corpus.tokens[corpus.heldout.start :] == corpus.tokenizer.encode("#")
+    )
+    kept = np.delete(losses, range(first + 1, last))[:most]
+    monkeypatch.setattr(protocols, "_TOKENS_AT_ONCE", 256)
+    result = protocols.score(model, corpus, EvalOptions(max_positions=most))
+    assert (result.positions, result.nll) == (len(kept), pytest.approx(kept.mean()))
+
+    skipped = np.array([[first + 1, last]]) + corpus.heldout.start
+    flattered, honest = (
+        Probe(corpus.tokens, corpus.heldout, model.context, 10**6, spans).loss(
+            model, model.vocab_size
+        )
+        for spans in (skipped[:0], skipped)
+    )
+    assert honest > flattered
+
+
+def test_a_word_score_is_ranked_only_beside_the_same_words():
+    save("a.txt", " ".join(f"w{random.Random(n).randrange(500)}" for n in range(20_000)))
+    arms = [
+        {},
+        {"corpus.tokenizer": "word"},
+        {"corpus.tokenizer": "word", "corpus.vocab_size": 300},
+    ]
+    assert len({Trained("a.txt", NGRAM | arm).metrics.scored_sha256 for arm in arms}) == 3

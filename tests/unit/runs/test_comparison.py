@@ -1,0 +1,158 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from agpt_core.runs.comparison import compare
+from agpt_core.runs.reports.comparisons import comparison_notes, score_tables
+from tests.support.made_up import add_experiment
+
+ARMS = {"real": {}, "wrap": {"synth.method": "wrap"}, "v1": {"synth.method": "wormhole-v1"}}
+
+
+def scores(**by_arm):
+    return lambda arm, point, seed: by_arm[arm][(seed or 1) - 1]
+
+
+def rows(runs, baseline="real"):
+    return {group["label"]: group for group in compare(runs, baseline).to_json()}
+
+
+def test_groups_intervals_and_verdicts(store):
+    real, wrap = [7.0, 7.1, 6.9], [7.6, 7.7, 7.9]
+    found = rows(add_experiment(store, ARMS, scores(real=real, wrap=wrap, v1=[6.9, 7.2, 7.0])))
+    assert [(g["baseline"], g["n"], g["verdict"]) for g in found.values()] == [
+        (True, 3, "baseline"),
+        (False, 3, "worse"),
+        (False, 3, "no detectable difference"),
+    ]
+    interval = stats.ttest_ind(wrap, real, equal_var=False).confidence_interval()
+    assert found["wrap"]["interval"] == pytest.approx([100 * end / 7 for end in interval])
+    assert found["wrap"]["delta_percent"] == pytest.approx(100 * (np.mean(wrap) / 7 - 1))
+    assert found["wrap"]["settings"] == {"synth.method": "wrap"}
+
+
+def test_a_verdict_allows_for_the_number_of_comparisons(store):
+    runs = add_experiment(
+        store, ARMS, scores(real=[7.0, 7.1, 6.9], wrap=[6.75, 6.85, 6.65], v1=[7.0, 7.1, 6.9])
+    )
+    assert rows([run for run in runs if run.arm != "v1"])["wrap"]["verdict"] == "better"
+    assert rows(runs)["wrap"]["verdict"] == "no detectable difference"
+
+
+def test_one_seed_is_too_few_but_an_arm_without_randomness_is_exact(store):
+    arms = {**ARMS, "v1": {"model.kind": "ngram"}}
+    found = rows(
+        add_experiment(store, arms, scores(real=[7.0, 7.1, 6.9], wrap=[9, None, None], v1=[4.5]))
+    )
+    assert (found["wrap"]["verdict"], found["wrap"]["interval"]) == ("too few seeds", None)
+    assert (found["v1"]["n"], found["v1"]["verdict"]) == (1, "better")
+
+
+def test_two_checkpoints_are_one_draw_each(store):
+    runs = add_experiment(
+        store,
+        {"a": {"model.kind": "ngram"}, "b": {"model.kind": "ngram", "model.order": 2}},
+        scores(a=[7], b=[6]),
+    )
+    assert rows(runs, "a")["b"]["verdict"] == "not tested"
+    for run in runs:
+        run.config.settings["model.init"] = run.arm
+    assert rows(runs, "a")["b"]["verdict"] == "too few seeds"
+
+
+def test_repeats_count_once_and_unfinished_runs_are_named(store):
+    first = add_experiment(
+        store, ARMS, scores(real=[7, 7.1, None], wrap=[8, 8.1, None], v1=[9, 9.1, 9.2])
+    )
+    second = add_experiment(
+        store,
+        ARMS,
+        scores(real=[7, 7.1, 7.2], wrap=[8, None, None], v1=[9, 9.1, 9.2]),
+        settings={"train.threads": 2},
+    )
+    comparison = compare(first + second, "real")
+    assert [len(group.runs) for group in comparison.groups] == [3, 2, 3]
+    assert comparison_notes(comparison) == [
+        "Left out as failed: study-1.8 (wrap 3), study-2.8 (wrap 3)."
+    ]
+
+
+def test_after_a_change_of_code_each_arm_faces_the_baseline_that_ran_with_it(store):
+    arms = {arm: ARMS[arm] for arm in ("real", "wrap")}
+    old = add_experiment(store, arms, scores(real=[7, 7.1, 7.2], wrap=[8, 8.1, 8.2]), code="old")
+    new = add_experiment(store, arms, scores(real=[5, 5.1, 5.2], wrap=[6, 6.1, 6.2]), code="new")
+    assert {label: group["compared_with"] for label, group in rows(old + new).items()} == {
+        "real code=old": None,
+        "real code=new": None,
+        "wrap code=old": "real code=old",
+        "wrap code=new": "real code=new",
+    }
+
+
+def test_the_baseline_is_matched_at_each_sweep_point(store):
+    def score(arm, point, seed):
+        return point["train.steps"] * (1.1 if arm == "wrap" else 1) + seed / 1000
+
+    sweep = {"train.steps": [5, 10], "trie.depth": [4, 8]}
+    runs = add_experiment(store, {arm: ARMS[arm] for arm in ("real", "wrap")}, score, sweep=sweep)
+    wraps = [group for group in rows(runs).values() if group["arm"] == "wrap"]
+    assert [group["compared_with"] for group in wraps] == ["real steps=5"] * 2 + [
+        "real steps=10"
+    ] * 2
+    assert [group["delta_percent"] for group in wraps] == pytest.approx([10] * 4, abs=0.01)
+    assert (
+        rows(runs, "trie.depth=4")["wrap steps=10 depth=8"]["compared_with"]
+        == "wrap steps=10 depth=4"
+    )
+    lacking = [run for run in runs if not (run.arm == "real" and run.point["train.steps"] == 10)]
+    assert rows(lacking)["wrap steps=10 depth=4"]["delta_percent"] is None
+
+
+def test_one_swept_arm_faces_its_first_point(store):
+    runs = add_experiment(
+        store,
+        {"wrap": ARMS["wrap"]},
+        lambda _, p, seed: p["trie.depth"] + seed / 99,
+        sweep={"trie.depth": [32, 48]},
+    )
+    assert [group["verdict"] for group in rows(runs, "wrap").values()] == ["baseline", "worse"]
+
+
+@pytest.mark.parametrize(
+    "other", [{"metrics": {"scored_sha256": "b"}}, {"settings": {"eval.protocol": "published"}}]
+)
+def test_other_texts_and_protocols_are_never_ranked_together(store, other):
+    first = add_experiment(store, {"real": {}}, scores(real=[7, 7.1, 7.2]))
+    second = add_experiment(store, {"wrap": ARMS["wrap"]}, scores(wrap=[3, 3.1, 3.2]), **other)
+    found = rows(first + second)
+    assert (found["wrap"]["delta_percent"], found["wrap"]["ranking"]) == (None, 1)
+
+
+def test_a_seen_score_gets_no_verdict_against_an_unseen_one(store):
+    honest = add_experiment(store, {"real": {}}, lambda arm, point, seed: 5 + seed / 100)
+    arms = {"leaky": {"train.lr": 0.1}}
+    leaky = add_experiment(store, arms, lambda *run: 2 + run[2] / 100, metrics={"seen": "seen"})
+    comparison = compare(honest + leaky, "real")
+    (group,) = (group for group in comparison.groups if group.arm == "leaky")
+    assert (group.verdict, group.interval) == ("not comparable", None)
+    assert "A seen score gets no verdict" in score_tables(comparison)[0]["note"]
+
+
+def test_runs_are_grouped_by_the_split_that_their_settings_came_to(store):
+    arms = {
+        "first": {"corpus.rules": 1},
+        "later": {"corpus.documents": "none"},
+        "shuffled": {"corpus.documents": "lines"},
+    }
+    runs = add_experiment(store, arms, lambda arm, point, seed: 5 + seed / 100)
+    assert [len(group.repeats) for group in compare(runs).groups] == [3, 0]
+
+
+def test_tokenizers_are_compared_in_bits_per_character(store):
+    first = add_experiment(store, {"real": {}}, scores(real=[3.999, 4, 4.001]))
+    pieces = {"tokenizer": "bpe", "positions": 30, "bpc": 1.5}
+    second = add_experiment(
+        store, {"bpe": {"corpus.tokenizer": "bpe"}}, scores(bpe=[40, 41, 42]), metrics=pieces
+    )
+    assert rows(first + second)["bpe"]["delta_percent"] == pytest.approx(-25, abs=1e-3)
+    assert "bpc" in score_tables(compare(first + second))[0]["columns"]

@@ -1,0 +1,186 @@
+"""Intervals over seeds and text, against scipy and against simulations whose truth is known."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from agpt_core.base.workspace import Workspace
+from agpt_core.evaluation.options import EvalOptions
+from agpt_core.evaluation.protocols import score
+from agpt_core.evaluation.scoring import token_losses
+from agpt_core.experiment.metrics import Metrics
+from agpt_core.models.kinds import NgramOptions
+from agpt_core.models.ngram import Ngram
+from agpt_core.runs.comparison import compare, give_verdicts
+from agpt_core.runs.comparison.groups import Group, Need, Ranking, Verdict
+from agpt_core.runs.comparison.statistics import block_noise, holm, interval_of, seed_noise
+from agpt_core.runs.reports.comparisons import score_tables
+from agpt_core.text.corpus import load_corpus
+from agpt_core.text.options import CorpusOptions
+from tests.support import agpt, agpt_json, prose, run_here, sets
+from tests.support.made_up import add_experiment
+
+samples = st.lists(
+    st.integers(100, 999).map(lambda n: n / 100), min_size=2, max_size=6, unique=True
+)
+LENGTHS = np.random.default_rng(0).integers(700, 1300, 30)
+
+
+@given(samples, samples)
+def test_seeds_alone_give_welchs_interval(a, b):
+    test = stats.ttest_ind(a, b, equal_var=False)
+    ours = interval_of(np.mean(a) - np.mean(b), [seed_noise(a), seed_noise(b)])
+    assert tuple(ours) == pytest.approx((*test.confidence_interval(), test.pvalue), abs=1e-9)
+
+
+@given(samples)
+def test_equal_blocks_alone_give_a_paired_t_interval(gaps):
+    test = stats.ttest_1samp(gaps, 0)
+    ours = interval_of(np.mean(gaps), [block_noise(np.array(gaps), np.ones(len(gaps)))])
+    assert tuple(ours) == pytest.approx((*test.confidence_interval(), test.pvalue), abs=1e-9)
+
+
+def test_holm():
+    assert holm([0.01, 0.04, 0.03, 0.005, 0.9]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.9])
+
+
+@pytest.fixture
+def simulate(store):
+    """Compares two arms whose true losses differ by `gap`, on a text drawn afresh."""
+    (template,) = add_experiment(store, {"real": {}}, lambda *_: 7, seeds=(1,))
+
+    def run_with(per_character, seed):
+        totals = per_character * LENGTHS
+        nll = totals.sum() / LENGTHS.sum()
+        metrics = {"nll": nll, "ppl": math.exp(nll), "positions": LENGTHS.sum()}
+        blocks = {"block_losses": totals.tolist(), "block_characters": LENGTHS.tolist()}
+        config = replace(template.config, seed=seed)
+        return replace(template, config=config, metrics=Metrics(metrics | blocks))
+
+    def comparison(random, *, seed_sd, text_sd, seeds, gap=0.0):
+        difficulty = random.normal(1.5, 0.2, len(LENGTHS))
+        groups = []
+        for mean in (0, gap):
+            taste = random.normal(mean, text_sd * np.sqrt(1000 / LENGTHS))
+            runs = []
+            for seed in range(seeds) if seed_sd else [None]:
+                luck = random.normal(0, seed_sd) + random.normal(0, seed_sd, len(LENGTHS))
+                runs.append(run_with(difficulty + taste + luck, seed))
+            groups.append(Group(runs, {}))
+        groups[1].against = groups[0]
+        give_verdicts([Ranking(groups, Metrics.ppl)])
+        return groups[1]
+
+    return comparison
+
+
+NOISES = {
+    "seeds": {"seed_sd": 0.01, "text_sd": 0, "seeds": 3},
+    "text": {"seed_sd": 0, "text_sd": 0.05, "seeds": 1},
+    "both": {"seed_sd": 0.01, "text_sd": 0.05, "seeds": 3},
+}
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_equal_arms_seldom_get_a_verdict_and_intervals_cover_the_truth(simulate, noise):
+    random = np.random.default_rng(1)
+    equal = [simulate(random, **NOISES[noise]) for _ in range(600)]
+    assert np.mean([group.verdict is not Verdict.UNDETECTED for group in equal]) < 0.065
+    truth = 100 * math.expm1(-0.1)
+    apart = [simulate(random, gap=-0.1, **NOISES[noise]).interval for _ in range(600)]
+    assert 0.93 < np.mean([low < truth < high for low, high in apart]) < 0.985
+
+
+def test_the_seeds_that_are_said_to_be_needed_do_settle_it(simulate):
+    random = np.random.default_rng(2)
+    noise = {"seed_sd": 0.01, "text_sd": 0.002}
+    settled = []
+    while len(settled) < 60:
+        first = simulate(random, gap=0.012, seeds=4, **noise)
+        if first.need is Need.SEEDS and first.seeds_needed and first.seeds_needed <= 30:
+            gap = math.log1p(first.delta_percent / 100)
+            again = simulate(random, gap=gap, seeds=first.seeds_needed, **noise)
+            settled.append(again.verdict is not Verdict.UNDETECTED)
+    assert np.mean(settled) > 0.7
+
+
+def test_where_the_text_is_the_limit_no_seeds_are_suggested(simulate):
+    random = np.random.default_rng(3)
+    groups = [simulate(random, seed_sd=1e-4, text_sd=0.05, seeds=3) for _ in range(20)]
+    needs = [group.need for group in groups if group.verdict is Verdict.UNDETECTED]
+    assert set(needs) == {Need.TEXT}
+
+
+def fitted(path, **options):
+    corpus = load_corpus(CorpusOptions(source=str(path), **options))
+    model = Ngram(NgramOptions(order=3), corpus.tokenizer.size)
+    model.fit(corpus.train_tokens, Workspace())
+    return model, corpus
+
+
+def test_blocks_hold_the_losses_of_their_own_characters(corpus):
+    model, text = fitted(corpus)
+    result = score(model, text)
+    losses = token_losses(model, text.tokens, text.heldout, text.tokenizer.size)
+    assert result.block_characters == [100] * 20
+    assert result.block_losses == pytest.approx(losses.reshape(20, 100).sum(axis=1))
+
+
+def test_blocks_are_the_same_for_every_tokenizer_and_fall_between_documents(tmp_path):
+    documents = [prose(60 + 7 * (seed % 9), seed) for seed in range(700)]
+    (tmp_path / "a.txt").write_text("<|endoftext|>".join(documents), encoding="utf-8")
+    results = {}
+    for tokenizer in ("char", "byte", "bpe"):
+        model, text = fitted(tmp_path / "a.txt", tokenizer=tokenizer, vocab_size=400)
+        results[tokenizer] = result = score(model, text, EvalOptions())
+        assert sum(result.block_losses) == pytest.approx(result.nll * result.positions)
+    (lengths,) = {tuple(result.block_characters) for result in results.values()}
+    heldout = text.split.text.read(text.split.heldout.characters)
+    assert len(lengths) == 30
+    assert {heldout[stop - 1] for stop in np.cumsum(lengths)} == {"\0"}
+
+
+def test_repeats_are_in_no_block(tmp_path):
+    fresh = prose(40_000)
+    (tmp_path / "a.txt").write_text(fresh[:-1500] + fresh[:900] + fresh[-1500:], encoding="utf-8")
+    result = score(*fitted(tmp_path / "a.txt"))
+    assert result.left_out >= 900
+    assert sum(result.block_characters) == result.positions
+    assert max(result.block_characters) - min(result.block_characters) <= 1
+    assert min(result.block_losses) > 0
+
+
+def test_two_orders_that_hardly_differ_get_an_interval_over_the_text(corpus, tmp_path):
+    (tmp_path / "orders.toml").write_text(
+        f"[corpus]\nsource = '{corpus}'\n[model]\nkind = 'ngram'\n[sweep]\nmodel.order = [12, 13]",
+        encoding="utf-8",
+    )
+    printed = agpt("run", "orders.toml").stdout
+    _, group = agpt_json("compare")
+    low, high = group["interval"]
+    assert low < 0 < high
+    assert (group["verdict"], group["needs"]) == ("no detectable difference", "more text")
+    assert "too short" in printed
+
+
+def test_seeds_that_give_identical_weights_count_as_one(store, tiny, tmp_path):
+    run_here(tiny, tmp_path / "start")
+    recipe = {"model.init": tmp_path / "start" / "model.safetensors", "train.recipe": "published"}
+    options = [*sets(recipe), "--sweep", "train.steps=5,6", "--seeds", "1,2"]
+    (tmp_path / "a.toml").write_text(f"corpus.source = '{tiny['corpus.source']}'", "utf-8")
+    assert "identical results count as one" in agpt("run", "a.toml", *options).stdout
+    _, group = agpt_json("compare")
+    assert (group["n"], group["verdict"], group["interval"]) == (1, "too few seeds", None)
+
+
+def test_runs_without_blocks_say_that_only_seeds_are_covered(store):
+    arms = {"real": {}, "wrap": {"synth.method": "wrap"}}
+    runs = add_experiment(store, arms, lambda arm, _, seed: 7 + len(arm) * seed / 100 + (arm > "s"))
+    (table,) = score_tables(compare(runs))
+    assert "over seeds only" in table["note"]
+    assert "0.1.0 kept no losses by block" in table["note"]
