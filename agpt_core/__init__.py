@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from agpt_core.base import VERSION
+
 if TYPE_CHECKING:
     from agpt_core.trained import AnyPath, TrainedModel
 
-__version__ = "0.2.0"
+__version__ = VERSION
 
 
 def load(

@@ -42,7 +42,7 @@ _SMALL = {
 }
 _SPARED_ATTEMPTS = 0.15  # or no run would ever end
 _KILLS_OF_OTHERS = 0.08  # which then take a second to come back
-_OTHERS = ("queue.supervisor", "queue.warm", "search.driver")
+_OTHERS = ("queue.supervisor", "queue.forkserver", "search.driver")
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class _Killer:
             self._kill_one(self.random.choice(_OTHERS))
 
     def _kill_one(self, module: str) -> None:
-        """A forked worker has its warm process's command line, so the oldest is taken."""
+        """A forked worker has its fork server's command line, so the oldest is taken."""
         for process in sorted(psutil.process_iter(), key=lambda process: process.pid):
             with contextlib.suppress(psutil.Error):
                 is_wanted = f"agpt_core.runs.{module}" in process.cmdline()

@@ -9,14 +9,15 @@ import functools
 import hashlib
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
-_PACKAGE = Path(__file__).parents[1]
+from agpt_core.base import PACKAGE_DIR
+
 _IMPORT = re.compile(r"^ *from (agpt_core[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 # These word, carry or keep a result, and have no say in it.
 _BYSTANDERS = {
     "agpt_core",
+    "agpt_core.base",
     "agpt_core.base.errors",
     "agpt_core.base.files",
     "agpt_core.base.fingerprint",
@@ -36,8 +37,8 @@ _BYSTANDERS = {
 def _sources() -> dict[str, str]:
     """By module. They are read once, so that a later edit is not taken for the code that runs."""
     sources = {}
-    for path in _PACKAGE.rglob("*.py"):
-        parts = path.relative_to(_PACKAGE.parent).with_suffix("").parts
+    for path in PACKAGE_DIR.rglob("*.py"):
+        parts = path.relative_to(PACKAGE_DIR.parent).with_suffix("").parts
         module = ".".join(parts).removesuffix(".__init__")
         sources[module] = path.read_text(encoding="utf-8")
     return sources
@@ -89,4 +90,4 @@ def package_fingerprint() -> str:
 
 def sources_stamp() -> list[tuple[str, int]]:
     """It changes when the package is edited, and takes no file's reading."""
-    return [(path.name, path.stat().st_ctime_ns) for path in _PACKAGE.rglob("*.py")]
+    return [(path.name, path.stat().st_ctime_ns) for path in PACKAGE_DIR.rglob("*.py")]

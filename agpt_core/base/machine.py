@@ -106,7 +106,7 @@ def free_memory() -> int:
     return min([psutil.virtual_memory().available, *(limit.free for limit in memory_limits())])
 
 
-def memory_patience() -> int:
+def memory_timeout() -> int:
     """The seconds that a run waits for memory that other programs hold."""
     return _setting("AGPT_WAIT_SECONDS") or _WAIT_SECONDS
 

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypedDict, TypeVar
 
-from agpt_core.base.printable import format_cell
-
 
 @dataclass(frozen=True)
 class Shown:
@@ -38,6 +36,10 @@ def cell_value(cell: Cell) -> float | None:
     return cell if isinstance(cell, int | float) else None
 
 
+def _is_blank(cell: Cell) -> bool:
+    return (cell.text if isinstance(cell, Shown) else cell) in (None, "")
+
+
 Subject = TypeVar("Subject")
 Columns = dict[str, Callable[[Subject], Cell]]
 
@@ -47,6 +49,6 @@ def filled_table(
 ) -> Table:
     """Columns that would be empty are left out."""
     cells = {name: list(map(column, subjects)) for name, column in columns.items()}
-    kept = {name: column for name, column in cells.items() if any(map(format_cell, column))}
+    kept = {name: column for name, column in cells.items() if not all(map(_is_blank, column))}
     rows = [list(row) for row in zip(*kept.values(), strict=True)]
     return Table(title=title, columns=list(kept), rows=rows, note=" ".join(notes))

@@ -7,7 +7,7 @@ import platform
 from dataclasses import replace
 from pathlib import Path
 
-import agpt_core
+from agpt_core.base import VERSION
 from agpt_core.base.errors import InputError
 from agpt_core.base.fingerprint import code_fingerprint, imports_of
 from agpt_core.base.machine import cpu_name
@@ -143,7 +143,7 @@ def _with_earlier_code(code: str, workspace: RunWorkspace) -> str:
 
 
 def _machine(config: RunConfig) -> dict[str, str]:
-    machine = {"agpt": agpt_core.__version__, "python": platform.python_version()}
+    machine = {"agpt": VERSION, "python": platform.python_version()}
     for library in dict.fromkeys(["numpy", "numba", config.kind.engine]):
         machine[library] = str(importlib.import_module(library).__version__)
     return machine | {"cpu": cpu_name()}

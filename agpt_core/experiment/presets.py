@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-import agpt_core
+from agpt_core.base import PACKAGE_DIR
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.base.limits import MAX_PRESET_BYTES
 from agpt_core.experiment.config import schema, unknown_key
@@ -70,7 +70,7 @@ _TOP_LEVEL = (
 
 def preset_files() -> dict[str, Path]:
     """By name. Those in ./presets hide the built-in ones."""
-    package = Path(agpt_core.__file__).parent
+    package = PACKAGE_DIR
     built_in = package / "presets" if (package / "presets").is_dir() else package.parent / "presets"
     folders = (built_in, Path.cwd() / "presets")
     found = {composed(path.stem): path for folder in folders for path in folder.glob("[!.]*.toml")}

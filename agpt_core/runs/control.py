@@ -15,7 +15,7 @@ from agpt_core.experiment.pipeline import restore_config
 from agpt_core.experiment.plan import Plan, following_recipe
 from agpt_core.experiment.preflight import CheckedRun, check_runs
 from agpt_core.experiment.presets import Preset, load_preset, preset_files
-from agpt_core.runs.launching import checked_runs, cluster_environment, queue_again, workspace_of
+from agpt_core.runs.launching import checked_runs, cluster_environment, requeue, workspace_of
 from agpt_core.runs.notes import checked_name
 from agpt_core.runs.queue.processes import (
     check_queue,
@@ -25,7 +25,7 @@ from agpt_core.runs.queue.processes import (
 )
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.database import StoreError
-from agpt_core.runs.store.inheritance import files_read_from, hand_down, located_config
+from agpt_core.runs.store.inputs import files_read_from, keep_input, located_config
 from agpt_core.runs.store.lookup import select
 from agpt_core.runs.store.records import Experiment, ExperimentChanges, NewExperiment, Run
 
@@ -70,7 +70,7 @@ def _release(store: Store, runs: Sequence[Run]) -> None:
             raise InputError(f"{run.id} is still active.", f"Stop it first: agpt stop {run.id}")
     staying = [run for run in everyone if run.id not in leaving]
     for reader, path, _ in files_read_from(runs, staying):
-        hand_down(reader, path)
+        keep_input(reader, path)
 
 
 def _delete_folders(store: Store, runs: Sequence[Run]) -> None:
@@ -175,7 +175,7 @@ def resume(store: Store, runs: Sequence[Run]) -> list[Run]:
         unfinished += _unfinished_trials(search, store.runs(search.id))
     check_runs([restore_config(located_config(run)) for run in unfinished], workspace_of(store))
     with store.writing():
-        queue_again(store, unfinished)
+        requeue(store, unfinished)
         for search in paused:
             going_on = ExperimentChanges(search_state="running", search_error=None)
             store.update_experiment(search.id, going_on)

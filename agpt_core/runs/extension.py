@@ -19,7 +19,7 @@ from agpt_core.runs.curves import Curves
 from agpt_core.runs.launching import checked_runs
 from agpt_core.runs.queue.processes import wake_supervisor
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.inheritance import located_config
+from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.lookup import select_experiment
 from agpt_core.runs.store.records import Experiment, NewRun, Run, RunChanges
 

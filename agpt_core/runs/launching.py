@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from agpt_core.base.errors import InputError
-from agpt_core.base.machine import memory_patience, total_memory, usable_cores
+from agpt_core.base.machine import memory_timeout, total_memory, usable_cores
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.pipeline import store_config
 from agpt_core.experiment.plan import PlannedRun
@@ -42,7 +42,7 @@ def checked_runs(
     """Bad input is refused here, before anything is queued, unless it is `checked` already."""
     checked = checked or check_runs([run.config for run in planned], workspace_of(store))
     usable_cores()  # a bad variable must fail here, not in the supervisor
-    memory_patience()
+    memory_timeout()
     if is_local:
         _check_memory(checked)
         check_devices(run.config.train.device for run in checked)
@@ -71,7 +71,7 @@ def _new_run(planned: PlannedRun, checked: CheckedRun) -> NewRun:
     )
 
 
-def queue_again(store: Store, runs: Sequence[Run]) -> None:
+def requeue(store: Store, runs: Sequence[Run]) -> None:
     """Each that is still in the state that it was read in. This install will carry it out."""
     queued = RunChanges(
         state="queued",

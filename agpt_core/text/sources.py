@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import agpt_core
+from agpt_core.base import VERSION
 from agpt_core.base.errors import InputError
 from agpt_core.base.paths import data_dir
 from agpt_core.text.files import checksum, composed, read_file
 
-_HEADERS = {"User-Agent": f"agpt/{agpt_core.__version__} (a language-model laboratory)"}
+_HEADERS = {"User-Agent": f"agpt/{VERSION} (a language-model laboratory)"}
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)", re.IGNORECASE)
 
 

@@ -82,8 +82,7 @@ def run(
     """Run a preset, and compare its arms."""
     from agpt_core.runs.control import preset_or_experiment
     from agpt_core.runs.queue.processes import open_store
-    from agpt_tui.cli.reporting import follow_and_report
-    from agpt_tui.cli.waiting import launch, plan_with_notes, read_overrides
+    from agpt_tui.cli.launching import follow_and_report, launch, plan_with_notes, read_overrides
 
     overrides = read_overrides(sets, sweep, arm, seeds, corpus, encoding)
     store = open_store()
@@ -100,8 +99,7 @@ def resume(targets: Targets, detach: Detach = False, as_json: Json = False) -> N
     from agpt_core.runs import control
     from agpt_core.runs.queue.processes import open_store
     from agpt_core.runs.store.lookup import select
-    from agpt_tui.cli.reporting import follow_and_report
-    from agpt_tui.cli.waiting import announce_plugins
+    from agpt_tui.cli.launching import announce_plugins, follow_and_report
 
     store = open_store()
     runs = select(store, targets)
@@ -169,9 +167,8 @@ def tune(
     from agpt_core.runs.control import preset_or_experiment
     from agpt_core.runs.queue.processes import open_store
     from agpt_core.runs.search import launch_search, workers_for
+    from agpt_tui.cli.launching import announce_plugins, follow_and_report, prepare, read_overrides
     from agpt_tui.cli.output import say
-    from agpt_tui.cli.reporting import follow_and_report
-    from agpt_tui.cli.waiting import announce_plugins, prepare, read_overrides
 
     overrides = read_overrides(sets, sweep, arm, seeds, corpus, encoding)
     wanted = SearchOverrides(written_space(space or (), Path.cwd()), trials)
@@ -219,8 +216,7 @@ def extend(
     from agpt_core.runs.extension import add_seeds, add_steps
     from agpt_core.runs.queue.processes import open_store
     from agpt_core.runs.store.lookup import select
-    from agpt_tui.cli.reporting import follow_and_report
-    from agpt_tui.cli.waiting import announce_plugins
+    from agpt_tui.cli.launching import announce_plugins, follow_and_report
 
     if (seeds is None) == (steps is None):
         raise InputError("Give either --seeds or --steps.", "For both, extend twice: seeds first.")

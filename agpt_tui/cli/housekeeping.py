@@ -61,7 +61,7 @@ def data(
     from agpt_core.base.tables import Cell, Table
     from agpt_core.text.sources import NAMED
     from agpt_tui.cli.output import print_json, print_tables
-    from agpt_tui.cli.waiting import progress_line
+    from agpt_tui.cli.progress import progress_line
 
     for name in names or ():
         if name not in NAMED:

@@ -32,9 +32,9 @@ def lens(
     from agpt_core.lens.comparison import Lens
     from agpt_core.lens.subjects import open_subject, scored_text, whole_text
     from agpt_core.runs.store import Store
+    from agpt_tui.cli.launching import read_settings
     from agpt_tui.cli.output import print_json, say
     from agpt_tui.cli.progress import preparing
-    from agpt_tui.cli.waiting import read_settings
 
     reading = read_settings(None, {"corpus.encoding": encoding, "corpus.vocab": vocab})
     if reading and not text:

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-import agpt_core
+from agpt_core.base import VERSION
 from agpt_core.base.errors import AgptError, InputError
 from agpt_tui.cli import (
     exchange,
@@ -68,7 +68,7 @@ def _open_tui(
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     if version:
-        print(f"agpt {agpt_core.__version__}")
+        print(f"agpt {VERSION}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         if not sys.stderr.isatty():  # which Textual draws on

@@ -24,6 +24,8 @@ from agpt_tui.styles import STATE_MARKS, STATUS_STYLES, bar
 
 _QUIET_SECONDS = 0.5
 _PREPARING_INTERVAL = 5
+_PLAIN_INTERVAL = 10
+_MOST_LIVE_LINES = 16
 
 
 class _ShowingWorkspace(CachingWorkspace):
@@ -57,8 +59,14 @@ def preparing(home: Path | None = None) -> Iterator[CachingWorkspace]:
         workspace.live.stop()
 
 
-_PLAIN_INTERVAL = 10
-_MOST_LIVE_LINES = 16
+@contextmanager
+def progress_line(label: str) -> Iterator[Callable[[float], None]]:
+    if not sys.stderr.isatty():
+        say(label)
+        yield lambda _: None
+        return
+    with Live(Text(label), console=console(stderr=True), transient=True) as live:
+        yield lambda done: live.update(Text(f"{label} {bar(done, 30)} {done:4.0%}"))
 
 
 @contextmanager

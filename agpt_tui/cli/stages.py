@@ -33,8 +33,7 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Build and profile the trie of a whole text."""
-    from agpt_tui.cli.single_run import SingleRun
-    from agpt_tui.cli.waiting import read_settings
+    from agpt_tui.cli.launching import SingleRun, read_settings
 
     options = {
         "corpus.source": corpus,
@@ -75,8 +74,7 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Write a synthetic corpus, sampled from a text's trie."""
-    from agpt_tui.cli.single_run import SingleRun
-    from agpt_tui.cli.waiting import read_settings
+    from agpt_tui.cli.launching import SingleRun, read_settings
 
     options = {
         "corpus.source": corpus,
@@ -131,9 +129,8 @@ def train(
     A file from `agpt sample` brings its source's vocabulary, and is scored on its source.
     """
     from agpt_core.experiment.shortcuts import training_settings
+    from agpt_tui.cli.launching import SingleRun, find_trained_model, read_settings
     from agpt_tui.cli.progress import preparing
-    from agpt_tui.cli.single_run import SingleRun
-    from agpt_tui.cli.waiting import find_trained_model, read_settings
 
     start = find_trained_model(init) if init else None
     options = {
@@ -182,9 +179,8 @@ def evaluate(
 ) -> None:
     """Score a run or a checkpoint file on a corpus."""
     from agpt_core.experiment.shortcuts import scoring_settings
+    from agpt_tui.cli.launching import SingleRun, find_trained_model, read_settings
     from agpt_tui.cli.progress import preparing
-    from agpt_tui.cli.single_run import SingleRun
-    from agpt_tui.cli.waiting import find_trained_model, read_settings
 
     found = find_trained_model(model)
     options = {

@@ -18,9 +18,9 @@ def inspect(
     from agpt_core.base.printable import printable
     from agpt_core.experiment.config import resolve
     from agpt_core.text.inspection import inspect_corpus
+    from agpt_tui.cli.launching import read_settings
     from agpt_tui.cli.output import print_facts, print_json, print_line
     from agpt_tui.cli.progress import preparing
-    from agpt_tui.cli.waiting import read_settings
 
     settings = read_settings(sets, {"corpus.source": corpus, "corpus.encoding": encoding})
     options = resolve({"until": "build"} | settings).corpus
@@ -56,7 +56,7 @@ def generate(
     from agpt_core.base.printable import printable
     from agpt_core.experiment.shortcuts import open_model
     from agpt_core.models import generation
-    from agpt_tui.cli.waiting import find_trained_model
+    from agpt_tui.cli.launching import find_trained_model
 
     path, its_plugins = find_trained_model(model)
     loaded, tokenizer = open_model(path, [*(plugins or ()), *its_plugins], vocab, encoding)
@@ -86,7 +86,7 @@ def attention(
     from agpt_core.runs.reports.run_files import check_target
     from agpt_core.runs.reports.text_formats import TEXT_FORMATS, tables_text, write_text
     from agpt_tui.cli.output import print_json, print_line, print_tables
-    from agpt_tui.cli.waiting import progress_line
+    from agpt_tui.cli.progress import progress_line
 
     format_ = out.suffix.removeprefix(".") if out else ""
     if out:

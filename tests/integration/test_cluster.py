@@ -162,9 +162,8 @@ def test_a_search_and_further_steps_give_the_local_results(cluster, store, tiny,
 
 def test_a_worker_with_other_code_is_named(cluster, store, tmp_path):
     shutil.copytree(ROOT / "agpt_core", tmp_path / "other" / "agpt_core")
-    (tmp_path / "other" / "agpt_core" / "__init__.py").write_text(
-        '__version__ = "0.0.1"', encoding="utf-8"
-    )
+    with (tmp_path / "other/agpt_core/base/__init__.py").open("a", encoding="utf-8") as file:
+        file.write('VERSION = "0.0.1"')
     cluster.add_workers("old", PYTHONPATH=str(tmp_path / "other"))
     assert (
         "has agpt 0.0.1"

@@ -54,8 +54,8 @@ def test_an_edit_counts_only_for_the_runs_whose_result_it_can_change(other, tiny
 def test_a_run_is_carried_out_by_the_install_that_launched_it(other, store, tiny):
     (busy,) = queue(store, tiny | {"train.steps": 10**8})
     until(lambda: store.run(busy.id).metrics.steps)
-    with (other.folder / "agpt_core" / "__init__.py").open("a", encoding="utf-8") as file:
-        file.write('__version__ = "9.9"\n')
+    with (other.folder / "agpt_core" / "base" / "__init__.py").open("a", encoding="utf-8") as file:
+        file.write('VERSION = "9.9"\n')
     assert other.run("build", tiny["corpus.source"])["machine"]["agpt"] == "9.9"
     assert store.run(busy.id).state == "running"
 

@@ -117,7 +117,7 @@ def test_on_a_network_disk_no_host_marks_or_starts_anothers_runs(home, move_to_n
 
 
 def test_on_windows_a_save_waits_for_a_reader(tmp_path, monkeypatch):
-    refusals = [PermissionError(13, "Access is denied")] * 3
+    refusals = [PermissionError(13, "Database is denied")] * 3
     really_replace = Path.replace
 
     def replace_once_closed(source, target):

@@ -76,7 +76,7 @@ def test_an_edit_reaches_the_next_run_and_a_dead_warm_process_stops_none(store, 
     agpt(*launch, *sets(tiny), environment=install)
     assert store.runs()[1].code != first.code
 
-    for process in ours(store.home, "warm"):
+    for process in ours(store.home, "forkserver"):
         if process.pid != first.pid:
             process.kill()
     agpt(*launch, *sets(tiny), environment=install)

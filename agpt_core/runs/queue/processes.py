@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 from filelock import Timeout
 
-import agpt_core
+from agpt_core.base import PACKAGE_DIR
 from agpt_core.base.gpus import VISIBLE_GPUS
 from agpt_core.base.locks import is_held, process_lock
 from agpt_core.base.machine import this_host
@@ -28,7 +28,9 @@ from agpt_core.runs.store.records import ExperimentChanges, Launcher, Run
 SILENT_SECONDS = 10
 """A worker reports five times a second, even while it saves. One so long silent is stuck."""
 KILLED = Outcome("stopped", f"It did not answer for {SILENT_SECONDS} s, and was killed.")
-_CARRIERS = {f"agpt_core.runs.queue.{module}" for module in ("worker", "warm", "cluster.relay")}
+_CARRIERS = {
+    f"agpt_core.runs.queue.{module}" for module in ("worker", "forkserver", "cluster.relay")
+}
 
 
 def process_of(store: Store, run: Run) -> psutil.Process | None:
@@ -69,7 +71,7 @@ class _Silence(NamedTuple):
     seconds: float
 
 
-class StopWatch:
+class StopWatchdog:
     """Kills the workers that are told to stop, and do not answer."""
 
     def __init__(self, store: Store) -> None:
@@ -115,7 +117,7 @@ def this_install() -> Launcher:
     """What it takes for another process, in any folder, to run the code that this one runs."""
     given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     folders = [str(Path(folder).absolute()) for folder in given if folder]
-    ours = str(Path(agpt_core.__file__).parents[1])
+    ours = str(PACKAGE_DIR.parent)
     # A site folder is found anyway, and must not come before the standard library.
     if ours not in [*site.getsitepackages(), site.getusersitepackages(), *folders[:1]]:
         folders.insert(0, ours)

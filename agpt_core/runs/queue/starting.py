@@ -54,7 +54,7 @@ class _Warm:
         self.connection, theirs = Pipe()
         with theirs:
             self.process = start_logged(
-                "agpt_core.runs.queue.warm",
+                "agpt_core.runs.queue.forkserver",
                 log=home / "supervisor.log",
                 home=home,
                 launcher=first.launcher,

@@ -13,10 +13,10 @@ from filelock import BaseFileLock, Timeout
 
 from agpt_core.base.gpus import machine_gpus
 from agpt_core.base.locks import is_held, keep_held, process_lock
-from agpt_core.base.machine import free_memory, memory_patience, total_memory, usable_cores
+from agpt_core.base.machine import free_memory, memory_timeout, total_memory, usable_cores
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.runs.queue.processes import (
-    StopWatch,
+    StopWatchdog,
     mark_interrupted,
     start_logged,
     supervisor_lock_name,
@@ -44,10 +44,10 @@ class Supervisor:
         self.store = store
         self.cores = usable_cores()
         self.memory = total_memory()
-        self.patience = memory_patience()
+        self.patience = memory_timeout()
         self.stalled_since = time.monotonic()
         self.starter = Starter(store.home)
-        self.stop_watch = StopWatch(store)
+        self.stop_watch = StopWatchdog(store)
         self.workers: dict[str, int] = {}
         """The runs whose workers it has started, with the attempts that each had had."""
         self.ended: list[Ended] = []

@@ -24,7 +24,7 @@ from agpt_core.experiment.settings import StoredConfig
 from agpt_core.experiment.workspaces import Pruned, RunWorkspace, Stopped, log
 from agpt_core.runs.queue.processes import check_queue
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.inheritance import located_config
+from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.records import Run
 
 _HEARTBEAT_SECONDS = 0.2

@@ -22,7 +22,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-import agpt_core
+from agpt_core.base import VERSION
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import PARTIAL_SUFFIX, atomic_path
 from agpt_core.base.limits import (
@@ -221,7 +221,7 @@ def write_bundle(store: Store, runs: Sequence[Run], path: Path, *, checkpoints: 
             writer.experiment(select_experiment(store, name), own)
             for name, own in by_experiment.items()
         ]
-        manifest = Manifest(format=FORMAT, agpt=agpt_core.__version__, experiments=experiments)
+        manifest = Manifest(format=FORMAT, agpt=VERSION, experiments=experiments)
         archive.writestr(MANIFEST, manifest.model_dump_json(), zipfile.ZIP_DEFLATED)
         _check_importable(archive)
 

@@ -14,7 +14,7 @@ from agpt_core.base.errors import AgptError, RunError
 from agpt_core.base.locks import keep_held, process_lock
 from agpt_core.experiment.search import Search, SearchPlan
 from agpt_core.runs.comparison.trials import ranked
-from agpt_core.runs.launching import checked_runs, queue_again
+from agpt_core.runs.launching import checked_runs, requeue
 from agpt_core.runs.queue.processes import check_queue
 from agpt_core.runs.search.proposals import Proposer
 from agpt_core.runs.store import Store
@@ -62,7 +62,7 @@ class Driver:
                 raise RunError(f"{run.id} is cut off again and again.", run.error or "")
             with self.store.writing():
                 if self._is_wanted():
-                    queue_again(self.store, [run])
+                    requeue(self.store, [run])
 
     def _runs(self) -> list[Run]:
         return self.store.runs(self.experiment)

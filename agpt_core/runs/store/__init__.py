@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from agpt_core.base.machine import this_host
 from agpt_core.base.paths import home_dir
 from agpt_core.experiment.outcome import STAGE_NAMES, Outcome, Point, State, Status, Update
-from agpt_core.runs.store.database import Access
+from agpt_core.runs.store.database import Database
 from agpt_core.runs.store.folders import runs_folder, taken_ids
 from agpt_core.runs.store.records import (
     Experiment,
@@ -51,7 +51,7 @@ class Chunk(NamedTuple):
     points: bytes
 
 
-class Store(Access):
+class Store(Database):
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(Path(home or home_dir()))
 

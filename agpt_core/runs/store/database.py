@@ -15,7 +15,7 @@ from agpt_core.base.errors import AgptError, InputError
 from agpt_core.base.files import file_identity, why_unwritable
 from agpt_core.base.locks import is_held
 from agpt_core.base.machine import is_on_network
-from agpt_core.runs.store import database, folders
+from agpt_core.runs.store import folders
 from agpt_core.runs.store.migrations import MIGRATIONS
 
 _COMPANIONS = ("-wal", "-shm", "-journal")
@@ -184,7 +184,7 @@ class StoreError(AgptError, sqlite3.OperationalError):
     """A change that the store could not take. A later try may succeed."""
 
 
-class Access:
+class Database:
     """Threads may share one."""
 
     def __init__(self, home: Path) -> None:
@@ -204,24 +204,24 @@ class Access:
             self._db = self._copy(error)
             self.is_writable = False
         self._identity = file_identity(self.path)
-        self.is_shared = self.is_writable and not database.uses_wal(self._db)
+        self.is_shared = self.is_writable and not uses_wal(self._db)
         """Whether it was made for a network's disk, where other hosts may use it too."""
 
     def _connect(self) -> sqlite3.Connection:
         identity = file_identity(self.path)
         try:
-            return database.connect(self.path)
+            return connect(self.path)
         except sqlite3.DatabaseError as error:
-            if not database.is_damage(error):
+            if not is_damage(error):
                 raise
-        database.set_aside(self.path, identity)
-        return database.connect(self.path)
+        set_aside(self.path, identity)
+        return connect(self.path)
 
     def _copy(self, error: Exception) -> sqlite3.Connection:
         cause = why_unwritable(self.home)
         if cause:
             with suppress(sqlite3.Error):
-                return database.copy_in_memory(self.path)
+                return copy_in_memory(self.path)
         hint = "Check that folder and its disk, or set AGPT_HOME to another."
         raise InputError(f"Cannot open the store {self.path}: {cause or error}.", hint) from None
 
@@ -242,7 +242,7 @@ class Access:
     def _rebuild(self) -> None:
         self._db.close()
         try:
-            database.set_aside(self.path, self._identity)
+            set_aside(self.path, self._identity)
         finally:
             self._open()
 
@@ -251,7 +251,7 @@ class Access:
             try:
                 return self._db.execute(sql, values).fetchall()
             except sqlite3.DatabaseError as error:
-                if self._db.in_transaction or not database.is_damage(error):
+                if self._db.in_transaction or not is_damage(error):
                     raise
             self._rebuild()
             return self._db.execute(sql, values).fetchall()
@@ -267,7 +267,7 @@ class Access:
             if self._db.in_transaction:
                 yield self.revision()
                 return
-            with self._explaining_errors(), database.transaction(self._db):
+            with self._explaining_errors(), transaction(self._db):
                 self._db.execute("UPDATE clock SET revision = revision + 1")
                 yield self.revision()
             self._write_records()
@@ -279,7 +279,7 @@ class Access:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            if database.is_damage(error):
+            if is_damage(error):
                 self._rebuild()
                 raise StoreError("The store was damaged, and is rebuilt.", "Try again.") from error
             if isinstance(error, sqlite3.OperationalError):
@@ -299,7 +299,7 @@ class Access:
         It takes the store's lock again, so that no writer leaves an older record over a newer.
         """
         if self._to_record:
-            with suppress(sqlite3.DatabaseError), database.transaction(self._db):
+            with suppress(sqlite3.DatabaseError), transaction(self._db):
                 while self._to_record:
                     run_id, curves = self._to_record.popitem()
                     folders.write_record(self._db, self.home, run_id, curves=curves)

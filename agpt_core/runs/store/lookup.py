@@ -9,7 +9,7 @@ from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.settings import ELSEWHERE
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, MGPT_SUFFIXES
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.inheritance import located_config
+from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.records import Experiment, Run
 from agpt_core.text.files import composed
 from agpt_core.text.sources import absolute_path

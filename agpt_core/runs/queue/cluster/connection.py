@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import agpt_core
+from agpt_core.base import VERSION
 from agpt_core.base.errors import InputError
 from agpt_core.base.fingerprint import package_fingerprint
 
@@ -16,7 +16,7 @@ _TIMEOUT = 8
 
 def package_version() -> str:
     """The version with a hash of the source, since two checkouts can share a version number."""
-    return f"{agpt_core.__version__}+{package_fingerprint()}"
+    return f"{VERSION}+{package_fingerprint()}"
 
 
 def _version_probe() -> Callable[[], str]:

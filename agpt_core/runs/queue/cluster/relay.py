@@ -29,7 +29,7 @@ from agpt_core.runs.queue.cluster.messages import (
 )
 from agpt_core.runs.queue.cluster.task import RETURNED_FILES, SentRun, run_task
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.inheritance import located_config
+from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.records import Experiment, Run, Wait
 
 _TICK_SECONDS = 0.2

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agpt_core.base.locks import is_held, process_lock
-from agpt_core.base.machine import memory_patience
+from agpt_core.base.machine import memory_timeout
 from agpt_core.base.paths import home_dir
 from agpt_core.experiment.outcome import SAMPLE_FILE, Outcome, Status, Update
 from agpt_core.experiment.settings import StoredConfig
@@ -124,7 +124,7 @@ class _Attempt:
                 return Outcome("stopped")
             if self.booking.waits_for_our_runs:
                 stalled_since = time.monotonic()
-            elif time.monotonic() - stalled_since > memory_patience():
+            elif time.monotonic() - stalled_since > memory_timeout():
                 return Outcome("failed", self.booking.plan.shortage(self.booking.need))
             waiting = SentUpdate.of(Update(Status(note="waiting for device memory")))
             self.to_relay.put(News(run=self.run_id, attempt=self.name, updates=[waiting]).encoded())

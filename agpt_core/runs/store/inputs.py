@@ -39,7 +39,7 @@ def files_read_from(owners: Sequence[Run], readers: Sequence[Run]) -> Iterator[R
                     yield Reading(reader, path, owner)
 
 
-def hand_down(reader: Run, path: Path) -> None:
+def keep_input(reader: Run, path: Path) -> None:
     """As a hard link where the disk has them, so that any number of readers take no more room."""
     for source in filter(Path.is_file, (record_path(path), path)):
         target = _kept_path(reader, source)

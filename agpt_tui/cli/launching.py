@@ -1,0 +1,227 @@
+"""What launching commands share: parse the options, queue the runs, wait, report and exit."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import typer
+
+from agpt_core.base.printable import counted, printable
+from agpt_core.experiment.config import RunConfig, parse_value, split_assignment
+from agpt_core.experiment.outcome import SAMPLE_FILE
+from agpt_core.experiment.plan import Overrides, Plan, make_plan, parse_seeds, parse_sweep
+from agpt_core.experiment.preflight import CheckedRun, check_runs, corpora_to_fetch
+from agpt_core.experiment.presets import Arm, Preset, anchored
+from agpt_core.experiment.settings import Settings
+from agpt_core.models.checkpoint import read_checkpoint
+from agpt_core.runs import control
+from agpt_core.runs.comparison.trials import Findings
+from agpt_core.runs.queue.processes import open_store
+from agpt_core.runs.reports.pinned import winning_preset
+from agpt_core.runs.reports.run_files import (
+    check_output,
+    check_target,
+    export_checkpoint,
+    export_sample,
+)
+from agpt_core.runs.reports.selection import Selection
+from agpt_core.runs.store import Store
+from agpt_core.runs.store.lookup import FoundModel, locate_model
+from agpt_core.runs.store.records import Run
+from agpt_core.text.sources import absolute_path
+from agpt_tui.cli.output import print_json, print_line, print_report, print_tables, say
+from agpt_tui.cli.progress import preparing, progress_line, showing_progress
+from agpt_tui.cli.results import print_run
+
+
+def read_settings(sets: Sequence[str] | None, named: Settings) -> Settings:
+    """The options that were given, then `--set`, with paths taken from the current folder."""
+    settings = {key: value for key, value in named.items() if value is not None}
+    for assignment in sets or ():
+        key, text = split_assignment(assignment, "--set")
+        settings[key] = parse_value(key, text)
+    return anchored(settings, Path.cwd())
+
+
+def read_overrides(
+    sets: Sequence[str] | None,
+    sweep: Sequence[str] | None,
+    arms: Sequence[str] | None,
+    seeds: str | None,
+    corpus: str | None,
+    encoding: str | None,
+) -> Overrides:
+    return Overrides(
+        read_settings(sets, {"corpus.source": corpus, "corpus.encoding": encoding}),
+        parse_sweep(sweep or (), Path.cwd()),
+        tuple(arms or ()),
+        parse_seeds(seeds) if seeds is not None else (),
+    )
+
+
+def announce_plugins(plugins: Iterable[str], *, will_run: bool = True) -> None:
+    verb = "Running" if will_run else "This preset would run"
+    for plugin in dict.fromkeys(plugins):
+        say(f"{verb} the plugin {plugin}", "yellow")
+
+
+def plan_with_notes(preset: Preset, overrides: Overrides, *, run_plugins: bool = True) -> Plan:
+    announce_plugins(preset.plugins, will_run=run_plugins)
+    plan = make_plan(preset, overrides, run_plugins=run_plugins)
+    for note in plan.notes:
+        say(f"Note: {note}", "yellow")
+    return plan
+
+
+def find_trained_model(name: str) -> FoundModel:
+    """`locate_model`, with a warning if training had not ended."""
+    found = locate_model(name)
+    if (checkpoint := read_checkpoint(found.path)).is_unfinished:
+        steps = checkpoint.description.metrics.get("steps", 0)
+        say(
+            f"Note: {name} has not finished training. These are its weights at step {steps:,}.",
+            "yellow",
+        )
+    return found
+
+
+def launch(store: Store, plan: Plan, **options: Any) -> list[Run]:
+    checked = prepare(store, [run.config for run in plan.runs])
+    return control.launch(store, plan, checked=checked, **options)
+
+
+def prepare(store: Store, configs: list[RunConfig]) -> list[CheckedRun]:
+    """Fetch, read and check the runs' inputs, with progress on show."""
+    for corpus in corpora_to_fetch(configs):
+        with progress_line(f"Fetching {corpus.name}") as progress:
+            corpus.fetch(progress)
+    with preparing(store.home) as workspace:
+        checked = check_runs(configs, workspace)
+    for note in dict.fromkeys(note for run in checked for note in run.notes):
+        say(f"Note: {note}", "yellow")
+    return checked
+
+
+def follow(store: Store, runs: Sequence[Run]) -> list[Run]:
+    """Wait for the runs. Ctrl-C stops them."""
+    try:
+        with showing_progress(runs) as show:
+            return control.wait(store, runs, show)
+    except KeyboardInterrupt:
+        control.stop(store, runs)
+        experiments = " ".join(dict.fromkeys(run.experiment for run in runs))
+        say(f"Stopping. To go on from here: agpt resume {experiments}", "yellow")
+        control.wait(store, runs)
+        raise typer.Exit(130) from None
+
+
+def exit_status(runs: Sequence[Run], expected: int) -> int:
+    unfinished = [run for run in runs if run.state != "done"]
+    if unfinished and len(unfinished) == len(runs) and all(run.bad_input for run in unfinished):
+        return 2
+    return int(bool(unfinished) or len(runs) < expected)
+
+
+def follow_and_report(
+    store: Store,
+    queued: Sequence[Run],
+    *,
+    detach: bool,
+    as_json: bool,
+    experiment: str | None = None,
+) -> NoReturn:
+    """With `experiment`, the report is of all its runs, and not of the queued ones alone."""
+    experiments = experiment or " ".join(dict.fromkeys(run.experiment for run in queued))
+    say(f"{experiments}: {_work_ahead(Selection(store, queued))}. Watch with `agpt`.", "bold")
+    ended = queued if detach else follow(store, queued)
+    selection = Selection(store, store.runs(experiment) if experiment else ended)
+    if as_json:
+        print_json([run.to_json() for run in selection.runs])
+    elif detach:
+        print(experiments)
+    else:
+        for findings in Selection(store, ended).searches():
+            _print_winner(findings)
+        print_report(selection.report())
+    if detach:
+        raise typer.Exit(0)
+    raise typer.Exit(_status(Selection(store, ended), queued, quietly=not as_json))
+
+
+def _work_ahead(queued: Selection) -> str:
+    for findings in queued.searches():
+        if findings.experiment.search_state == "running" and not findings.confirmation:
+            return f"{counted(findings.search.trials, 'trial')}, then a confirmation"
+    return f"{sum(run.is_active for run in queued.runs)} to run"
+
+
+def _print_winner(findings: Findings) -> None:
+    if findings.confirmation:
+        command = f"agpt export {findings.experiment.id} --what winner --out tuned.toml"
+        print_line(f"The winning preset. To save it: {command}", "bold")
+        print(printable(winning_preset(findings)))
+
+
+def _status(ended: Selection, queued: Sequence[Run], *, quietly: bool) -> int:
+    """A search has done its job whatever became of single trials."""
+    unfinished = [s.experiment for s in ended.searches() if s.experiment.search_state != "done"]
+    for search in unfinished:
+        if search.search_error and not quietly:
+            say(f"The search failed. {search.search_error}", "red")
+    if unfinished:
+        return exit_status(ended.runs, 0) or 1
+    runs = [run for run in ended.runs if not run.trial]
+    return exit_status(runs, sum(not run.trial for run in queued))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SingleRun:
+    command: str
+    implied: Settings
+    """What the command and its files imply."""
+    given: Settings
+    """What its options set."""
+    name: str
+    as_json: bool
+    seed: int = 42
+    plugins: Sequence[str] = ()
+    out: Path | None = None
+    force: bool = False
+
+    def run_and_exit(self) -> NoReturn:
+        plan = plan_with_notes(self._preset(), Overrides(self.given))
+        if self.out:
+            check_output(plan, self.out, force=self.force)
+        store = open_store()
+        runs = follow(store, launch(store, plan, command=self.command, name=self.name))
+        for run in runs:  # none, if it was removed meanwhile
+            if run.state == "done" and self.out:
+                self._write(run, self.out)
+            self._print(run)
+        raise typer.Exit(exit_status(runs, 1))
+
+    def _preset(self) -> Preset:
+        plugins = dict.fromkeys(absolute_path(plugin, Path.cwd()) for plugin in self.plugins)
+        return Preset(
+            name=self.command,
+            seeds=[self.seed],
+            plugins=list(plugins),
+            settings=self.implied,
+            arms={self.command: Arm()},
+        )
+
+    def _write(self, run: Run, out: Path) -> None:
+        check_target(out, force=self.force)  # it may have appeared while the run went on
+        if run.config.until == "sample":
+            export_sample(run, out)
+        else:
+            export_checkpoint(run, out)
+
+    def _print(self, run: Run) -> None:
+        if self.as_json:
+            print_json(run.to_json())
+        elif run.state == "done":
+            in_its_folder = run.folder / SAMPLE_FILE if run.config.until == "sample" else ""
+            print_tables(run.tables)
+            print_run(run, {"written to": str(self.out or in_its_folder)})
