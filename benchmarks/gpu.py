@@ -11,7 +11,7 @@ import torch
 from agpt_core.base.arrays import Tokens
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.training.options import TrainOptions
-from agpt_core.training.pytorch.learner import TorchLearner
+from agpt_core.training.trainer import Trainer
 from benchmarks.steps import fresh_model
 from benchmarks.timing import Row, shown, whole
 from benchmarks.torch_peer import stepper, twin_of
@@ -55,25 +55,25 @@ def measure() -> Iterator[Row]:
 
 def _compare(name: str, options: TransformerOptions, recipe: TrainOptions, tokens: Tokens) -> Row:
     start = fresh_model(options, "scaled")
-    learner = TorchLearner(twin_of(start, "cuda"), tokens, recipe, 0)
-    plain_step = stepper(twin_of(start, "cuda"), learner.batches, recipe)
+    trainer = Trainer(twin_of(start, "cuda"), tokens, recipe, 0)
+    plain_step = stepper(twin_of(start, "cuda"), trainer.batches, recipe)
 
     def ours(steps: int) -> None:
-        stop = learner.step + steps
-        while learner.step < stop:
-            learner.advance(stop - learner.step)
+        stop = trainer.step + steps
+        while trainer.step < stop:
+            trainer.advance()
 
     def theirs(steps: int) -> None:
         for _ in range(steps):
             plain_step()
 
-    np.testing.assert_allclose(learner.advance()[0].loss, plain_step(), rtol=0.01)
+    np.testing.assert_allclose(trainer.advance()[0].loss, plain_step(), rtol=0.01)
     ours(_WARM_UP_STEPS)
     theirs(_WARM_UP_STEPS)
     rounds = [(_step_seconds(ours), _step_seconds(theirs)) for _ in range(_ROUNDS)]
     mine, plain = map(statistics.median, zip(*rounds, strict=True))
     return (
-        f"Step, {name}, {learner.model.device_name} ({learner.step_mode})",
+        f"Step, {name}, {trainer.model.device_name} ({trainer.engine.step_mode})",
         shown(mine),
         f"PyTorch eager, {shown(plain)}",
         f"{plain / mine:.2f}× faster",

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from agpt_core.models.pytorch.transformer import TorchTransformer
 from agpt_core.models.transformer import Transformer
-from agpt_core.training.batches import Batches
 from agpt_core.training.options import TrainOptions
+from agpt_core.training.trainer import Batches
 
 
 def twin_of(model: Transformer, device: str = "cpu") -> TorchTransformer:

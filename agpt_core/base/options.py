@@ -24,7 +24,7 @@ class Options(BaseModel):
 class Component:
     name: str
     summary: str
-    options: type[Options]
+    options: type[Options] = Options
     code: str | Callable[..., Any]
     """The code itself, or a lazy `"package.module:name"` path to it."""
 

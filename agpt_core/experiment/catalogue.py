@@ -12,7 +12,7 @@ import numpy as np
 from agpt_core.base.errors import InputError
 from agpt_core.base.machine import usable_cores
 from agpt_core.base.tables import Cell, Table
-from agpt_core.experiment.config import REGISTRIES, Key, RunConfig, Task, WalkedText, schema
+from agpt_core.experiment.config import Key, RunConfig, Task, WalkedText, schema
 from agpt_core.experiment.plan import Plan, make_plan
 from agpt_core.experiment.presets import Preset, find_preset, load_preset, preset_files, preset_text
 from agpt_core.experiment.settings import SECTIONS, format_value
@@ -203,6 +203,6 @@ def distinctions(preset: Preset) -> dict[str, str]:
 def _in_words(key: str, value: Any) -> str:
     if (key, value) == ("synth.method", NO_METHOD):
         return "the real text"
-    if key in REGISTRIES:
+    if key in ("synth.method", "model.kind"):
         return format_value(value)
     return f"{key.rpartition('.')[2]} {format_value(value)}"

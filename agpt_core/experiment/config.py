@@ -19,8 +19,8 @@ from agpt_core.experiment.settings import Settings, Until, format_value
 from agpt_core.models.kinds import MODELS, ModelKind, ModelOptions
 from agpt_core.synthesis.methods import FROM_FILE, METHODS, NO_METHOD, Method, WalkOptions
 from agpt_core.text.options import CorpusOptions
-from agpt_core.training.engines import with_engine_for
-from agpt_core.training.options import RECIPES, TrainOptions
+from agpt_core.training.engine import with_engine_for
+from agpt_core.training.options import OPTIMIZERS, RECIPES, SCHEDULES, TrainOptions
 from agpt_core.trie.options import TrieOptions
 
 
@@ -42,7 +42,9 @@ class WalkedText:
 TrainingText = RealText | FileText | WalkedText
 
 
-REGISTRIES: dict[str, Registry[Any]] = {METHODS.key: METHODS, MODELS.key: MODELS}
+REGISTRIES: dict[str, Registry[Any]] = {
+    registry.key: registry for registry in (METHODS, MODELS, OPTIMIZERS, SCHEDULES)
+}
 """By the key that picks from each. Plugins add to them."""
 
 
@@ -223,6 +225,8 @@ def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
         train=train,
         eval=scoring,
     )
+    if not unloaded_plugins:
+        _check_optimizer_and_schedule(config)
     _check_together(config)
     return config
 
@@ -325,6 +329,13 @@ def refuse_cross_fitting(what: str) -> NoReturn:
         "many folds, so the other folds' counts would tell the model its answers.",
         "Train on a real text, given as the corpus. Or set model.prior = 0.",
     )
+
+
+def _check_optimizer_and_schedule(config: RunConfig) -> None:
+    SCHEDULES[config.train.schedule]
+    optimizer = OPTIMIZERS[config.train.optimizer]
+    if config.task is Task.TRAIN and config.kind.neural:
+        optimizer.on(config.train.engine)
 
 
 def _check_together(config: RunConfig) -> None:

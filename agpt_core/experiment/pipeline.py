@@ -13,7 +13,7 @@ from agpt_core.base.fingerprint import code_fingerprint, imports_of
 from agpt_core.base.machine import cpu_name
 from agpt_core.experiment.config import RunConfig, resolve
 from agpt_core.experiment.inputs import check_unchanged, file_checksum
-from agpt_core.experiment.plugins import load_plugin
+from agpt_core.experiment.plugins import load_plugin, plugin_keys
 from agpt_core.experiment.settings import SECTIONS, Settings, StoredConfig, current_format, deciding
 from agpt_core.experiment.stages.base import Job, Products, Sizes, Stage
 from agpt_core.experiment.stages.build import BuildStage
@@ -23,9 +23,7 @@ from agpt_core.experiment.stages.sample import SampleStage
 from agpt_core.experiment.stages.train import TrainStage
 from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
-from agpt_core.models.kinds import MODELS
-from agpt_core.synthesis.methods import METHODS
-from agpt_core.training.memory import engine_bytes
+from agpt_core.training.engine import engine_bytes
 
 STAGES: tuple[Stage, ...] = (CorpusStage(), BuildStage(), SampleStage(), TrainStage(), EvalStage())
 
@@ -103,10 +101,9 @@ def restore_config(stored: StoredConfig) -> RunConfig:
 def built_in_code(stored: StoredConfig) -> list[str]:
     """Lazy paths to the code of ours that a run loads, found without running its plugins."""
     settings = stored.settings
-    for key, known in (("model.kind", MODELS.names), ("synth.method", METHODS.names)):
-        if key in settings and settings[key] not in known:  # its section's defaults stand in
-            section = key.partition(".")[0]
-            settings = {k: v for k, v in settings.items() if not k.startswith(f"{section}.")}
+    for key in plugin_keys(settings):  # defaults stand in for it, and for the keys that it brings
+        prefix = key if key.startswith("train.") else key.partition(".")[0] + "."
+        settings = {k: v for k, v in settings.items() if not k.startswith(prefix)}
     return _code_paths(resolve(settings)) + _plugin_imports(stored.plugins)
 
 

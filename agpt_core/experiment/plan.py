@@ -3,13 +3,10 @@
 import functools
 import itertools
 import math
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import tomli_w
 
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.base.limits import MAX_RUNS_PER_EXPERIMENT
@@ -23,7 +20,7 @@ from agpt_core.experiment.config import (
     split_assignment,
 )
 from agpt_core.experiment.pipeline import is_random, settings_identity, used_settings
-from agpt_core.experiment.plugins import load_plugin, uses_plugins
+from agpt_core.experiment.plugins import load_plugin, plugin_keys
 from agpt_core.experiment.presets import MAX_SEED, Arm, Preset, Published, anchored_sweep
 from agpt_core.experiment.settings import (
     CORPUS_KEYS,
@@ -31,125 +28,19 @@ from agpt_core.experiment.settings import (
     Settings,
     format_value,
     merge,
-    nest,
 )
 from agpt_core.models.checkpoint import read_checkpoint
 from agpt_core.models.kinds import MODELS
 from agpt_core.text.sources import NAMED, is_at_hand
 from agpt_core.training.options import RECIPES
 
-_BROUGHT_CORPUS_KEYS = ("tokenizer", "vocab_size")
-
-
-class StartingPoint:
-    def __init__(self, path: str) -> None:
-        checkpoint = read_checkpoint(Path(path))
-        self.name = Path(path).name
-        self.description = checkpoint.description
-        self.fixed: dict[str, object] = {"kind": self.description.model.get("kind")}
-        if self.fixed["kind"] in MODELS:  # a plugin's may not have been loaded
-            self.fixed |= checkpoint.options().fixed()
-
-    def settings(self) -> Settings:
-        """What a run has wherever it says nothing else."""
-        brought = {f"model.{name}": value for name, value in self.description.model.items()}
-        trained_on = self.description.config.get("corpus", {})
-        for name in _BROUGHT_CORPUS_KEYS:
-            if name in trained_on:
-                brought[f"corpus.{name}"] = trained_on[name]
-        return brought
-
-    def check_fits(self, config: RunConfig) -> None:
-        wanted = {"kind": config.kind.name, **config.model.fixed()}
-        for name, held in self.fixed.items():
-            if wanted.get(name, held) != held:
-                raise InputError(
-                    f"{self.name} has model.{name} = {format_value(held)}, "
-                    f"not {format_value(wanted[name])}.",
-                    "The checkpoint fixes that key: leave it unset.",
-                )
-
+Sweep = dict[str, list[Any]]
 
 RECIPE_KEYS = [f"train.{key}" for key in RECIPES["published"]]
 
 # The protocol and early stopping can override these. A preset keeps them as they were asked for,
 # so that running it with another protocol is the same as starting afresh.
 SPLIT_KEYS = ("corpus.holdout", "corpus.validation")
-
-# tomli_w gives each item of a list a line.
-_NUMBERS = re.compile(r"\[\n((?: +[\d.e+-]+,\n)* +[\d.e+-]+),\n\]")
-
-
-def resolved_settings(
-    given: Settings, configs: Sequence[RunConfig], swept: Collection[str]
-) -> Settings:
-    """Each value that an arm's runs use. One that follows from a swept key is left to follow."""
-    values: dict[str, list[Any]] = {}
-    for config in configs:
-        for key, value in used_settings(config).items():
-            values.setdefault(key, []).append(value)
-    settings = {key: value for key, value in given.items() if key in values}
-    for key, seen in values.items():
-        if all(value == seen[0] for value in seen):
-            settings[key] = seen[0]
-    for key in SPLIT_KEYS:
-        settings[key] = given.get(key, schema()[key].default)
-    settings["train.patience"] = given.get("train.patience")  # it cuts the text of any arm
-    return {key: value for key, value in settings.items() if value is not None and key not in swept}
-
-
-def following_recipe(preset: Preset) -> Preset:
-    """A resolved preset less what its recipe gives anyway, so that another recipe takes effect."""
-    arms = {}
-    for name, arm in preset.arms.items():
-        recipe = arm.settings.get("train.recipe")
-        implied = used_settings(resolve({"train.recipe": recipe})) if recipe else {}
-        kept = {
-            key: value
-            for key, value in arm.settings.items()
-            if key not in RECIPE_KEYS or implied.get(key) != value
-        }
-        arms[name] = Arm(settings=kept, published=arm.published)
-    return preset.model_copy(update={"arms": arms})
-
-
-def preset_toml(preset: Preset) -> str:
-    """A preset file, with what all arms agree on in its sections."""
-    for key, values in (preset.sweep | preset.search).items():
-        if isinstance(values, list) and None in values:
-            raise InputError(f"A preset file cannot sweep {key} over none.", "Give it a number.")
-    settings = {name: _to_write(preset, arm) for name, arm in preset.arms.items()}
-    common = _in_common(list(settings.values()))
-    heading = preset.model_dump(include={"title", "description", "seeds", "baseline", "plugins"})
-    table = {key: value for key, value in heading.items() if value} | nest(common)
-    table["arms"] = {}
-    for name, arm in preset.arms.items():
-        own = nest({key: value for key, value in settings[name].items() if key not in common})
-        if arm.published:
-            own["published"] = arm.published.model_dump(exclude_none=True)
-        table["arms"][name] = own
-    if preset.sweep:
-        table["sweep"] = preset.sweep
-    if preset.search:
-        table["search"] = preset.search
-    return _NUMBERS.sub(lambda found: f"[{' '.join(found[1].split())}]", tomli_w.dumps(table))
-
-
-def _to_write(preset: Preset, arm: Arm) -> Settings:
-    """TOML has no null. A key that is left out is unset."""
-    merged = merge(preset.settings, arm.settings)
-    return {key: value for key, value in merged.items() if value is not None}
-
-
-def _in_common(arms: list[Settings]) -> Settings:
-    return {
-        key: value
-        for key, value in arms[0].items()
-        if all(key in other and other[key] == value for other in arms)
-    }
-
-
-Sweep = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -203,7 +94,7 @@ def make_plan(
 ) -> Plan:
     """Check and expand. It reads no corpus and, without `run_plugins`, runs no code."""
     planner = _Planner(preset, overrides or Overrides(), run_plugins)
-    candidates = _with_one_training_text(planner.candidates())
+    candidates = _with_common_split(planner.candidates())
     distinct = _distinct(candidates, preset.baseline)
     if not distinct:
         raise InputError("No arm has anything to sample.", "Set synth.method, as to wrap.")
@@ -229,7 +120,7 @@ class _Planner:
         if run_plugins:
             for plugin in preset.plugins:
                 load_plugin(plugin)
-        self.starting_point = functools.cache(StartingPoint)
+        self.init_checkpoint = functools.cache(_InitCheckpoint)
 
     def _check_size(self) -> None:
         count = len(self.arms) * len(self.seeds) * math.prod(map(len, self.sweep.values()))
@@ -242,11 +133,11 @@ class _Planner:
     def config_of(self, *layers: Settings) -> RunConfig:
         settings = merge(self.preset.settings, *layers)
         if isinstance(init := settings.get("model.init"), str):
-            settings = self.starting_point(init).settings() | settings
+            settings = self.init_checkpoint(init).settings() | settings
         config = resolve(settings, unloaded_plugins=self.unloaded_plugins)
         if config.init:
-            self.starting_point(config.init).check_fits(config)
-        if uses_plugins(config):
+            self.init_checkpoint(config.init).check_fits(config)
+        if plugin_keys(used_settings(config)):
             return replace(config, plugins=tuple(self.preset.plugins))
         return config
 
@@ -302,9 +193,43 @@ class _Planner:
     def _resolved_arm(self, runs: list[PlannedRun]) -> Arm:
         own = self.preset.arms[runs[0].arm].settings
         given = merge(self.preset.settings, own, self.overrides.settings)
-        settings = resolved_settings(given, [run.config for run in runs], self.sweep)
+        settings = _resolved_settings(given, [run.config for run in runs], self.sweep)
         published = runs[0].published if all(run.published for run in runs) else None
         return Arm(settings=settings, published=published)
+
+
+_INHERITED_CORPUS_KEYS = ("tokenizer", "vocab_size")
+
+
+class _InitCheckpoint:
+    """What the checkpoint of `model.init` brings to a run's settings, and what it fixes."""
+
+    def __init__(self, path: str) -> None:
+        checkpoint = read_checkpoint(Path(path))
+        self.name = Path(path).name
+        self.description = checkpoint.description
+        self.fixed: dict[str, object] = {"kind": self.description.model.get("kind")}
+        if self.fixed["kind"] in MODELS:  # a plugin's may not have been loaded
+            self.fixed |= checkpoint.options().fixed()
+
+    def settings(self) -> Settings:
+        """What a run has wherever it says nothing else."""
+        inherited = {f"model.{name}": value for name, value in self.description.model.items()}
+        trained_on = self.description.config.get("corpus", {})
+        for name in _INHERITED_CORPUS_KEYS:
+            if name in trained_on:
+                inherited[f"corpus.{name}"] = trained_on[name]
+        return inherited
+
+    def check_fits(self, config: RunConfig) -> None:
+        wanted = {"kind": config.kind.name, **config.model.fixed()}
+        for name, held in self.fixed.items():
+            if wanted.get(name, held) != held:
+                raise InputError(
+                    f"{self.name} has model.{name} = {format_value(held)}, "
+                    f"not {format_value(wanted[name])}.",
+                    "The checkpoint fixes that key: leave it unset.",
+                )
 
 
 def check_overrides(preset: Preset, overrides: Overrides) -> None:
@@ -320,7 +245,7 @@ def _grid(sweep: Sweep) -> list[Settings]:
     return [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
 
 
-def _with_one_training_text(runs: list[PlannedRun]) -> list[PlannedRun]:
+def _with_common_split(runs: list[PlannedRun]) -> list[PlannedRun]:
     """If one run sets the validation slice aside to stop early, all do, or it would have less."""
     if all(run.config.train.patience is None for run in runs):
         return runs
@@ -349,6 +274,39 @@ def _for_each_seed(runs: list[PlannedRun], seeds: list[int]) -> list[PlannedRun]
         for run in runs if seed == seeds[0] else random_runs:
             seeded.append(replace(run, config=replace(run.config, seed=seed)))
     return seeded
+
+
+def _resolved_settings(
+    given: Settings, configs: Sequence[RunConfig], swept: Collection[str]
+) -> Settings:
+    """Each value that an arm's runs use. One that follows from a swept key is left to follow."""
+    values: dict[str, list[Any]] = {}
+    for config in configs:
+        for key, value in used_settings(config).items():
+            values.setdefault(key, []).append(value)
+    settings = {key: value for key, value in given.items() if key in values}
+    for key, seen in values.items():
+        if all(value == seen[0] for value in seen):
+            settings[key] = seen[0]
+    for key in SPLIT_KEYS:
+        settings[key] = given.get(key, schema()[key].default)
+    settings["train.patience"] = given.get("train.patience")  # it cuts the text of any arm
+    return {key: value for key, value in settings.items() if value is not None and key not in swept}
+
+
+def without_recipe_defaults(preset: Preset) -> Preset:
+    """A resolved preset less what its recipe gives anyway, so that another recipe takes effect."""
+    arms = {}
+    for name, arm in preset.arms.items():
+        recipe = arm.settings.get("train.recipe")
+        implied = used_settings(resolve({"train.recipe": recipe})) if recipe else {}
+        kept = {
+            key: value
+            for key, value in arm.settings.items()
+            if key not in RECIPE_KEYS or implied.get(key) != value
+        }
+        arms[name] = Arm(settings=kept, published=arm.published)
+    return preset.model_copy(update={"arms": arms})
 
 
 def input_paths(plan: Plan) -> set[Path]:

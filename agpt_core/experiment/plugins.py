@@ -1,4 +1,4 @@
-"""Python files that register a synthesis method or a model."""
+"""Python files that register a model, a synthesis method, an optimizer or a schedule."""
 
 import hashlib
 import sys
@@ -7,18 +7,16 @@ import types
 from pathlib import Path
 
 from agpt_core.base.errors import InputError
-from agpt_core.experiment.config import RunConfig, WalkedText
-from agpt_core.models.kinds import MODELS, torch_is_missing
-from agpt_core.synthesis.methods import METHODS
+from agpt_core.experiment.config import REGISTRIES
+from agpt_core.experiment.settings import Settings
+from agpt_core.models.kinds import torch_is_missing
 
-_BUILT_IN_METHODS = METHODS.names
-_BUILT_IN_MODELS = MODELS.names
+_BUILT_IN = {key: registry.names for key, registry in REGISTRIES.items()}
 
 
-def uses_plugins(config: RunConfig) -> bool:
-    if isinstance(config.text, WalkedText) and config.text.method.name not in _BUILT_IN_METHODS:
-        return True
-    return config.kind.name not in _BUILT_IN_MODELS
+def plugin_keys(settings: Settings) -> list[str]:
+    """The keys whose values name something that only a plugin can bring."""
+    return [key for key, names in _BUILT_IN.items() if settings.get(key, names[0]) not in names]
 
 
 def load_plugin(path: str) -> None:
@@ -50,4 +48,4 @@ def _failure(path: str, error: Exception) -> InputError:
     failed = f"The plugin {path} failed{where}."
     if isinstance(error, InputError):
         return InputError(f"{failed} {error.message}", error.hint)
-    return InputError(f"{failed} {type(error).__name__}: {error}", "Mend it.")
+    return InputError(f"{failed} {type(error).__name__}: {error}", "Fix the error above.")

@@ -1,17 +1,26 @@
-"""Preset files. Reading one runs no code."""
+"""Preset files: finding, reading and writing them. Reading one runs no code."""
 
 import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
+import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from agpt_core.base import PACKAGE_DIR
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.base.limits import MAX_PRESET_BYTES
 from agpt_core.experiment.config import schema, unknown_key
-from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS, SECTIONS, Settings, flatten
+from agpt_core.experiment.settings import (
+    CORPUS_KEYS,
+    FILE_KEYS,
+    SECTIONS,
+    Settings,
+    flatten,
+    merge,
+    nest,
+)
 from agpt_core.text.files import composed, read_file
 from agpt_core.text.sources import absolute_path, locate
 
@@ -170,3 +179,43 @@ def anchored(settings: Settings, folder: Path) -> Settings:
 
 def anchored_sweep(sweep: dict[str, list[Any]], folder: Path) -> dict[str, list[Any]]:
     return {key: [anchored({key: v}, folder)[key] for v in values] for key, values in sweep.items()}
+
+
+# tomli_w gives each item of a list a line.
+_NUMBERS = re.compile(r"\[\n((?: +[\d.e+-]+,\n)* +[\d.e+-]+),\n\]")
+
+
+def preset_toml(preset: Preset) -> str:
+    """A preset file, with what all arms agree on in its sections."""
+    for key, values in (preset.sweep | preset.search).items():
+        if isinstance(values, list) and None in values:
+            raise InputError(f"A preset file cannot sweep {key} over none.", "Give it a number.")
+    settings = {name: _to_write(preset, arm) for name, arm in preset.arms.items()}
+    common = _in_common(list(settings.values()))
+    heading = preset.model_dump(include={"title", "description", "seeds", "baseline", "plugins"})
+    table = {key: value for key, value in heading.items() if value} | nest(common)
+    table["arms"] = {}
+    for name, arm in preset.arms.items():
+        own = nest({key: value for key, value in settings[name].items() if key not in common})
+        if arm.published:
+            own["published"] = arm.published.model_dump(exclude_none=True)
+        table["arms"][name] = own
+    if preset.sweep:
+        table["sweep"] = preset.sweep
+    if preset.search:
+        table["search"] = preset.search
+    return _NUMBERS.sub(lambda found: f"[{' '.join(found[1].split())}]", tomli_w.dumps(table))
+
+
+def _to_write(preset: Preset, arm: Arm) -> Settings:
+    """TOML has no null. A key that is left out is unset."""
+    merged = merge(preset.settings, arm.settings)
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def _in_common(arms: list[Settings]) -> Settings:
+    return {
+        key: value
+        for key, value in arms[0].items()
+        if all(key in other and other[key] == value for other in arms)
+    }

@@ -1,4 +1,4 @@
-"""A run's one checkpoint file. Until training ends, it also holds the learner's state."""
+"""A run's one checkpoint file. Until training ends, it also holds the trainer's state."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -19,21 +19,14 @@ from agpt_core.models.checkpoint import (
 )
 
 _START_OVER = "Remove that file, and resume to start over."
-_LEG = "leg"
+_PHASE = "leg"  # its name in stored checkpoints
 
 
-class Leg(NamedTuple):
+class Phase(NamedTuple):
     """A run trains for `train.steps`, and then for each entry of `train.further`."""
 
     number: int = 0
     steps_before: int = 0
-
-
-class Restored(NamedTuple):
-    is_finished: bool
-    leg: Leg
-    learner_state: Arrays
-    """Empty at the start of a leg."""
 
 
 class RunCheckpoint:
@@ -44,15 +37,15 @@ class RunCheckpoint:
         self.description = description
         self.workspace = workspace
         self.path = workspace.folder / CHECKPOINT_FILE
-        self.leg = Leg()
-        """The one that a learner's state is of."""
+        self.phase = Phase()
+        """The one in progress."""
 
-    def save(self, learner_state: Arrays | None = None) -> None:
+    def save(self, trainer_state: Arrays | None = None) -> None:
         tensors = dict(self.model.tensors())
-        for name, tensor in (learner_state or {}).items():
+        for name, tensor in (trainer_state or {}).items():
             tensors[TRAINER_PREFIX + name] = tensor
-        if learner_state:
-            tensors[TRAINER_PREFIX + _LEG] = np.array(self.leg, np.int64)
+        if trainer_state:
+            tensors[TRAINER_PREFIX + _PHASE] = np.array(self.phase, np.int64)
         if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise RunError("The weights turned non-finite.", "Lower train.lr.")
         self.workspace.flush()  # so that the curves reach as far as the checkpoint does
@@ -60,10 +53,14 @@ class RunCheckpoint:
         description = self.description.model_copy(update={"metrics": metrics})
         Checkpoint(description, tensors).save(self.path)
 
-    def restore(self) -> Restored | None:
-        """Load the weights and the metrics that an earlier attempt saved, if one did."""
+    def restore(self) -> tuple[bool, Arrays]:
+        """Load the weights and the metrics that an earlier attempt saved, if one did.
+
+        Returns whether its training had finished, and the trainer's state, which is empty at the
+        start of a phase.
+        """
         if not self.path.exists():
-            return None
+            return False, {}
         try:
             saved = read_checkpoint(self.path)
         except InputError as error:
@@ -78,16 +75,17 @@ class RunCheckpoint:
             for name, tensor in saved.tensors.items()
             if name.startswith(TRAINER_PREFIX)
         }
-        leg = Leg(*state.pop(_LEG).tolist()) if _LEG in state else Leg()
-        return Restored(not saved.is_unfinished, leg, state)
+        if _PHASE in state:
+            self.phase = Phase(*state.pop(_PHASE).tolist())
+        return not saved.is_unfinished, state
 
 
-def hand_on(finished: Path, target: Path, config: StoredConfig) -> None:
-    """From a finished run's checkpoint, write one at the start of `config`'s last leg."""
+def fork_checkpoint(finished: Path, target: Path, config: StoredConfig) -> None:
+    """From a finished run's checkpoint, write one at the start of `config`'s last phase."""
     parent = read_checkpoint(finished)
     steps = int(parent.description.metrics.get("steps", 0))
-    leg = Leg(len(config.settings["train.further"]), steps)
-    tensors = {**parent.tensors, TRAINER_PREFIX + _LEG: np.array(leg, np.int64)}
+    phase = Phase(len(config.settings["train.further"]), steps)
+    tensors = {**parent.tensors, TRAINER_PREFIX + _PHASE: np.array(phase, np.int64)}
     description = parent.description.model_copy(update={"config": config.to_json()})
     target.parent.mkdir(parents=True, exist_ok=True)
     Checkpoint(description, tensors).save(target)

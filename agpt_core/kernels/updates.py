@@ -10,8 +10,8 @@ from agpt_core.kernels.vector import Vector, load, pointer, splat, sqrt, store, 
 
 
 @routine
-def _flush(value: Vector) -> Vector:
-    """An idle weight's averages decay into denormals, which are slow. End them at 0 before that."""
+def _flush_denormals(value: Vector) -> Vector:
+    """An idle weight's moments decay into denormals, which are slow. Zero them before that."""
     return where_less(value * value, splat(1e-36), splat(0.0), value)
 
 
@@ -36,43 +36,45 @@ def adam(
     first: FloatsOut,
     second: FloatsOut,
     step: int,
-    rate: float,
+    lr: float,
     beta2: float,
-    decay: float,
-    clip: float,
+    weight_decay: float,
+    clip_factor: float,
 ) -> float:
-    """w = w·(1 − rate·decay) − rate·m̂ / (√v̂ + ε), on the gradient times `clip`.
+    """AdamW (Loshchilov and Hutter, 2019): w = w·(1 − lr·weight_decay) − lr·m̂ / (√v̂ + ε).
 
-    Returns the sum of that gradient's squares.
+    The gradient is multiplied by `clip_factor` first. Returns the sum of its squares.
     """
     squares = splat(0.0)
-    root = np.sqrt(1 - beta2 ** float(step))
-    stride = splat(rate * root / (1 - ADAM_BETA1 ** float(step)))
-    epsilon = splat(ADAM_EPSILON * root)
-    kept = splat(1 - rate * decay)
+    sqrt_correction = np.sqrt(1 - beta2 ** float(step))
+    step_size = splat(lr * sqrt_correction / (1 - ADAM_BETA1 ** float(step)))
+    eps = splat(ADAM_EPSILON * sqrt_correction)
+    decay_factor = splat(1 - lr * weight_decay)
     size = len(weights)
     for j in range(0, size, LANES):
         left = size - j
-        g = load(pointer(gradient) + j, left) * splat(clip)
-        m = _flush(splat(ADAM_BETA1) * load(pointer(first) + j, left) + splat(1 - ADAM_BETA1) * g)
+        g = load(pointer(gradient) + j, left) * splat(clip_factor)
+        m = _flush_denormals(
+            splat(ADAM_BETA1) * load(pointer(first) + j, left) + splat(1 - ADAM_BETA1) * g
+        )
         v = splat(beta2) * load(pointer(second) + j, left) + splat(1 - beta2) * g * g
         v = where_less(v, splat(1e-30), splat(0.0), v)
         store(pointer(first) + j, left, m)
         store(pointer(second) + j, left, v)
         w = load(pointer(weights) + j, left)
-        store(pointer(weights) + j, left, w * kept - stride * m / (sqrt(v) + epsilon))
+        store(pointer(weights) + j, left, w * decay_factor - step_size * m / (sqrt(v) + eps))
         squares += g * g
     return total(squares)
 
 
 @kernel
-def nesterov(gradient: MatrixOut, momentum: MatrixOut, beta: float, clip: float) -> float:
-    """m = β·m + g, then g = g + β·m, from the gradient times `clip`. Returns g's norm."""
+def nesterov(gradient: MatrixOut, momentum: MatrixOut, beta: float, clip_factor: float) -> float:
+    """m = β·m + g, then g = g + β·m, after clipping g by `clip_factor`. Returns g's norm."""
     squares = splat(0.0)
     size = gradient.size
     for j in range(0, size, LANES):
-        g = load(pointer(gradient) + j, size - j) * splat(clip)
-        m = _flush(splat(beta) * load(pointer(momentum) + j, size - j) + g)
+        g = load(pointer(gradient) + j, size - j) * splat(clip_factor)
+        m = _flush_denormals(splat(beta) * load(pointer(momentum) + j, size - j) + g)
         g += splat(beta) * m
         store(pointer(momentum) + j, size - j, m)
         store(pointer(gradient) + j, size - j, g)

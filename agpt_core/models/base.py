@@ -16,7 +16,7 @@ from agpt_core.base.arrays import TOKEN, Floats, Tokens, Windows
 from agpt_core.base.errors import InputError
 from agpt_core.base.tables import Table
 from agpt_core.base.workspace import Arrays, Workspace
-from agpt_core.models.kinds import ModelOptions
+from agpt_core.models.kinds import EngineName, ModelOptions
 from agpt_core.nn.batch import Batch, Text, check_tokens
 
 
@@ -157,7 +157,9 @@ class CountModel(LanguageModel):
 
 
 class GradientModel(LanguageModel):
-    """A model that a learner trains, on either engine."""
+    """A model that `Trainer` trains."""
+
+    engine: EngineName = "numba"
 
     @property
     @abstractmethod

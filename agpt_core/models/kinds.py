@@ -1,7 +1,7 @@
 """The registry of model kinds, and the built-in ones. This loads no numba."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,7 +10,7 @@ from agpt_core.base.limits import MAX_CONTEXT, MAX_DEPTH
 from agpt_core.base.options import Component, Options, Registry
 from agpt_core.counts.contexts import DESIGNS, Design, counting_bytes, table_bytes
 
-Engine = Literal["numba", "torch"]
+EngineName = Literal["numba", "torch"]
 
 
 def torch_is_missing(needed_by: str) -> InputError:
@@ -68,28 +68,37 @@ class ModelOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelKind(Component):
-    """`code` is a `GradientModel` subclass or, where `neural` is false, a `CountModel` one."""
+class EngineComponent(Component):
+    """A component whose code is written for one training engine, or for both."""
 
-    options: type[ModelOptions] = ModelOptions
-    neural: bool = True
-    engine: Engine = "numba"
+    role: ClassVar[str]
+    """What messages call it."""
+    engine: EngineName = "numba"
     """The one that `code` runs on."""
     torch_code: str | None = None
-    """A lazy path to the same model on the torch engine, if `code` is for the other."""
-    unused_train_keys: tuple[str, ...] = ()
-    """Keys of `[train]` that change nothing in this model."""
+    """A lazy path to the same thing on the torch engine, if `code` is for the other."""
 
-    def on(self, engine: Engine) -> "ModelKind":
-        """This kind, with the code that runs on `engine`."""
+    def on(self, engine: EngineName) -> Self:
+        """This component, with the code that runs on `engine`."""
         if engine == self.engine:
             return self
         if engine == "torch" and self.torch_code is not None:
             return replace(self, engine=engine, code=self.torch_code)
         raise InputError(
-            f"The model {self.name!r} runs on the {self.engine} engine only.",
+            f"The {self.role} {self.name!r} runs on the {self.engine} engine only.",
             "Set train.engine and train.device in the other arms alone.",
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelKind(EngineComponent):
+    """`code` is a `GradientModel` subclass or, where `neural` is false, a `CountModel` one."""
+
+    role = "model"
+    options: type[ModelOptions] = ModelOptions
+    neural: bool = True
+    unused_train_keys: tuple[str, ...] = ()
+    """Keys of `[train]` that change nothing in this model."""
 
 
 MODELS: Registry[ModelKind] = Registry("model.kind")

@@ -1,4 +1,7 @@
-"""AdamW, and Muon for the hidden matrices. Work is cut into fixed pieces, whatever the threads."""
+"""AdamW, and Muon (Jordan and others, 2024) for the hidden matrices, on the numba engine.
+
+Work is cut into fixed pieces, whatever the threads.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,8 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agpt_core.base.arrays import Matrix
-from agpt_core.base.optimizer_constants import MUON_MOMENTUM, MUON_QUINTIC, MUON_ROUNDS, MUON_SIZE
+from agpt_core.base.arrays import Floats, Matrix
+from agpt_core.base.optimizer_constants import (
+    MUON_MOMENTUM,
+    MUON_RMS_SCALE,
+    NEWTON_SCHULZ_COEFFICIENTS,
+    NEWTON_SCHULZ_STEPS,
+)
 from agpt_core.base.parallel import parallel_map
 from agpt_core.kernels.matmul import TRANSPOSE_A, TRANSPOSE_B, product
 from agpt_core.kernels.updates import adam, nesterov, sum_shards
@@ -18,9 +26,9 @@ _PIECE = 131_072
 
 
 class _Update(NamedTuple):
-    number: int
-    rate: float
-    clip: float
+    step: int
+    lr: float
+    clip_factor: float
     """What clipping multiplies the gradient by."""
 
 
@@ -39,7 +47,7 @@ class Optimizer:
     ) -> None:
         self.parameters = parameters
         self.beta2 = beta2
-        self.decay = weight_decay
+        self.weight_decay = weight_decay
         self.clip = clip
         size = len(parameters.flat)
         self.gradients = aligned_zeros(shards * size).reshape(shards, size)
@@ -66,11 +74,15 @@ class Optimizer:
             for p in sorted(hidden, key=lambda p: -math.prod(p.shape))
         ]
 
-    def step(self, number: int, rate: float, threads: int = 1) -> float:
-        """`number` counts from 1. Returns the gradient's norm, before clipping."""
+    def state(self) -> dict[str, Floats]:
+        """Adam's first and second moments. Muon's momentum is in the first."""
+        return {"first": self.first, "second": self.second}
+
+    def step(self, step: int, lr: float, threads: int = 1) -> float:
+        """`step` counts from 1. Returns the gradient's norm, before clipping."""
         norm = math.sqrt(sum(parallel_map(self._sum, self._sums, threads)))
-        clip = self.clip / norm if 0 < self.clip < norm else 1.0
-        update = _Update(number, rate, clip)
+        clip_factor = self.clip / norm if 0 < self.clip < norm else 1.0
+        update = _Update(step, lr, clip_factor)
         squares = parallel_map(lambda job: job(update), self._jobs, threads)
         self.parameters.version += 1
         return norm if self._sums else math.sqrt(sum(squares))
@@ -83,14 +95,14 @@ class Optimizer:
         gradient = self.gradients[0, piece]
         first = self.first[piece]
         second = self.second[piece]
-        number, rate, clip = update
-        return adam(weights, gradient, first, second, number, rate, self.beta2, decay, clip)
+        step, lr, clip_factor = update
+        return adam(weights, gradient, first, second, step, lr, self.beta2, decay, clip_factor)
 
     def _muon(self, weight: Matrix, gradient: Matrix, momentum: Matrix, update: _Update) -> float:
-        gradient *= 1 / (nesterov(gradient, momentum, MUON_MOMENTUM, update.clip) + 1e-12)
-        if self.decay:
-            weight *= 1 - update.rate * self.decay
-        weight -= orthogonalize(gradient, update.rate * MUON_SIZE * math.sqrt(max(weight.shape)))
+        gradient *= 1 / (nesterov(gradient, momentum, MUON_MOMENTUM, update.clip_factor) + 1e-12)
+        if self.weight_decay:
+            weight *= 1 - update.lr * self.weight_decay
+        weight -= orthogonalize(gradient, update.lr * MUON_RMS_SCALE * math.sqrt(max(weight.shape)))
         return 0.0
 
 
@@ -98,7 +110,7 @@ def _pieces(start: int, stop: int) -> list[slice]:
     return [slice(at, min(at + _PIECE, stop)) for at in range(start, stop, _PIECE)]
 
 
-def _times(a: Matrix, b: Matrix, flags: int = 0) -> Matrix:
+def _matmul(a: Matrix, b: Matrix, flags: int = 0) -> Matrix:
     rows = a.shape[1 if flags & TRANSPOSE_A else 0]
     out = np.empty((rows, b.shape[0 if flags & TRANSPOSE_B else 1]), np.float32)
     product(a, b, out, flags, a)
@@ -111,18 +123,18 @@ def orthogonalize(x: Matrix, scale: float) -> Matrix:
     Each round is x = (a + b·G + c·G²)·x with G = x·xᵀ. Updating G and the product of the factors
     instead of x keeps every product at the size of x's short side.
     """
-    a, b, c = MUON_QUINTIC
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     wide = x.shape[0] <= x.shape[1]
-    gram = _times(x, x, TRANSPOSE_B if wide else TRANSPOSE_A)
+    gram = _matmul(x, x, TRANSPOSE_B if wide else TRANSPOSE_A)
     factors = None
-    for remaining in reversed(range(MUON_ROUNDS)):
-        factor = _times(gram, gram)
+    for remaining in reversed(range(NEWTON_SCHULZ_STEPS)):
+        factor = _matmul(gram, gram)
         factor *= c
         factor += b * gram
         factor.reshape(-1)[:: len(gram) + 1] += a
-        factors = factor if factors is None else _times(factor, factors)
+        factors = factor if factors is None else _matmul(factor, factors)
         if remaining:
-            gram = _times(_times(factor, gram), factor, TRANSPOSE_B)
+            gram = _matmul(_matmul(factor, gram), factor, TRANSPOSE_B)
     assert factors is not None
     factors *= scale
-    return _times(factors, x) if wide else _times(x, factors, TRANSPOSE_B)
+    return _matmul(factors, x) if wide else _matmul(x, factors, TRANSPOSE_B)

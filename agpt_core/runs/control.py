@@ -12,7 +12,7 @@ from agpt_core.base.locks import lock_path
 from agpt_core.experiment.cache import Cache, Entry
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.experiment.pipeline import restore_config
-from agpt_core.experiment.plan import Plan, following_recipe
+from agpt_core.experiment.plan import Plan, without_recipe_defaults
 from agpt_core.experiment.preflight import CheckedRun, check_runs
 from agpt_core.experiment.presets import Preset, load_preset, preset_files
 from agpt_core.runs.launching import checked_runs, cluster_environment, requeue, workspace_of
@@ -105,7 +105,7 @@ def launch(
     runs = checked_runs(store, plan.runs, checked, is_local=not scheduler)
     experiment = NewExperiment(
         command=command,
-        preset=following_recipe(plan.preset).model_dump(mode="json"),
+        preset=without_recipe_defaults(plan.preset).model_dump(mode="json"),
         jobs=jobs,
         scheduler=scheduler,
         environment=cluster_environment(scheduler),

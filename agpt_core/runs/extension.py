@@ -12,7 +12,7 @@ from agpt_core.experiment.outcome import MEMORY_CURVES
 from agpt_core.experiment.pipeline import restore_config
 from agpt_core.experiment.plan import PlannedRun
 from agpt_core.experiment.presets import Published
-from agpt_core.experiment.run_checkpoint import hand_on
+from agpt_core.experiment.run_checkpoint import fork_checkpoint
 from agpt_core.experiment.settings import ELSEWHERE, Settings, StoredConfig
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.curves import Curves
@@ -156,7 +156,7 @@ def _carry_on(store: Store, parent: Run, child_id: str) -> None:
     weights = parent.folder / CHECKPOINT_FILE
     if not weights.is_file():  # as after an import, so it trains from the start
         return
-    hand_on(weights, child.folder / CHECKPOINT_FILE, child.config)
+    fork_checkpoint(weights, child.folder / CHECKPOINT_FILE, child.config)
     seconds = {"train": parent.seconds.get("train", 0.0)}
     store.update(child_id, RunChanges(seconds=seconds, code=parent.code))
     for name, curve in Curves(store, parent.id).read().items():

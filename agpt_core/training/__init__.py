@@ -1,1 +1,1 @@
-"""Recipes, batches and the training loop."""
+"""Training: its options, the loop, and the engines that take its steps."""

@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from agpt_core.base.files import write_atomically
-from agpt_core.experiment.plan import Plan, preset_toml
+from agpt_core.experiment.plan import Plan
 from agpt_core.experiment.preflight import corpora_to_fetch, pinned_preset
+from agpt_core.experiment.presets import preset_toml
 from agpt_tui.dialogs import Ask, Confirm
 from agpt_tui.launcher import Request, run_detached
 from agpt_tui.shell import Shell

@@ -12,7 +12,7 @@ from agpt_core.experiment.settings import Settings, StoredConfig, nest
 from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.models.base import LanguageModel
 from agpt_core.text.options import CorpusOptions
-from agpt_core.training.engines import make_model
+from agpt_core.training.engine import make_model
 
 if TYPE_CHECKING:
     from agpt_core.synthesis.walk import Router

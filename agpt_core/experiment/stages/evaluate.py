@@ -23,7 +23,7 @@ from agpt_core.experiment.stages.base import (
 )
 from agpt_core.models.base import LanguageModel
 from agpt_core.text.corpus import Corpus
-from agpt_core.training.memory import scoring_device_bytes
+from agpt_core.training.engine import scoring_device_bytes
 
 _ANALYSED_POSITIONS = 32_768
 _ROWS_AT_ONCE = 1024

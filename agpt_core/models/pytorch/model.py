@@ -39,6 +39,7 @@ _MOST_LOGITS = 2**26  # in one call
 class TorchModel(GradientModel):
     """`module` takes [batch, length] tokens, and any `extras`, to [batch, length, vocabulary]."""
 
+    engine = "torch"
     thread_safe = False
     module: nn.Module
 

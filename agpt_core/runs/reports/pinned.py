@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.printable import printable
-from agpt_core.experiment.plan import SPLIT_KEYS, preset_toml
-from agpt_core.experiment.presets import Arm, Preset
+from agpt_core.experiment.plan import SPLIT_KEYS
+from agpt_core.experiment.presets import Arm, Preset, preset_toml
 from agpt_core.experiment.search import START_ARM
 from agpt_core.experiment.settings import Settings, merge
 from agpt_core.runs.comparison.labels import run_label, short_code

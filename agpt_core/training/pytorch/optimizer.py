@@ -19,17 +19,16 @@ from agpt_core.base.optimizer_constants import (
     ADAM_BETA1,
     ADAM_EPSILON,
     MUON_MOMENTUM,
-    MUON_QUINTIC,
-    MUON_ROUNDS,
-    MUON_SIZE,
+    MUON_RMS_SCALE,
+    NEWTON_SCHULZ_COEFFICIENTS,
+    NEWTON_SCHULZ_STEPS,
 )
 from agpt_core.models.pytorch.model import Treatment
-from agpt_core.training.options import TrainOptions
 
 _STREAMS = 4
 
 
-class SideBySide:
+class ParallelStreams:
     """Runs jobs that share no temporary tensor. Any device but CUDA's takes them in turn."""
 
     def __init__(self, device: torch.device) -> None:
@@ -53,14 +52,23 @@ class SideBySide:
 
 class TorchOptimizer:
     def __init__(
-        self, groups: dict[Treatment, list[nn.Parameter]], options: TrainOptions, dtype: torch.dtype
+        self,
+        groups: dict[Treatment, list[nn.Parameter]],
+        dtype: torch.dtype,
+        *,
+        muon: bool,
+        beta2: float,
+        weight_decay: float,
+        clip: float,
     ) -> None:
         """`dtype` is that of Muon's products."""
-        self.options = options
+        self.beta2 = beta2
+        self.weight_decay = weight_decay
+        self.clip = clip
         self.dtype = dtype
         hidden = sorted(groups["hidden"], key=lambda weight: weight.shape)
         self.parameters = [*hidden, *groups["table"], *groups["vector"]]
-        self._decaying: list[Tensor] = [*hidden, *groups["table"]] if options.decay else []
+        self._decaying: list[Tensor] = [*hidden, *groups["table"]] if weight_decay else []
         sizes = [parameter.numel() for parameter in self.parameters]
         self._flat = torch.zeros(sum(sizes), device=self.parameters[0].device)
         """The gradient, which each step turns into its update."""
@@ -72,32 +80,36 @@ class TorchOptimizer:
         self.second = torch.zeros_like(self._flat)
         self._stacks: list[Tensor] = []
         self._muon_size = 0
-        for shape, alike in groupby(hidden if options.optimizer == "muon" else [], Tensor.size):
-            size = len(list(alike)) * shape.numel()
+        for shape, same_shape in groupby(hidden if muon else [], Tensor.size):
+            size = len(list(same_shape)) * shape.numel()
             self._stacks.append(self._flat[self._muon_size :][:size].view(-1, *shape))
             self._muon_size += size
-        self._side_by_side = SideBySide(self._flat.device)
+        self._streams = ParallelStreams(self._flat.device)
 
-    def scalars(self, number: int, rate: float) -> Floats:
-        """What `step` needs to know of a step, counted from 1."""
-        root = math.sqrt(1 - self.options.beta2**number)
-        stride = rate * root / (1 - ADAM_BETA1**number)
-        kept = 1 - rate * self.options.decay
-        return np.array([rate, kept, stride, ADAM_EPSILON * root], np.float32)
+    def state(self) -> dict[str, Tensor]:
+        """Adam's first and second moments. Muon's momentum is in the first."""
+        return {"first": self.first, "second": self.second}
+
+    def scalars(self, step: int, lr: float) -> Floats:
+        """What changes from step to step, with Adam's bias correction. Steps count from 1."""
+        sqrt_correction = math.sqrt(1 - self.beta2**step)
+        step_size = lr * sqrt_correction / (1 - ADAM_BETA1**step)
+        decay_factor = 1 - lr * self.weight_decay
+        return np.array([lr, decay_factor, step_size, ADAM_EPSILON * sqrt_correction], np.float32)
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor], scalars: Tensor) -> Tensor:
         """Takes the gradients of `parameters`, and returns their norm before clipping."""
-        rate, kept, stride, epsilon = scalars
+        lr, decay_factor, step_size, eps = scalars
         self._gather(gradients)
         norm = torch.linalg.vector_norm(self._flat)
-        if self.options.clip:
-            self._flat.mul_((self.options.clip / norm).clamp(max=1))
+        if self.clip:
+            self._flat.mul_((self.clip / norm).clamp(max=1))
         if self._stacks:
-            self._muon(rate)
-        self._adam(stride, epsilon)
+            self._muon(lr)
+        self._adam(step_size, eps)
         if self._decaying:
-            torch._foreach_mul_(self._decaying, kept)
+            torch._foreach_mul_(self._decaying, decay_factor)
         torch._foreach_sub_([*self.parameters], self._updates)
         return norm
 
@@ -108,35 +120,35 @@ class TorchOptimizer:
             targets = [self._updates[place] for place in places]
             torch._foreach_copy_(targets, [gradients[place].to_dense() for place in places])
 
-    def _adam(self, stride: Tensor, epsilon: Tensor) -> None:
-        beta2 = self.options.beta2
+    def _adam(self, step_size: Tensor, eps: Tensor) -> None:
+        beta2 = self.beta2
         gradient = self._flat[self._muon_size :]
         first = self.first[self._muon_size :]
         second = self.second[self._muon_size :]
         first.lerp_(gradient, 1 - ADAM_BETA1)
         second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        torch.div(first, second.sqrt().add_(epsilon), out=gradient).mul_(stride)
+        torch.div(first, second.sqrt().add_(eps), out=gradient).mul_(step_size)
 
-    def _muon(self, rate: Tensor) -> None:
+    def _muon(self, lr: Tensor) -> None:
         gradient = self._flat[: self._muon_size]
         momentum = self.first[: self._muon_size]
         torch.add(gradient, momentum, alpha=MUON_MOMENTUM, out=momentum)
         gradient.add_(momentum, alpha=MUON_MOMENTUM)
-        self._side_by_side([partial(self._orthogonalize, stack) for stack in self._stacks])
-        gradient.mul_(rate)
+        self._streams([partial(self._orthogonalize, stack) for stack in self._stacks])
+        gradient.mul_(lr)
 
     def _orthogonalize(self, stack: Tensor) -> None:
         norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True)
         unit = (stack / (norms + 1e-12)).to(self.dtype)
-        size = MUON_SIZE * math.sqrt(max(stack.shape[1:]))
-        torch.mul(_newton_schulz(unit).float(), size, out=stack)
+        scale = MUON_RMS_SCALE * math.sqrt(max(stack.shape[1:]))
+        torch.mul(_newton_schulz(unit).float(), scale, out=stack)
 
 
 def _newton_schulz(x: Tensor) -> Tensor:
     """On [count, rows, columns], with every product at the size of the short side."""
-    a, b, c = MUON_QUINTIC
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     wide = x.shape[1] <= x.shape[2]
-    for _ in range(MUON_ROUNDS):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT if wide else x.mT @ x
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, factor, x, beta=a) if wide else torch.baddbmm(x, x, factor, beta=a)

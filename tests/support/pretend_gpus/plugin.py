@@ -12,8 +12,8 @@ if any(word.startswith("agpt_core.runs.queue.") for word in sys.orig_argv):
     import torch
 
     from agpt_core.models.pytorch import model
-    from agpt_core.training.pytorch.learner import TorchLearner
+    from agpt_core.training.pytorch.engine import TorchEngine
 
     print("given", os.environ.get("CUDA_VISIBLE_DEVICES"), flush=True)
     model.open_device = lambda _: torch.device("cpu")
-    TorchLearner.device_memory_mb = lambda _: 123.0
+    TorchEngine.device_memory_mb = lambda _: 123.0

@@ -10,12 +10,11 @@ from agpt_core.experiment.config import parse_value, resolve, schema
 from agpt_core.experiment.pipeline import store_config, used_settings
 from agpt_core.experiment.plan import (
     Overrides,
-    following_recipe,
     make_plan,
     parse_sweep,
-    preset_toml,
+    without_recipe_defaults,
 )
-from agpt_core.experiment.presets import load_preset, parse_preset, preset_files
+from agpt_core.experiment.presets import load_preset, parse_preset, preset_files, preset_toml
 from agpt_core.runs.reports.text_formats import markdown
 from tests.support import ROOT
 
@@ -157,7 +156,7 @@ def test_another_recipe_takes_effect_on_a_clone_and_a_saved_preset_says_why_not(
         make_plan(load_preset("quickstart")).preset,
         Overrides({"train.recipe": "published"}),
     )
-    train = make_plan(following_recipe(resolved), change).runs[0].config.train
+    train = make_plan(without_recipe_defaults(resolved), change).runs[0].config.train
     assert (train.optimizer, train.lr, train.steps) == ("adam", 3e-4, 500)
     assert "train.lr" in make_plan(resolved, change).notes[0]
 

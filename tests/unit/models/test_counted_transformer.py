@@ -193,7 +193,7 @@ def test_threads_and_resuming_change_no_bit(reader):
 
     stopped = start(threads=2)
     while stopped.step < 3:
-        stopped.advance(1)
+        stopped.advance()
     restored = Transformer(stopped.model.options, tokenizer.size)
     restored.load(stopped.model.tensors())
     resumed = Trainer(restored, tokens[:7000], options, seed=1, threads=3)

@@ -18,7 +18,7 @@ from agpt_core.models.checkpoint import Checkpoint, Description, read_checkpoint
 from agpt_core.models.kinds import MODELS
 from agpt_core.plugins import torch_model
 from agpt_core.training.options import TrainOptions
-from agpt_core.training.pytorch.learner import TorchLearner
+from agpt_core.training.trainer import Trainer
 from tests.support import ROOT, encode, prose, random_windows, run_here
 
 TOKENS, TOKENIZER = encode(prose(20_000))
@@ -163,7 +163,7 @@ class Masked(Bigram):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_sound_module_trains_and_comes_back_from_its_checkpoint(tmp_path, device):
     model = make(Masked, device)
-    losses = TorchLearner(model, TOKENS, TrainOptions(steps=30), 0).run()
+    losses = Trainer(model, TOKENS, TrainOptions(steps=30), 0).run()
     assert losses[-1] < losses[0] - 0.5
     keys = {"kind": "Masked", "seq_len": 16}
     Checkpoint(Description(model=keys, vocab_size=SIZE), model.tensors()).save(tmp_path / "a")
@@ -188,7 +188,7 @@ def test_the_seed_decides_what_a_module_draws_in_python():
         model = make(noisy)
         random.seed()
         np.random.seed()
-        results.append(TorchLearner(model, TOKENS, TrainOptions(steps=3), 0).run())
+        results.append(Trainer(model, TOKENS, TrainOptions(steps=3), 0).run())
     assert results[0] == results[1]
 
 
@@ -221,7 +221,7 @@ def test_an_error_names_the_modules_own_file_and_line():
     line = wrong_width.__code__.co_firstlineno + 1
     model = make(variant(wrong_width))
     with pytest.raises(RunError, match=rf"test_torch_plugins\.py, line {line}\. RuntimeError: mat"):
-        TorchLearner(model, TOKENS, TrainOptions(batch_size=8), 0).advance()
+        Trainer(model, TOKENS, TrainOptions(batch_size=8), 0).advance()
     with pytest.raises(InputError, match=r"test_torch_plugins\.py, line \d+\. RuntimeError"):
         make(Bigram, width=-1)
 
@@ -232,12 +232,12 @@ def test_the_examples_learn(file, name, device):
     runpy.run_path(str(ROOT / "docs" / "examples" / f"{file}.py"))
     kind = MODELS[name]
     model = kind.load()(kind.options(seq_len=16, d_model=16), SIZE, device)
-    learner = TorchLearner(model, TOKENS, TrainOptions(steps=30), 0)
-    losses = learner.run()
+    trainer = Trainer(model, TOKENS, TrainOptions(steps=30), 0)
+    losses = trainer.run()
     assert losses[-1] < losses[0] - 0.4
     if device == "cuda":
-        assert learner.step_mode == "CUDA graph"
-        assert learner.precision == ("float32" if name == "lstm" else "bfloat16")
+        assert trainer.engine.step_mode == "CUDA graph"
+        assert trainer.engine.precision == ("float32" if name == "lstm" else "bfloat16")
 
 
 def test_the_manuals_module_runs(corpus, tmp_path):
@@ -271,9 +271,7 @@ UNCAPTURABLE = {
 @needs_cuda
 @pytest.mark.parametrize("habit", UNCAPTURABLE)
 def test_a_module_that_cannot_be_captured_still_trains(habit):
-    learner = TorchLearner(
-        make(variant(UNCAPTURABLE[habit]), "cuda"), TOKENS, TrainOptions(steps=30), 0
-    )
-    losses = learner.run()
+    trainer = Trainer(make(variant(UNCAPTURABLE[habit]), "cuda"), TOKENS, TrainOptions(steps=30), 0)
+    losses = trainer.run()
     assert losses[-1] < losses[0] - 0.4
-    assert learner.step_mode == "eager"
+    assert trainer.engine.step_mode == "eager"

@@ -22,7 +22,7 @@ from agpt_core.models.transformer import Transformer
 from agpt_core.nn.batch import Batch
 from agpt_core.text.tokenizers import CharTokenizer
 from agpt_core.training.options import RECIPES, TrainOptions
-from agpt_core.training.pytorch.learner import TorchLearner
+from agpt_core.training.pytorch.engine import TorchEngine
 from agpt_core.training.trainer import Trainer
 from tests.support import encode, prose
 from tests.support.oracles import twins
@@ -56,9 +56,9 @@ def both(device="cpu", **keys):
     return models
 
 
-def learner(device="cpu", validate=None, **options):
+def make_trainer(device="cpu", validate=None, **options):
     settings = TrainOptions(**{"steps": 20, "dropout": 0.1} | options)
-    return TorchLearner(both(device)[1], TOKENS, settings, 7, validate=validate)
+    return Trainer(both(device)[1], TOKENS, settings, 7, validate=validate)
 
 
 def bits(model):
@@ -101,11 +101,11 @@ def test_the_engines_take_the_same_steps(optimizer, counts, device):
     options = TrainOptions(steps=12, lr=0.005, warmup=0.2, weight_decay=3, optimizer=optimizer)
     trainer = Trainer(ours, TOKENS, options, 7)
     expected = [trainer.advance()[0] for _ in range(12)]
-    torch_learner = TorchLearner(theirs, TOKENS, options, 7)
+    torch_trainer = Trainer(theirs, TOKENS, options, 7)
     found = []
-    while not torch_learner.done:
-        found += torch_learner.advance(100)
-    tolerance = 1e-3 if torch_learner.precision == "float32" else 0.1
+    while not torch_trainer.done:
+        found += torch_trainer.advance()
+    tolerance = 1e-3 if torch_trainer.engine.precision == "float32" else 0.1
     np.testing.assert_allclose(np.array(found), np.array(expected), rtol=tolerance)
     for name, weight in theirs.tensors().items():
         difference = weight - ours.tensors()[name]
@@ -113,10 +113,10 @@ def test_the_engines_take_the_same_steps(optimizer, counts, device):
 
 
 def test_a_step_in_bfloat16_is_near_the_exact_one(monkeypatch):
-    exact = learner(steps=8, lr=0.005, dropout=0)
+    exact = make_trainer(steps=8, lr=0.005, dropout=0)
     monkeypatch.setattr(TorchTransformer, "suits_bfloat16", lambda _: True)
-    rounded = learner(steps=8, lr=0.005, dropout=0)
-    assert (exact.precision, rounded.precision) == ("float32", "bfloat16")
+    rounded = make_trainer(steps=8, lr=0.005, dropout=0)
+    assert (exact.engine.precision, rounded.engine.precision) == ("float32", "bfloat16")
     for _ in range(8):
         np.testing.assert_allclose(rounded.advance(), exact.advance(), rtol=0.03)
 
@@ -134,26 +134,26 @@ def test_training_follows_the_original_trainer(reference, corpora):
     model = TorchTransformer(checkpoint.options(), 65)
     checkpoint.load_into(model)
     options = TrainOptions(**RECIPES["published"] | {"steps": 300})
-    losses = TorchLearner(model, CharTokenizer(text).encode(text), options, 0).run()
+    losses = Trainer(model, CharTokenizer(text).encode(text), options, 0).run()
     np.testing.assert_allclose(losses, np.loadtxt(reference / "init-losses.txt"), rtol=0, atol=2e-3)
 
 
-def test_a_restored_learner_ends_on_the_same_bits():
+def test_a_restored_trainer_ends_on_the_same_bits():
     def start():
         scores = iter([3.0, 2.0, 2.5, 2.6, 2.7, 2.8, 2.9, 3.0, 3.1, 3.2])
-        return learner(validate=lambda: next(scores), patience=20)
+        return make_trainer(validate=lambda: next(scores), patience=20)
 
     whole = start()
     losses = whole.run()
     first = start()
     begun = [first.advance()[0].loss for _ in range(7)]
-    second = learner(validate=first.validate, patience=20)
+    second = make_trainer(validate=first.early_stopping.validate, patience=20)
     second.model.load(first.model.tensors())
     second.restore(first.state())
     assert begun + second.run() == losses
     assert bits(second.model) == bits(whole.model)
-    assert second.best_step == 4
-    assert learner(dropout=0).run()[0] != losses[0]
+    assert second.early_stopping.best_step == 4
+    assert make_trainer(dropout=0).run()[0] != losses[0]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -165,23 +165,23 @@ def test_early_stopping_keeps_the_best_weights(device):
         kept.append(bits(stopping.model))
         return next(scores)
 
-    stopping = learner(device, validate, steps=50, patience=2)
+    stopping = make_trainer(device, validate, steps=50, patience=2)
     stopping.run()
-    assert (stopping.step, stopping.best_step) == (20, 10)
+    assert (stopping.step, stopping.early_stopping.best_step) == (20, 10)
     assert bits(stopping.model) == kept[1] != kept[3]
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_non_finite_loss_is_an_error(device):
     with pytest.raises(RunError, match="non-finite at step 2"):
-        learner(device, lr=1e30).run()
+        make_trainer(device, lr=1e30).run()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("counts", [{}, {"prior": 4, "recent": 500}], ids=str)
 def test_a_checkpoint_of_one_engine_opens_in_the_other(tmp_path, counts, device):
     _, model = both(device, **counts)
-    TorchLearner(model, TOKENS, TrainOptions(steps=20, dropout=0.1), 0).run()
+    Trainer(model, TOKENS, TrainOptions(steps=20, dropout=0.1), 0).run()
     keys = {"kind": "transformer", **model.host.options.model_dump()}
     Checkpoint(Description(model=keys, vocab_size=SIZE), model.tensors()).save(tmp_path / "a")
     checkpoint = read_checkpoint(tmp_path / "a")
@@ -207,10 +207,10 @@ def test_tokens_past_32767_reach_the_model_unchanged():
     options = TransformerOptions(d_model=4, n_layers=1, seq_len=4)
     tokens = np.arange(39_950, 40_000, dtype=np.uint16)
     losses = []
-    for model_class, learner_class in ((Transformer, Trainer), (TorchTransformer, TorchLearner)):
+    for model_class in (Transformer, TorchTransformer):
         model = model_class(options, 40_000)
         model.initialize(0, "published")
-        losses += learner_class(model, tokens, TrainOptions(steps=1), 0).run()
+        losses += Trainer(model, tokens, TrainOptions(steps=1), 0).run()
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
@@ -221,7 +221,7 @@ def test_a_missing_device_is_named():
 
 @pytest.mark.parametrize("device", DEVICES[:2])
 def test_running_out_of_memory_says_what_to_lower(device):
-    hungry = learner(device)
+    hungry = make_trainer(device)
     hungry.model.module.register_forward_hook(lambda *_: torch.empty(2**50, device=device))
     with pytest.raises(RunError, match=rf"out of memory on {device}.*Lower train\.batch_size"):
         hungry.advance()
@@ -244,7 +244,7 @@ class Operations(TorchDispatchMode):
 def test_a_step_has_what_a_graph_needs(monkeypatch):
     """It never waits for a value, and all that changes from step to step comes in tensors."""
     monkeypatch.setattr(TorchTransformer, "suits_bfloat16", lambda _: True)
-    stepping = learner(warmup=0.5)
+    stepping = make_trainer(warmup=0.5)
     steps = []
     for _ in range(2):
         with Operations() as operations:
@@ -271,28 +271,28 @@ def test_a_graphs_spare_room_for_followers_changes_nothing():
 
 @needs_cuda
 def test_a_replayed_step_is_the_step_itself():
-    replayed = learner("cuda", steps=30)
-    stepwise = learner("cuda", steps=30)
+    replayed = make_trainer("cuda", steps=30)
+    stepwise = make_trainer("cuda", steps=30)
     stepwise.model.module.register_forward_hook(lambda *_: np.random.random() and None)
     np.testing.assert_allclose(replayed.run(), stepwise.run(), atol=5e-3)
-    assert replayed.step_mode == "CUDA graph"
-    assert stepwise.step_mode == "eager"
-    assert replayed.precision == "bfloat16"
-    assert replayed.device_memory_mb() > 0
+    assert replayed.engine.step_mode == "CUDA graph"
+    assert stepwise.engine.step_mode == "eager"
+    assert replayed.engine.precision == "bfloat16"
+    assert replayed.engine.device_memory_mb() > 0
 
 
 @needs_cuda
 def test_each_replay_draws_new_dropout():
     one_window = TOKENS[:25]
     options = TrainOptions(steps=12, batch_size=1, lr=1e-12, dropout=0.3)
-    losses = TorchLearner(both("cuda")[1], one_window, options, 0).run()
+    losses = Trainer(both("cuda")[1], one_window, options, 0).run()
     assert len(set(losses)) == 12
 
 
 @needs_cuda
 def test_a_long_run_is_compiled(monkeypatch):
-    expected = learner("cuda", dropout=0).run()
-    monkeypatch.setattr(TorchLearner, "operations_worth_compiling", 0)
-    compiled = learner("cuda", dropout=0)
+    expected = make_trainer("cuda", dropout=0).run()
+    monkeypatch.setattr(TorchEngine, "flops_worth_compiling", 0)
+    compiled = make_trainer("cuda", dropout=0)
     np.testing.assert_allclose(compiled.run(), expected, atol=0.05)
-    assert compiled.step_mode == "CUDA graph, compiled"
+    assert compiled.engine.step_mode == "CUDA graph, compiled"

@@ -14,12 +14,10 @@ from agpt_core.models.base import LanguageModel
 from agpt_core.models.kinds import ModelOptions, TransformerOptions
 from agpt_core.models.transformer import Transformer
 from agpt_core.nn.batch import Text
-from agpt_core.training import learner
-from agpt_core.training.batches import Batches
-from agpt_core.training.learner import learning_rate
+from agpt_core.runs import control
 from agpt_core.training.options import RECIPES, TrainOptions
-from agpt_core.training.trainer import Trainer
-from tests.support import encode, prose
+from agpt_core.training.trainer import Batches, Callback, Trainer
+from tests.support import encode, losses, prose, queue
 
 TOKENS, TOKENIZER = encode(prose(20_000))
 
@@ -35,7 +33,7 @@ def trainer(threads=1, validate=None, **options):
 def test_any_thread_count_gives_the_same_bits(optimizer):
     trainers = [trainer(threads, optimizer=optimizer) for threads in (1, 2, 5)]
     curves = [one.run() for one in trainers]
-    assert len(trainers[0].optimizer.gradients) == 4
+    assert len(trainers[0].engine.optimizer.gradients) == 4
     assert curves[0] == curves[1] == curves[2]
     assert len({one.model.parameters.flat.tobytes() for one in trainers}) == 1
     assert curves[0][-1] < curves[0][0] - 0.5
@@ -59,9 +57,9 @@ def test_early_stopping_keeps_the_best_epoch():
 
     stopping = trainer(validate=validate, epochs=9, patience=2)
     stopping.run()
-    assert (stopping.step, stopping.best_step) == (
-        4 * stopping.check_every,
-        2 * stopping.check_every,
+    assert (stopping.step, stopping.early_stopping.best_step) == (
+        4 * stopping.early_stopping.every,
+        2 * stopping.early_stopping.every,
     )
     np.testing.assert_array_equal(stopping.model.parameters.flat, kept[1])
 
@@ -82,7 +80,7 @@ def test_a_non_finite_loss_is_an_error_under_patience_too():
 
 @pytest.mark.parametrize("checked_at_once", [10**6, 10])
 def test_a_token_outside_the_vocabulary_is_refused(monkeypatch, checked_at_once):
-    monkeypatch.setattr(learner, "_CHECKED_AT_ONCE", checked_at_once)
+    monkeypatch.setattr("agpt_core.training.trainer._CHECKED_AT_ONCE", checked_at_once)
     model = trainer().model
     before = model.parameters.flat.copy()
     tokens = TOKENS.copy()
@@ -97,8 +95,8 @@ def test_a_step_reports_its_rate_and_its_gradients_norm(options):
     one = trainer(batch_size=1, dropout=0, warmup=0.5, **options)
     flat = np.zeros_like(one.model.parameters.flat)
     one.model.gradient(one.batches[0], one.model.parameters.views(flat), 1 / 64)
-    (step,) = one.advance(5)
-    assert (step.number, step.rate) == (1, 0.002)
+    (step,) = one.advance()
+    assert (step.number, step.lr) == (1, 0.002)
     assert step.gradient_norm == pytest.approx(np.linalg.norm(flat), rel=1e-4)
 
 
@@ -127,14 +125,59 @@ def test_threads_may_start_threads():
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 @pytest.mark.parametrize("steps", [1, 2, 3, 100])
 def test_the_rate_warms_up_peaks_and_falls(schedule, steps):
-    rates = [
-        learning_rate(TrainOptions(schedule=schedule, warmup=0.5, lr=1), at, steps)
-        for at in range(steps)
-    ]
+    rates = list(map(trainer(schedule=schedule, warmup=0.5, lr=1, steps=steps).lr, range(steps)))
     peak = rates.index(1)
     assert min(rates) > 0
     assert rates[:peak] == sorted(rates[:peak])
     assert all(a >= b for a, b in pairwise(rates[peak:]))
+
+
+def test_callbacks_see_every_step_and_get_their_turn_on_an_engine_that_runs_ahead():
+    class Recorder(Callback):
+        every = 7
+
+        def after_steps(self, trainer, steps):
+            calls.append([step.number for step in steps])
+
+    calls = []
+    ahead = trainer()
+    ahead.engine.steps_per_sync = 5
+    ahead.callbacks.append(Recorder())
+    assert ahead.run() == trainer().run()
+    assert [call[-1] for call in calls] == [5, 7, 12, 14, 19, 20]
+    assert [number for call in calls for number in call] == list(range(1, 21))
+
+
+SGD_AND_HALVES = """
+from agpt_core.base.options import Component
+from agpt_core.nn.optimizers import Optimizer
+from agpt_core.training.options import OPTIMIZERS, SCHEDULES, OptimizerKind
+
+class Sgd(Optimizer):
+    def step(self, step, lr, threads=1):
+        self.parameters.flat -= lr * self.gradients.sum(0)
+        self.parameters.version += 1
+        return 123.0
+
+OPTIMIZERS.register(OptimizerKind(name="sgd", summary="", code=Sgd, fixed={"clip": 0}))
+SCHEDULES.register(Component(name="halves", summary="", code=lambda p: 1 if p < 0.5 else 0.5))
+"""
+
+
+def test_a_registered_optimizer_and_schedule_train_a_run(store, tiny, tmp_path):
+    plugin = tmp_path / "parts.py"
+    plugin.write_text(SGD_AND_HALVES, encoding="utf-8")
+    keys = {"optimizer": "sgd", "schedule": "halves", "warmup": 0, "lr": 0.5, "steps": 4}
+    settings = tiny | {f"train.{key}": value for key, value in keys.items()}
+    with pytest.raises(InputError, match=r"Unknown train\.schedule 'halves'"):
+        queue(store, settings)
+    (run,) = control.wait(store, queue(store, settings, plugins=[str(plugin)]))
+    curves = losses(store, run.id)
+    assert curves["lr"] == [(1, 0.5), (2, 0.5), (3, 0.25), (4, 0.25)]
+    assert {norm for _, norm in curves["gradient_norm"]} == {123}
+    assert "train.clip" not in run.config.settings
+    with pytest.raises(InputError, match="optimizer 'sgd' runs on the numba engine only"):
+        queue(store, settings | {"train.engine": "torch"}, plugins=[str(plugin)])
 
 
 def test_released_recipes_never_change():

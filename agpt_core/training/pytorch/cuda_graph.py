@@ -21,7 +21,7 @@ from agpt_core.models.pytorch.devices import as_tensor, is_out_of_memory
 StepFunction = Callable[..., Tensor]
 
 _STEPS_BEFORE_CAPTURE = 3
-_ROOM = 1.25
+_HEADROOM = 1.25
 
 
 class EagerStep:
@@ -49,7 +49,7 @@ class GraphedStep(EagerStep):
         self._capturable = True
 
     def __call__(self, arrays: list[NDArray[Any]]) -> Tensor:
-        self._send(arrays)
+        self._copy_inputs(arrays)
         self._calls += 1
         if self._capturable and self._calls == _STEPS_BEFORE_CAPTURE + 1:
             self._capture()
@@ -57,32 +57,32 @@ class GraphedStep(EagerStep):
             self._graph.replay()
             return self._output.clone()
         if self._calls <= _STEPS_BEFORE_CAPTURE:
-            return self._rehearse()
+            return self._warm_up()
         return self.function(*self._inputs)
 
-    def _send(self, arrays: list[NDArray[Any]]) -> None:
+    def _copy_inputs(self, arrays: list[NDArray[Any]]) -> None:
         """Into the tensors that the graph reads. From pinned memory, the host need not wait."""
         sources = [as_tensor(array) for array in arrays]
         if not self._inputs:
             self._inputs = [torch.empty_like(source, device=self.device) for source in sources]
         for place, source in enumerate(sources):
             if len(source) > len(self._inputs[place]):
-                self._make_room(place, len(source))
+                self._grow_input(place, len(source))
             target = self._inputs[place]
             if len(source) < len(target):
                 target[len(source) :].zero_()
             if len(source):
                 target[: len(source)].copy_(source.pin_memory(), non_blocking=True)
 
-    def _make_room(self, place: int, length: int) -> None:
+    def _grow_input(self, place: int, length: int) -> None:
         """A graph's shapes are fixed, so a longer input means another graph."""
         torch.cuda.synchronize(self.device)
         old = self._inputs[place]
-        self._inputs[place] = old.new_zeros((int(_ROOM * length), *old.shape[1:]))
+        self._inputs[place] = old.new_zeros((int(_HEADROOM * length), *old.shape[1:]))
         self._graph = None
         self._calls = 0
 
-    def _rehearse(self) -> Tensor:
+    def _warm_up(self) -> Tensor:
         """A real step. The first is not watched, as it may fill caches."""
         watching = self._watched() if self._calls > 1 else contextlib.nullcontext()
         with self._on_own_stream(), watching:

@@ -1,0 +1,201 @@
+"""What a run does between training steps: curves, probes, pruning, samples and checkpoints."""
+
+import math
+import time
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from agpt_core.base.mapped import release
+from agpt_core.evaluation.scoring import Probe
+from agpt_core.evaluation.selection import select
+from agpt_core.experiment.inputs import Inputs
+from agpt_core.experiment.outcome import GRADIENT_CURVE, PROBE_CURVE, RATE_CURVE, TRAINING_CURVE
+from agpt_core.experiment.run_checkpoint import Phase, RunCheckpoint
+from agpt_core.experiment.stages.base import Job
+from agpt_core.experiment.workspaces import Pruned, Stopped
+from agpt_core.models.base import LanguageModel
+from agpt_core.models.generation import generate
+from agpt_core.training.trainer import Callback, Step, Trainer
+
+_PROBES = 20
+_PROBED_POSITIONS = 8192
+_SAMPLE_TOKENS = 160
+_SAMPLE_SECONDS = 4.0
+_SAMPLING_SHARE = 0.02  # of the time, at most: a large model generates slowly, while its GPU waits
+_RECORD_SECONDS = 0.5
+_FIRST_RECORD_STEP = 20
+_TIMED_STEPS = 100_000
+
+
+def run_phase(job: Job, inputs: Inputs, trainer: Trainer, checkpoint: RunCheckpoint) -> None:
+    """Train to the end of the checkpoint's phase, with a run's callbacks."""
+    workspace = job.workspace
+    logger = Logger(job, trainer, checkpoint.phase)
+    trainer.callbacks = [logger]
+    if job.config.eval.protocol != "published":  # which scores the training text
+        prober = Prober(job, inputs, trainer, logger)
+        trainer.callbacks += [prober, Pruner(job, prober, logger)]
+    trainer.callbacks += [Sampler(job, inputs), Checkpointer(job, checkpoint, logger)]
+    workspace.has_work_to_save = True
+    while not trainer.done:
+        trainer.engine.threads = workspace.threads
+        trainer.advance()
+    logger.record(trainer)
+
+
+class _Timer:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self.due_at = time.perf_counter() + self.seconds
+
+    @property
+    def is_due(self) -> bool:
+        return time.perf_counter() > self.due_at
+
+
+class Logger(Callback):
+    """The curves of every step, and twice a second the metrics. Steps count across phases."""
+
+    def __init__(self, job: Job, trainer: Trainer, phase: Phase) -> None:
+        self.job = job
+        self.steps_before = phase.steps_before
+        later_phases = job.config.train.further[phase.number :]
+        self.planned_steps = phase.steps_before + trainer.total_steps + sum(later_phases)
+        self.step = phase.steps_before + trainer.step
+        self.step_seconds = array("f")
+        self.timer = _Timer(_RECORD_SECONDS)
+        parameters = trainer.model.parameter_count
+        job.workspace.record(parameters=parameters, tokens_per_step=trainer.tokens_per_step)
+        job.workspace.rewind(self.step, TRAINING_CURVE, RATE_CURVE, GRADIENT_CURVE, PROBE_CURVE)
+
+    @property
+    def progress(self) -> float:
+        return self.step / self.planned_steps
+
+    def after_steps(self, trainer: Trainer, steps: Sequence[Step]) -> None:
+        workspace = self.job.workspace
+        self.step_seconds.append(trainer.seconds_per_step)
+        release(trainer.batches.text.tokens)
+        for step in steps:
+            self.step = self.steps_before + step.number
+            workspace.curve(TRAINING_CURVE, self.step, step.loss)
+            workspace.curve(RATE_CURVE, self.step, step.lr)
+            workspace.curve(GRADIENT_CURVE, self.step, step.gradient_norm)
+        workspace.show(progress=self.progress)
+        if self.timer.is_due or trainer.step == _FIRST_RECORD_STEP:
+            self.record(trainer)
+
+    def record(self, trainer: Trainer) -> None:
+        workspace = self.job.workspace
+        model = trainer.model
+        engine = trainer.engine
+        consumed = self.step * trainer.tokens_per_step
+        flops = self.job.config.model.flops_per_token(model.parameter_count, model.vocab_size)
+        workspace.record(
+            steps=self.step,
+            tokens_consumed=consumed,
+            consumed_share=consumed / len(trainer.batches.text.tokens),
+            flops=float(flops * consumed),
+            precision=engine.precision,
+            step_mode=engine.step_mode,
+        )
+        if self.step_seconds:
+            workspace.record(ms_per_step=1e3 * float(np.median(self.step_seconds[-_TIMED_STEPS:])))
+        if (stopping := trainer.early_stopping) and stopping.best_step:
+            best_step = self.steps_before + stopping.best_step
+            workspace.record(best_step=best_step, validation_nll=stopping.best_loss)
+        if held := engine.device_memory_mb():
+            peak = max(held, workspace.metrics.peak_device_mb or 0)
+            workspace.record(device_mb=held, peak_device_mb=peak)
+        self.timer.restart()
+
+
+class Prober(Callback):
+    """The loss on a fixed sample of the scored text, about twenty times in a phase."""
+
+    every: int
+
+    def __init__(self, job: Job, inputs: Inputs, trainer: Trainer, logger: Logger) -> None:
+        self.workspace = job.workspace
+        self.corpus = inputs.scored
+        self.logger = logger
+        self.every = max(10, math.ceil(trainer.total_steps / _PROBES))
+        model = trainer.model
+        scored = select(self.corpus, job.config.eval, model.seq_len, job.workspace)
+        self.probe = Probe(
+            self.corpus.tokens, scored.tokens, model.context, _PROBED_POSITIONS, scored.skipped
+        )
+        self.loss: float | None = None
+        """After the latest step, if it was probed."""
+
+    def after_steps(self, trainer: Trainer, steps: Sequence[Step]) -> None:
+        self.loss = None
+        if trainer.step % self.every == 0 or trainer.done:
+            symbols = self.corpus.tokenizer.size
+            self.loss = self.probe.loss(trainer.model, symbols, trainer.engine.threads)
+            self.workspace.curve(PROBE_CURVE, self.logger.step, self.loss)
+            release(self.corpus.tokens)
+
+
+class Pruner(Callback):
+    """Ends a search's trial whose probed loss is above the threshold for its progress."""
+
+    def __init__(self, job: Job, prober: Prober, logger: Logger) -> None:
+        self.thresholds = job.as_queued.bar
+        self.prober = prober
+        self.logger = logger
+
+    def after_steps(self, trainer: Trainer, steps: Sequence[Step]) -> None:
+        if self.prober.loss is None or not self.thresholds:
+            return
+        progress, losses = zip(*self.thresholds, strict=True)
+        highest = np.interp(self.logger.progress, progress, losses, left=math.inf, right=math.inf)
+        if self.prober.loss > highest:
+            self.logger.record(trainer)
+            raise Pruned
+
+
+class Sampler(Callback):
+    """A short generated text, every few seconds."""
+
+    def __init__(self, job: Job, inputs: Inputs) -> None:
+        self.job = job
+        self.inputs = inputs
+        self.timer = _Timer(_SAMPLE_SECONDS)
+
+    def after_steps(self, trainer: Trainer, steps: Sequence[Step]) -> None:
+        if self.timer.is_due:
+            began = time.perf_counter()
+            show_sample(self.job, self.inputs, trainer.model)
+            took = time.perf_counter() - began
+            self.timer = _Timer(max(_SAMPLE_SECONDS, took / _SAMPLING_SHARE))
+
+
+def show_sample(job: Job, inputs: Inputs, model: LanguageModel) -> None:
+    pieces = generate(model, inputs.corpus.tokenizer, tokens=_SAMPLE_TOKENS, seed=job.config.seed)
+    with np.errstate(all="ignore"):  # a run that diverges says so at its next step
+        job.workspace.show(sample="".join(pieces))
+
+
+class Checkpointer(Callback):
+    """Saves every `train.checkpoint_seconds`, and before a stop."""
+
+    def __init__(self, job: Job, checkpoint: RunCheckpoint, logger: Logger) -> None:
+        self.workspace = job.workspace
+        self.checkpoint = checkpoint
+        self.logger = logger
+        self.timer = _Timer(job.config.train.checkpoint_seconds)
+
+    def after_steps(self, trainer: Trainer, steps: Sequence[Step]) -> None:
+        is_stopping = self.workspace.stop_wanted
+        if is_stopping or self.timer.is_due:
+            self.logger.record(trainer)
+            self.checkpoint.save(trainer.state())
+            self.timer.restart()
+        if is_stopping:
+            raise Stopped
