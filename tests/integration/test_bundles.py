@@ -113,7 +113,7 @@ def test_a_later_bundle_adds_only_its_new_runs(store, fresh, bundle, tmp_path):
 
 
 def test_the_store_of_the_first_release_can_be_bundled(fresh, tmp_path):
-    shutil.copytree(ROOT / "tests" / "released" / "home", tmp_path / "released")
+    shutil.copytree(ROOT / "tests" / "released" / "0.1.0" / "home", tmp_path / "released")
     old = Store(tmp_path / "released")
     write_bundle(old, old.runs(), tmp_path / "a.agpt", checkpoints=True)
     assert b"/srv/lab" not in b"".join(unpacked(tmp_path / "a.agpt").values())

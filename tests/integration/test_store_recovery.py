@@ -69,7 +69,7 @@ def test_a_lost_or_damaged_store_is_rebuilt_whole(home, damage, caplog):
 
 
 def test_the_released_store_is_rebuilt_once_it_has_been_opened(tmp_path):
-    shutil.copytree(ROOT / "tests" / "released" / "home", tmp_path / "old")
+    shutil.copytree(ROOT / "tests" / "released" / "0.1.0" / "home", tmp_path / "old")
     store = Store(tmp_path / "old")
     before = contents(store)
     store.close()
@@ -122,7 +122,7 @@ def test_a_run_whose_store_is_deleted_saves_and_can_be_resumed(store, tiny):
 @pytest.fixture
 def released_on_a_disk(tmp_path, monkeypatch):
     with small_disk(tmp_path / "disk") as disk:
-        shutil.copytree(ROOT / "tests" / "released" / "home", disk, dirs_exist_ok=True)
+        shutil.copytree(ROOT / "tests" / "released" / "0.1.0" / "home", disk, dirs_exist_ok=True)
         monkeypatch.setenv("AGPT_HOME", str(disk))
         yield disk
 

@@ -1,4 +1,4 @@
-"""What release 0.1.0 wrote opens whole. `released/write.py` says how it was made."""
+"""What release 0.1.0 wrote opens whole. `released/0.1.0/write.py` says how it was made."""
 
 import json
 import shutil
@@ -17,8 +17,9 @@ from agpt_core.runs.curves import Curves
 from agpt_core.runs.reports.export import Selection, export_runs
 from agpt_core.runs.store import Store
 from tests.support import ROOT, TINY, agpt, agpt_json, losses, sets
+from tests.support.released import holds
 
-RELEASED = ROOT / "tests" / "released"
+RELEASED = ROOT / "tests" / "released" / "0.1.0"
 EXPECTED = json.loads((RELEASED / "expected.json").read_bytes())
 RUNS = {run["id"]: run for run in EXPECTED["runs"]}
 
@@ -27,13 +28,6 @@ RUNS = {run["id"]: run for run in EXPECTED["runs"]}
 def home(home, tmp_path):
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     return home
-
-
-def holds(now, before):
-    """Whether all that was there is still there, whatever has been added."""
-    if isinstance(before, dict):
-        return all(key in now and holds(now[key], value) for key, value in before.items())
-    return now == before
 
 
 def test_every_run_is_listed_as_it_was(store):

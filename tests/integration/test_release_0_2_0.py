@@ -1,0 +1,139 @@
+"""What release 0.2.0 wrote opens whole. `released/0.2.0/write.py` says how it was made.
+
+Every expected value is one that the release itself printed.
+"""
+
+import csv
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from agpt_core.base.workspace import Workspace
+from agpt_core.experiment.plugins import load_plugin
+from agpt_core.experiment.presets import load_preset
+from agpt_core.experiment.settings import merge
+from agpt_core.experiment.shortcuts import scoring_settings, training_settings
+from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
+from agpt_core.models.generation import generate
+from tests.support import ROOT, TINY, agpt, agpt_json, losses, run_here
+from tests.support.released import holds
+
+RELEASED = ROOT / "tests" / "released" / "0.2.0"
+LAB = "/srv/lab"
+EXPECTED = json.loads((RELEASED / "expected.json").read_bytes())
+RUNS = {run["id"]: run for run in EXPECTED["runs"]}
+MODELS = {RUNS[run_id]["arm"]: run_id for run_id in EXPECTED["generated"]}
+ROUNDING = 1e-3  # another CPU rounds otherwise
+
+
+@pytest.fixture(autouse=True)
+def home(home, tmp_path):
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    return home
+
+
+@pytest.fixture(params=MODELS)
+def run_id(request, tmp_path):
+    load_plugin(str(tmp_path / "unigram.py"))
+    return MODELS[request.param]
+
+
+def assert_same_score(now, before):
+    assert now["nll"] == pytest.approx(before["nll"], rel=ROUNDING)
+    for name in ("positions", "scored_sha256", "seen"):
+        assert now[name] == before[name], name
+
+
+def test_every_run_is_listed_as_it_was():
+    listed = agpt_json("runs")
+    assert [run["id"] for run in listed] == list(RUNS)
+    for run in listed:
+        assert holds(run, RUNS[run["id"]]), run["id"]
+
+
+@pytest.mark.parametrize("experiment", EXPECTED["comparisons"], ids=["study", "search"])
+def test_its_comparisons_are_the_same(experiment):
+    groups = zip(agpt_json("compare", experiment), EXPECTED["comparisons"][experiment], strict=True)
+    for now, before in groups:
+        assert holds(now, before)
+
+
+def test_it_exports(tmp_path):
+    table = agpt("export", "study-1", "--format", "csv").stdout
+    now, before = (csv.DictReader(text.splitlines()) for text in (table, EXPECTED["table"]))
+    for row, old_row in zip(now, before, strict=True):
+        assert holds(row, old_row)
+    agpt("export", "study-5", "--what", "winner", "--out", "tuned.toml")
+    tuned = load_preset("tuned.toml")
+    winner = RUNS["study-5.4"]["config"]["train"]["lr"]
+    assert merge(tuned.settings, tuned.arms["tuned"].settings)["train.lr"] == winner
+    agpt("export", "sample-3.1", "--out", "again.txt")
+    assert (tmp_path / "again.txt").read_bytes() == (RELEASED / "sample.txt").read_bytes()
+
+
+def test_its_checkpoints_write_the_same_text(home, run_id):
+    checkpoint = read_checkpoint(home / "runs" / run_id / CHECKPOINT_FILE)
+    text = generate(checkpoint.model(), checkpoint.tokenizer(), tokens=20, temperature=0)
+    assert "".join(text) + "\n" == EXPECTED["generated"][run_id]
+
+
+def test_its_checkpoints_score_their_own_text_and_another_as_they_did(home, tmp_path, run_id):
+    own = RUNS[run_id]["config"]["corpus"]["source"].replace(LAB, str(tmp_path))
+    texts = {
+        own: RUNS[run_id]["metrics"],
+        str(tmp_path / "other.txt"): EXPECTED["other_text"][run_id],
+    }
+    for source, before in texts.items():
+        given = {"corpus.source": source}
+        implied = scoring_settings(home / "runs" / run_id / CHECKPOINT_FILE, given, Workspace())
+        assert_same_score(run_here(implied | given, tmp_path / "eval").metrics, before)
+
+
+def test_its_plugin_runs_where_its_file_is(home, tmp_path):
+    with closing(sqlite3.connect(home / "store.sqlite")) as connection, connection:
+        connection.execute("UPDATE runs SET config = replace(config, ?, ?)", (LAB, str(tmp_path)))
+    written = agpt("generate", MODELS["plugin"], "--tokens", 20, "--temperature", 0).stdout
+    assert written == EXPECTED["generated"][MODELS["plugin"]]
+
+
+def test_its_sample_still_brings_its_source(tmp_path):
+    settings = training_settings("sample.txt", None, TINY, Workspace())
+    assert settings["corpus.source"] == "gutenberg-5m"
+    assert run_here(settings | TINY, tmp_path / "run").metrics.seen == "unseen"
+
+
+def test_its_bundle_imports_into_a_new_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("AGPT_HOME", str(tmp_path / "new"))
+    for run in agpt_json("import", "study.agpt"):
+        assert holds(run["metrics"], RUNS[run["id"]]["metrics"])
+        imported = read_checkpoint(tmp_path / "new" / "runs" / run["id"] / CHECKPOINT_FILE)
+        assert imported.tokenizer().size == run["metrics"]["vocab_size"]
+    groups = zip(agpt_json("compare", "study-1"), EXPECTED["comparisons"]["study-1"], strict=True)
+    for now, before in groups:
+        assert holds(now, before)
+
+
+@pytest.mark.parametrize("preset", ["pinned.toml", "study-1"])
+def test_its_pinned_preset_and_its_stored_one_give_the_same_scores(preset):
+    before = [run for run in RUNS.values() if run["experiment"] == "study-1"]
+    for now, old in zip(agpt_json("run", preset), before, strict=True):
+        assert_same_score(now["metrics"], old["metrics"])
+
+
+def test_a_run_is_extended_as_it_was():
+    agpt("rm", "study-4.2")
+    *_, run = agpt_json("extend", "study-4", "--steps", 10)
+    assert_same_score(run["metrics"], RUNS["study-4.2"]["metrics"])
+
+
+def test_a_stopped_run_resumes_to_where_its_unbroken_twin_ended(store):
+    before = losses(store, "study-7.1")["train"]
+    assert before
+    (run,) = agpt_json("resume", "study-7.1")
+    assert_same_score(run["metrics"], RUNS["study-6.1"]["metrics"])
+    after = losses(store, "study-7.1")["train"]
+    assert after[: len(before)] == before
+    assert [step for step, _ in after] == list(range(1, 2501))
