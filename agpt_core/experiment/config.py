@@ -66,7 +66,7 @@ class Key:
     name: str
     field: FieldInfo
     users: tuple[str, ...] = ()
-    """The methods or kinds that have it, or none if all do."""
+    """The methods or model kinds that have this key. Empty if all do."""
 
     @property
     def types(self) -> tuple[Any, ...]:
@@ -162,7 +162,7 @@ class RunConfig:
     corpus: CorpusOptions
     trie: TrieOptions
     text: TrainingText
-    """The real text, wherever the task has no use for another."""
+    """`RealText` if the task uses no training text."""
     kind: ModelKind
     """With the code for `train.engine`."""
     model: ModelOptions
@@ -201,7 +201,7 @@ class _UnloadedModel(ModelOptions):
 
 
 def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
-    """Check `settings`. With `unloaded_plugins`, let through what a plugin may explain."""
+    """Validate `settings`. With `unloaded_plugins`, accept keys that a plugin may define."""
     sections = _Sections(settings, unloaded_plugins)
     until = sections.read("", RunChoice).until
     choice = sections.read("model.", ModelChoice)
@@ -243,8 +243,8 @@ class _Sections:
 
     def _check_key(self, name: str, value: object) -> None:
         key = self.known.get(name)
-        may_be_a_plugins = self.unloaded_plugins and name.startswith(("synth.", "model."))
-        if not key and not may_be_a_plugins:
+        may_be_plugin_key = self.unloaded_plugins and name.startswith(("synth.", "model."))
+        if not key and not may_be_plugin_key:
             raise unknown_key(name, self.known)
         if key and isinstance(value, bool) and bool not in key.types:  # pydantic would take it as 1
             hint = key.field.description or ""
@@ -255,8 +255,8 @@ class _Sections:
         values = dict(base or {})
         for key, value in self.settings.items():
             name = key.removeprefix(prefix)
-            is_its = name in options.model_fields or (takes_unknown_keys and key not in self.known)
-            if key.startswith(prefix) and is_its:
+            is_own = name in options.model_fields or (takes_unknown_keys and key not in self.known)
+            if key.startswith(prefix) and is_own:
                 values[name] = value
         return _validate(prefix, options, values)
 
@@ -312,7 +312,7 @@ def _uses(task: Task, text: TrainingText) -> bool:
 def _with_implied_split(
     corpus: CorpusOptions, train: TrainOptions, scoring: EvalOptions, task: Task
 ) -> CorpusOptions:
-    """The protocol and early stopping have a say in how the corpus is cut."""
+    """The protocol and early stopping can change how the corpus is split."""
     scores = task in (Task.TRAIN, Task.SCORE)
     if scoring.protocol == "published" or (scoring.protocol == "whole" and task is Task.SCORE):
         corpus = corpus.model_copy(update={"holdout": 0.0})

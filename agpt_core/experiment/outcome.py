@@ -1,4 +1,4 @@
-"""What a run tells whoever carries it out: updates as it goes, then how it ended."""
+"""What a run reports to its worker: updates as it goes, then how it ended."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypedDict
@@ -7,7 +7,7 @@ from agpt_core.base.tables import Table
 from agpt_core.experiment.metrics import Metrics
 
 State = Literal["queued", "running", "done", "failed", "stopped", "interrupted", "pruned"]
-"""Only a search's trial is pruned: it gave up early, as it was far behind earlier ones."""
+"""Only a search's trial is pruned: it ended early, as its loss was far above earlier trials'."""
 
 STAGE_NAMES = ("compile", "corpus", "build", "sample", "train", "eval")
 """Stored memory curves name a stage by its place here, so a new one goes at the end."""

@@ -1,4 +1,4 @@
-"""The one path that every run takes, and what follows from the stages that a run needs."""
+"""Runs a config's stages in order, and sums their settings, memory and code over them."""
 
 import importlib
 import json
@@ -86,7 +86,7 @@ def store_config(config: RunConfig) -> StoredConfig:
 
 
 def restore_config(stored: StoredConfig) -> RunConfig:
-    """The config of a stored run. Its plugins run, if they are as they were."""
+    """The config of a stored run. Its plugins are loaded, if they are unchanged."""
     if stored.format > current_format():
         raise InputError("A newer agpt queued this run.", "Upgrade agpt.")
     check_unchanged(stored.checksums, {plugin: file_checksum(plugin) for plugin in stored.plugins})
@@ -133,7 +133,7 @@ def _plugin_imports(plugins: tuple[str, ...]) -> list[str]:
 
 
 def _with_earlier_code(code: str, workspace: RunWorkspace) -> str:
-    """A run that goes on from a checkpoint is also the work of the code that wrote that."""
+    """A resumed run's fingerprint includes that of the code which wrote its checkpoint."""
     if not (workspace.earlier.code and (workspace.folder / CHECKPOINT_FILE).exists()):
         return code
     return "+".join(dict.fromkeys([*workspace.earlier.code.split("+"), code]))

@@ -45,6 +45,18 @@ SPLIT_KEYS = ("corpus.holdout", "corpus.validation")
 
 @dataclass(frozen=True)
 class Overrides:
+    """Changes to a preset, as the options of `agpt run` give them.
+
+    Args:
+        settings: Values by dotted key, for every arm (`--set`).
+        sweep: Lists of values by dotted key (`--sweep`).
+        arms: Run only these (`--arm`).
+        seeds: In place of the preset's (`--seeds`).
+
+    Example:
+        Overrides({"train.steps": 20}, sweep={"train.lr": [0.01, 0.02]}, seeds=(1, 2, 3))
+    """
+
     settings: Settings = field(default_factory=dict)
     sweep: Sweep = field(default_factory=dict)
     arms: tuple[str, ...] = ()
@@ -92,7 +104,17 @@ def parse_sweep(assignments: Iterable[str], folder: Path) -> Sweep:
 def make_plan(
     preset: Preset, overrides: Overrides | None = None, *, run_plugins: bool = True
 ) -> Plan:
-    """Check and expand. It reads no corpus and, without `run_plugins`, runs no code."""
+    """Check a preset, and expand it into a config for each run. No corpus is read.
+
+    Args:
+        preset: From `load_preset`.
+        overrides: Changes to it.
+        run_plugins: If false, no user code runs, and the plugins' keys go unchecked.
+
+    Example:
+        plan = make_plan(load_preset("quickstart"), Overrides(arms=("real", "wrap")))
+        print([(run.arm, run.config.seed) for run in plan.runs])
+    """
     planner = _Planner(preset, overrides or Overrides(), run_plugins)
     candidates = _with_common_split(planner.candidates())
     distinct = _distinct(candidates, preset.baseline)
@@ -142,7 +164,7 @@ class _Planner:
         return config
 
     def candidates(self) -> list[PlannedRun]:
-        """A run for each arm at each point of the sweep. Some may coincide."""
+        """A run for each arm at each point of the sweep. Some may be identical."""
         runs = []
         for name in self.arms:
             arm = self.preset.arms[name]
@@ -158,7 +180,7 @@ class _Planner:
         return runs
 
     def _published_identities(self, arm: Arm) -> set[str]:
-        """A published figure stands for the runs of the preset as it is, and for no others."""
+        """A published figure applies only to the runs of the unchanged preset."""
         if not arm.published:
             return set()
         configs = (self.config_of(arm.settings, point) for point in _grid(self.preset.sweep))
@@ -213,7 +235,7 @@ class _InitCheckpoint:
             self.fixed |= checkpoint.options().fixed()
 
     def settings(self) -> Settings:
-        """What a run has wherever it says nothing else."""
+        """Defaults for the run, which its own settings override."""
         inherited = {f"model.{name}": value for name, value in self.description.model.items()}
         trained_on = self.description.config.get("corpus", {})
         for name in _INHERITED_CORPUS_KEYS:
@@ -246,7 +268,7 @@ def _grid(sweep: Sweep) -> list[Settings]:
 
 
 def _with_common_split(runs: list[PlannedRun]) -> list[PlannedRun]:
-    """If one run sets the validation slice aside to stop early, all do, or it would have less."""
+    """If one run sets the validation slice aside to stop early, all do, to train on one text."""
     if all(run.config.train.patience is None for run in runs):
         return runs
     return [run if run.config.corpus.validation else _with_validation(run) for run in runs]
@@ -258,7 +280,7 @@ def _with_validation(run: PlannedRun) -> PlannedRun:
 
 
 def _distinct(runs: list[PlannedRun], baseline: str | None) -> list[PlannedRun]:
-    """Of runs that coincide, the baseline's stays, or else the first."""
+    """Of runs with identical settings, keep the baseline's, or else the first."""
     identities = [settings_identity(run.config) for run in runs]
     kept: dict[str, int] = {}
     for place in sorted(range(len(runs)), key=lambda place: runs[place].arm != baseline):
@@ -279,7 +301,7 @@ def _for_each_seed(runs: list[PlannedRun], seeds: list[int]) -> list[PlannedRun]
 def _resolved_settings(
     given: Settings, configs: Sequence[RunConfig], swept: Collection[str]
 ) -> Settings:
-    """Each value that an arm's runs use. One that follows from a swept key is left to follow."""
+    """Each value that an arm's runs use, except those that are derived from a swept key."""
     values: dict[str, list[Any]] = {}
     for config in configs:
         for key, value in used_settings(config).items():
@@ -295,7 +317,7 @@ def _resolved_settings(
 
 
 def without_recipe_defaults(preset: Preset) -> Preset:
-    """A resolved preset less what its recipe gives anyway, so that another recipe takes effect."""
+    """A resolved preset without its recipe's own values, so that another recipe takes effect."""
     arms = {}
     for name, arm in preset.arms.items():
         recipe = arm.settings.get("train.recipe")
@@ -316,7 +338,7 @@ def input_paths(plan: Plan) -> set[Path]:
 
 
 def check_paths(plan: Plan) -> None:
-    """A quick look, which reads nothing."""
+    """Check that the inputs exist, without reading them."""
     for path in input_paths(plan):
         if not is_at_hand(str(path)):
             raise InputError(f"There is no corpus at {path}.", "Check the path.")

@@ -33,7 +33,7 @@ class CheckedRun:
     device_memory: int
     """The same on its GPU, or 0."""
     notes: list[str]
-    """How its texts were read, where that is not plain."""
+    """Notes on how its texts were read."""
 
 
 def corpora_to_fetch(configs: list[RunConfig]) -> list[NamedCorpus]:
@@ -55,7 +55,7 @@ def check_runs(configs: list[RunConfig], workspace: Workspace | None = None) -> 
 
 
 def pinned_preset(plan: Plan) -> Preset:
-    """The plan's preset, with the checksum of each arm's corpus if that is at hand."""
+    """The plan's preset, with the checksum of each arm's corpus if that is available."""
     configs = [run.config for run in plan.runs]
     if corpora_to_fetch(configs):
         return plan.preset
@@ -81,7 +81,7 @@ def _check_alike(configs: list[RunConfig], workspace: Workspace) -> list[Checked
     sources = read_sources(configs[0], workspace)
     if any(config.task is Task.TRAIN and config.model.cross_fits for config in configs):
         _check_not_sampled(sources)
-    # A worker learns BPE, with progress on show. It finds what is wrong with the result.
+    # BPE is slow to learn, so a worker does that, with progress, and makes these checks.
     if learns_bpe(configs[0], sources):
         vocab_size = configs[0].corpus.vocab_size
         tokens = len(sources.split.text.utf8) // _BYTES_PER_PIECE

@@ -45,7 +45,11 @@ class Arm(BaseModel):
 
 
 class Preset(BaseModel):
-    """Its paths are absolute, and its sections are dotted keys."""
+    """A study as its file describes it, with absolute paths, and sections as dotted keys.
+
+    Example:
+        Preset(name="widths", settings={"train.steps": 200}, sweep={"model.d_model": [32, 64]})
+    """
 
     model_config = _STRICT
 
@@ -105,6 +109,14 @@ def preset_text(path: Path) -> str:
 
 
 def load_preset(name: str) -> Preset:
+    """Read a preset, without running its plugins.
+
+    Args:
+        name: A built-in preset, one in ./presets, or the path of a TOML file.
+
+    Example:
+        preset = load_preset("quickstart")
+    """
     path = find_preset(name)
     text = preset_text(path)
     try:
@@ -118,7 +130,7 @@ def parse_preset(text: str, name: str, folder: Path) -> Preset:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         hint = "Text needs straight quotes, and a path with backslashes 'single' ones."
-        # Its repr shows what the eye misses, such as a no-break space.
+        # Its repr shows invisible characters, such as a no-break space.
         found = re.search(r"at line (\d+)", str(error))
         line = f": {text.split(chr(10))[int(found[1]) - 1][:80]!r}" if found else ""
         raise InputError(f"It is not TOML. {error}{line}.", hint) from None

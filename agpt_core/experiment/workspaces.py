@@ -28,7 +28,7 @@ from agpt_core.experiment.outcome import (
     Update,
 )
 
-# What these build, no plugin has a hand in, so a plugin's runs share it with all others.
+# No plugin can affect what these build, so a plugin's runs share it with all others.
 _PREPARING = ("agpt_core.text.", "agpt_core.evaluation.")
 _BELOW_PLUGINS = (*_PREPARING, "agpt_core.trie.", "agpt_core.synthesis.source")
 
@@ -43,7 +43,7 @@ class Stopped(BaseException):
 
 
 class Pruned(BaseException):
-    """Unwinds a search's trial that has fallen too far behind."""
+    """Unwinds a search's trial whose loss is above its pruning threshold."""
 
 
 class CachingWorkspace(Workspace):
@@ -86,9 +86,9 @@ class RunWorkspace(CachingWorkspace):
         self.stage_name = STAGE_NAMES[0]
         self.stop_wanted = False
         self.has_work_to_save = False
-        """While this is set, a stop waits for the stage to reach a good moment."""
+        """While this is set, a stop waits for the stage to save a checkpoint."""
         self.inputs_are_copies = False
-        """They go when the run ends, so there is no use in keeping what was read from them."""
+        """Temporary copies, as on a cluster, so their text is not worth caching."""
         self._uses_cache = True
         self._cache_hits: dict[str, bool | None] = {}
         self._tables: list[Table] = []
@@ -191,7 +191,7 @@ class RunWorkspace(CachingWorkspace):
         return self._sending
 
     def flush(self, *, with_memory: bool = False) -> None:
-        """Pass on what is pending. If that fails, it stays pending."""
+        """Send the pending update. If that fails, it stays pending."""
         with self._sending:
             update = self._take_pending(with_memory)
             try:

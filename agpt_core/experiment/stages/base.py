@@ -32,7 +32,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Products:
-    """What the stages so far have made."""
+    """The outputs of the stages so far."""
 
     prepared: Inputs | None = None
     router: "Router | None" = None
@@ -67,10 +67,10 @@ class Stage(ABC):
 
     @abstractmethod
     def settings(self, config: RunConfig) -> Settings:
-        """The keys that it uses. Those that no stage uses do not tell runs apart."""
+        """The keys that it uses. Only those are stored, and distinguish runs."""
 
     def is_random(self, config: RunConfig) -> bool:
-        """Whether the seed changes what it makes."""
+        """Whether its output depends on the seed."""
         return False
 
     @abstractmethod
@@ -78,7 +78,7 @@ class Stage(ABC):
         """The bytes that it adds to the run's peak."""
 
     def device_memory(self, config: RunConfig, sizes: Sizes) -> int:
-        """The same, of a GPU's memory."""
+        """The bytes that it adds to the run's peak on a GPU."""
         return 0
 
     @abstractmethod
