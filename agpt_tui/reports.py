@@ -1,15 +1,14 @@
 """What Compare shows, worded. That takes a while for thousands of groups, so a thread does it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agpt_core.base.tables import Table
-from agpt_core.runs.comparison import compare
-from agpt_core.runs.comparison.groups import Comparison, Group, Ranking
+from agpt_core.runs.comparison import compare, searched_metric
+from agpt_core.runs.comparison.groups import Group, Ranking
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.reports import comparisons
-from agpt_core.runs.reports.findings import best_group, finding, search_finding
-from agpt_core.runs.reports.searches import search_notes, trial_table
+from agpt_core.runs.reports.searches import search_finding, search_notes, trial_table
 from agpt_core.runs.store.records import Experiment, Run
 from agpt_tui.text import Label, label_of_group
 
@@ -50,10 +49,11 @@ def reports_of(
 ) -> list[Report]:
     """One for each text that was scored, and then one for each search's trials."""
     studied = [run for run in runs if not run.trial]
-    comparison = compare(studied, baseline if studied else None, pool_code=pool_code)
+    metric = searched_metric(experiments)
+    comparison = compare(studied, baseline if studied else None, pool_code=pool_code, metric=metric)
     searches = [Findings.of(experiment, runs) for experiment in experiments if experiment.search]
     ended = [run for run in comparison.unfinished if not run.is_active]
-    notes = comparisons.comparison_notes(Comparison(comparison.rankings, ended))
+    notes = comparisons.comparison_notes(replace(comparison, unfinished=ended))
     notes += [note for findings in searches for note in search_notes(findings)]
     studies = [_study_report(ranking, notes, searches) for ranking in comparison.rankings]
     return [*studies, *(_search_report(findings) for findings in searches if findings.trials)]
@@ -62,8 +62,8 @@ def reports_of(
 def _study_report(ranking: Ranking, notes: list[str], searches: list[Findings]) -> Report:
     cost = comparisons.cost_table(ranking)
     results = comparisons.score_table(ranking) if ranking.protocol else cost
-    best = best_group(ranking) if len(ranking.groups) > 1 else None
-    sentences = [finding(ranking), *(search_finding(findings) for findings in searches)]
+    best = ranking.best if len(ranking.groups) > 1 else None
+    sentences = [comparisons.finding(ranking), *(search_finding(findings) for findings in searches)]
     return StudyReport(
         finding=" ".join(sentences),
         results=results,

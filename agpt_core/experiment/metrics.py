@@ -2,13 +2,19 @@
 
 To add one, declare it in `Metrics`, and record it in a stage: `workspace.record(name=value)`.
 The store keeps values by name, so a name that has been released never changes.
+
+An evaluator's score needs no declaration here. It is stored with its own, so a run compares
+without the code that scored it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from statistics import fmean
 from typing import Any, Generic, Self, TypeVar, overload
+
+from agpt_core.base.errors import InputError, suggest
 
 Value = TypeVar("Value")
 
@@ -28,7 +34,7 @@ class Place(Flag):
     EVERYWHERE = EXPORTS | TABLE | SWEEP
 
 
-@dataclass
+@dataclass(eq=False)
 class Metric(Generic[Value]):
     """On the class `Metrics` this is the declaration, and on one of its instances the value."""
 
@@ -43,7 +49,8 @@ class Metric(Generic[Value]):
     exported_as: str | None = None
     """Its field in a comparison's exports, if that is not its name."""
     lower_is_better: bool = False
-    """As of a loss or a cost. A plot marks the best trade-offs between two such."""
+    """As for a loss or a cost. A plot marks the Pareto front of two metrics with a direction."""
+    higher_is_better: bool = False
     of_training: bool = False
     """A checkpoint keeps it, for a resume that finds its training done."""
     name: str = field(init=False)
@@ -60,6 +67,95 @@ class Metric(Generic[Value]):
 
     def text(self, value: Value | None) -> str:
         return "" if value is None else format(value, self.format)
+
+
+@dataclass(eq=False)
+class ScoreMetric(Metric[float]):
+    """A metric that runs are ranked and tested by: all that a comparison knows of a score."""
+
+    long_label: str = ""
+    """For sentences and titles, as in "perplexity"."""
+    is_fraction: bool = False
+    """It runs from 0 to 1, so differences are in percentage points, not percent of the baseline."""
+    data: str = ""
+    """Identifies what was scored, if that is not the run's scored text."""
+    is_per_token: bool = False
+    """It compares only within one tokenization."""
+    sd_format: str = ""
+    """For mean ± sd, which needs more digits than a mean alone."""
+
+    @property
+    def direction(self) -> str:
+        return "higher is better" if self.higher_is_better else "lower is better"
+
+    @property
+    def delta_unit(self) -> str:
+        return "points" if self.is_fraction else "%"
+
+    def as_loss(self, value: float) -> float:
+        """The value, signed so that lower is better: a sort key, or an objective to minimize."""
+        return -value if self.higher_is_better else value
+
+    def block_totals(self, metrics: "Metrics") -> list[float]:
+        """For each block of the scored data, its value times its weight."""
+        return metrics["scores"][self.name]["block_totals"]
+
+    def block_weights(self, metrics: "Metrics") -> Sequence[float] | None:
+        """None for a run that kept no blocks."""
+        return metrics["scores"][self.name]["block_weights"]
+
+    def slope(self, mean: Callable[[str], float], weight: float) -> float:
+        """The score's derivative by the blocks' weighted mean, for the delta method.
+
+        `mean` gives a group's mean of any metric, and `weight` is that of all the blocks.
+        """
+        return 1.0
+
+
+class LossMetric(ScoreMetric):
+    """A function of the loss on the scored text. Its blocks hold nats, weighted by characters."""
+
+    def block_totals(self, metrics: "Metrics") -> list[float]:
+        return metrics["block_losses"]
+
+    def block_weights(self, metrics: "Metrics") -> Sequence[float] | None:
+        return metrics.get("block_characters")
+
+    def slope(self, mean: Callable[[str], float], weight: float) -> float:
+        if not self.is_per_token:
+            return 1 / math.log(2)
+        by_nll = mean("ppl") if self.name == "ppl" else 1
+        return by_nll * weight / mean("positions")
+
+
+def _loss(label: str, long_label: str, formats: tuple[str, str], *, per_token: bool) -> LossMetric:
+    return LossMetric(
+        label,
+        formats[0],
+        Place.EXPORTS | Place.SWEEP,
+        exported_as=f"{label}_mean",
+        lower_is_better=True,
+        long_label=long_label,
+        is_per_token=per_token,
+        sd_format=formats[1],
+    )
+
+
+def _stored_score(name: str, stored: Mapping[str, Any]) -> ScoreMetric:
+    metric = ScoreMetric(
+        name,
+        ".3f",
+        Place.EXPORTS | Place.SWEEP,
+        exported_as=f"{name}_mean",
+        lower_is_better=not stored["higher_is_better"],
+        higher_is_better=stored["higher_is_better"],
+        long_label=name,
+        is_fraction=stored["is_fraction"],
+        data=stored["data"],
+        sd_format=".4f",
+    )
+    metric.name = name
+    return metric
 
 
 def _first(values: Sequence[Value]) -> Value:
@@ -82,10 +178,12 @@ _LISTED = Place.EXPORTS | Place.TABLE
 class Metrics(Mapping[str, Any]):
     """What a run has measured so far. As a mapping, it is the `metrics` of the run's JSON."""
 
-    # The score. Its own table shows perplexity or bits per character.
-    ppl = Metric[float]("ppl", ".2f", _PLOTTED, exported_as="ppl_mean", lower_is_better=True)
-    nll = Metric[float]("nll", ".4f", _PLOTTED, exported_as="nll_mean", lower_is_better=True)
-    bpc = Metric[float]("bpc", ".3f", _PLOTTED, exported_as="bpc_mean", lower_is_better=True)
+    # The loss on the scored text, in three units, and the evaluators' scores.
+    ppl = _loss("ppl", "perplexity", (".2f", ".3f"), per_token=True)
+    nll = _loss("nll", "mean loss", (".4f", ".4f"), per_token=True)
+    bpc = _loss("bpc", "bits per character", (".3f", ".4f"), per_token=False)
+    scores = Metric[dict[str, dict[str, Any]]]("scores", "", Place.NOWHERE, _first)
+    """By name, the direction and blocks of each. Its value is a metric of the same name."""
     positions = Metric[int]("tokens scored", ",.0f", Place.NOWHERE)
     left_out = Metric[int]("tokens left out", ",.0f", Place.EXPORTS)
     lacking = Metric[int]("characters that the model lacks", ",.0f", Place.NOWHERE)
@@ -162,18 +260,41 @@ class Metrics(Mapping[str, Any]):
         return f"Metrics({self._values})"
 
     def updated(self, **values: Any) -> "Metrics":
-        for name in values.keys() - METRICS.keys():
+        for name in values.keys() - METRICS.keys() - values.get("scores", {}).keys():
             raise KeyError(f"No metric {name} is declared.")
         return Metrics(self._values | values)
 
     def of_training(self) -> dict[str, Any]:
-        return {name: value for name, value in self.items() if METRICS[name].of_training}
+        return {k: v for k, v in self.items() if k in METRICS and METRICS[k].of_training}
+
+    def score_metrics(self) -> dict[str, ScoreMetric]:
+        """The scores that the run has, by name."""
+        losses = {metric.name: metric for metric in LOSSES if metric.name in self._values}
+        stored = self._values.get("scores") or {}
+        return losses | {name: _stored_score(name, score) for name, score in stored.items()}
 
 
 METRICS: dict[str, Metric[Any]] = {
     name: declared for name, declared in vars(Metrics).items() if isinstance(declared, Metric)
 }
+LOSSES = (Metrics.ppl, Metrics.nll, Metrics.bpc)
 
 
 def metrics_shown_in(place: Place) -> list[Metric[Any]]:
     return [metric for metric in METRICS.values() if metric.shown & place]
+
+
+def default_score(scored: Iterable[Metrics]) -> ScoreMetric:
+    """Perplexity, or bits per character if the runs' tokenizations differ."""
+    tokenizations = {(metrics.tokenizer, metrics.positions) for metrics in scored}
+    return Metrics.ppl if len(tokenizations) <= 1 else Metrics.bpc
+
+
+def named_score(name: str, scored: Sequence[Metrics]) -> ScoreMetric:
+    """The score `name` of some scored runs. It raises if they cannot be ranked by it."""
+    known = {key: metric for metrics in scored for key, metric in metrics.score_metrics().items()}
+    if name not in known:
+        raise InputError(f"These runs have no score {name}.", suggest(name, known))
+    if known[name].is_per_token and default_score(scored) is not Metrics.ppl:
+        raise InputError(f"{name} is per token, and these runs' tokens differ.", "Use bpc.")
+    return known[name]

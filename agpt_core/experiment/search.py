@@ -184,6 +184,7 @@ START_ARM = "start"
 TRIAL_ARM = "trial"
 WINNER_ARM = "winner"
 
+_SEARCH_OPTIONS = ("trials", "parallel", "metric")  # the rest of [search] is its space
 _DEFAULT_TRIALS = 20
 _FEWEST_SEEDS = 3
 _FEWEST_ROUNDS = 3  # with more trials at once, too few would learn from earlier ones
@@ -203,6 +204,8 @@ class Search(BaseModel):
     """Of every trial, and of the sampler."""
     checksums: dict[str, str] = {}
     """Of the inputs beside the corpus, as they were at its launch."""
+    metric: str | None = None
+    """The score to optimize. By default, the loss."""
 
 
 @dataclass(frozen=True)
@@ -210,6 +213,7 @@ class SearchOverrides:
     space: dict[str, Any] = field(default_factory=dict)
     """As in a preset's `[search]`. If it has any key, it takes the place of the preset's."""
     trials: int | None = None
+    metric: str | None = None
 
 
 @dataclass(frozen=True)
@@ -272,18 +276,22 @@ def plan_search(
     trials = _count("trials", wanted.trials or preset.search.get("trials", _DEFAULT_TRIALS))
     most_at_once = max(1, min(workers, trials // _FEWEST_ROUNDS))
     parallel = _count("parallel", preset.search.get("parallel", most_at_once))
+    metric = wanted.metric or preset.search.get("metric")
+    if metric is not None and not isinstance(metric, str):
+        raise InputError(f"search.metric = {metric} is impossible.", "Name a score, such as bpc.")
     seeds = _confirming_seeds(list(dict.fromkeys(overrides.seeds or preset.seeds)))
     unused_seed = next(seed for seed in itertools.count() if seed not in seeds)
+    named_metric = {"metric": metric} if metric else {}
     changes = {
         "settings": {},
         "arms": {START_ARM: Arm(settings=start)},
         "baseline": START_ARM,
         "seeds": seeds,
         "sweep": {},
-        "search": {"trials": trials, "parallel": parallel, **written},
+        "search": {"trials": trials, "parallel": parallel, **named_metric, **written},
     }
     space = parse_space(written) if is_checkable else {key: [written[key]] for key in written}
-    search = Search(space=space, trials=trials, parallel=parallel, seed=unused_seed)
+    search = Search(space=space, trials=trials, parallel=parallel, seed=unused_seed, metric=metric)
     plan = SearchPlan(preset.model_copy(update=changes), search, notes)
     if is_checkable:
         _check_space_matters(plan)
@@ -305,7 +313,7 @@ def _written_space(preset: Preset, overrides: Overrides, wanted: SearchOverrides
     """A sweep is a space of lists. A key that is set is no longer searched, unless so asked."""
     if asked := overrides.sweep | wanted.space:
         return asked
-    own = {key: value for key, value in preset.search.items() if key not in ("trials", "parallel")}
+    own = {key: value for key, value in preset.search.items() if key not in _SEARCH_OPTIONS}
     written = {k: v for k, v in (own or preset.sweep).items() if k not in overrides.settings}
     if not written:
         raise InputError(

@@ -7,7 +7,6 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from agpt_core.runs.comparison.groups import Group, Ranking
-from agpt_core.runs.reports.findings import best_group
 from agpt_tui.charts.canvas import Picture
 from agpt_tui.charts.palette import GroupKey, Look, group_key
 from agpt_tui.styles import BEST_MARK, STATUS_STYLES
@@ -37,7 +36,7 @@ def interval_picture(
     focus: Group | None = None,
 ) -> Picture:
     """If the groups do not all fit, the best one and `focus` are among those that show."""
-    best = best_group(ranking)
+    best = ranking.best
     verdicts = _VERDICT_WIDTH if width >= _NARROWEST_WITH_VERDICTS else 0
     room = width - 2 - _SCORE_WIDTH - verdicts
     all_labels = list(map(label_of_group, ranking.groups))
@@ -89,7 +88,7 @@ def _scale(groups: Sequence[Group], columns: int) -> _Scale | None:
     """None if it would be too narrow to read, or if nothing differs."""
     percents = [0.0]
     for group in groups:
-        own = (*(group.interval or ()), group.delta_percent, group.published_delta)
+        own = (*(group.interval or ()), group.delta, group.published_delta)
         percents += [percent for percent in own if percent is not None]
     if columns < _NARROWEST_SCALE or min(percents) == max(percents):
         return None
@@ -104,8 +103,8 @@ def _interval(group: Group, scale: _Scale, look: Look) -> Text:
         cells[start : stop + 1] = [("─", look.colour)] * (stop + 1 - start)
         cells[start] = "├", look.colour
         cells[stop] = "┤", look.colour
-    if group.is_baseline or group.delta_percent is not None:
-        cells[scale.place(group.delta_percent or 0)] = look.mark, look.colour
+    if group.is_baseline or group.delta is not None:
+        cells[scale.place(group.delta or 0)] = look.mark, look.colour
     if group.published_delta is not None:
         cells[scale.place(group.published_delta)] = "P", "bold"
     return Text.assemble(*cells)

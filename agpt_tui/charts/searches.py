@@ -9,8 +9,7 @@ from rich.text import Text
 
 from agpt_core.experiment.search import Range
 from agpt_core.runs.comparison.labels import short_value
-from agpt_core.runs.comparison.trials import Findings, ranked
-from agpt_core.runs.reports.searches import trial_metric
+from agpt_core.runs.comparison.trials import Findings
 from agpt_tui.charts.canvas import Picture, draw
 from agpt_tui.charts.palette import grey, look
 from agpt_tui.charts.plot import Entry, Layer, Plot, Series
@@ -26,8 +25,8 @@ _FAR_BEHIND = 4
 
 def _scores(findings: Findings) -> dict[str, float]:
     """By run, the best first, without those that would flatten the rest."""
-    metric = trial_metric(findings).name
-    scores = {run.id: run.metrics[metric] for run in ranked(findings.trials)}
+    metric = findings.metric.name
+    scores = {run.id: run.metrics[metric] for run in findings.ranked()}
     values = list(scores.values())
     if len(values) < 4:
         return scores
@@ -55,7 +54,7 @@ def _trials_plot(findings: Findings, places: dict[str, float], dark: bool) -> Pl
 
 
 def progress_plot(findings: Findings, dark: bool) -> Plot:
-    metric = trial_metric(findings)
+    metric = findings.metric
     title = f"Validation {metric.label} by trial"
     plot = _trials_plot(findings, {run.id: run.trial or 0 for run in findings.trials}, dark)
     if not (plot.series and findings.best):
@@ -106,7 +105,7 @@ def effects_picture(findings: Findings, first: int, dark: bool, width: int, heig
         lines = draw(_effect_plot(findings, key, dark), each - 1, height - 1).lines
         lines += [Text()] * (height - 1 - len(lines))
         columns.append([*lines, Text(key.center(each - 1), "bold")])
-    title = f"Validation {trial_metric(findings).label} by setting"
+    title = f"Validation {findings.metric.label} by setting"
     if count < len(keys):
         title += f", {count} of {len(keys)}"
     return Picture(_side_by_side(columns, each), title=title)

@@ -6,7 +6,7 @@ import pytest
 
 from agpt_core.experiment.metrics import Place, metrics_shown_in
 from agpt_core.runs.comparison import compare
-from agpt_core.runs.reports.findings import finding
+from agpt_core.runs.reports.comparisons import finding
 from agpt_tui.app import AgptApp
 from agpt_tui.glossary import meaning_of
 from agpt_tui.reports import reports_of

@@ -1,21 +1,27 @@
-"""Comparing runs: seeds form groups, and groups that scored the same text face a baseline."""
+"""Comparing runs: seeds form groups, and each group is tested against its baseline."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from statistics import fmean
 
+import numpy as np
+
+from agpt_core.base.arrays import Doubles
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.config import parse_value, schema
-from agpt_core.experiment.metrics import Metric, Metrics
+from agpt_core.experiment.metrics import ScoreMetric, default_score, named_score
 from agpt_core.experiment.settings import Settings
 from agpt_core.runs.comparison.groups import Comparison, Group, Need, Ranking, Verdict
 from agpt_core.runs.comparison.labels import differing_keys, identities, identity_key, label_groups
 from agpt_core.runs.comparison.statistics import (
-    LEVEL,
+    ALPHA,
     SEED_COUNTS,
     Evidence,
+    block_noise,
     holm,
     interval_of,
-    weigh,
+    seed_noise,
+    seed_share_of_block_noise,
 )
 from agpt_core.runs.store.records import Experiment, Run
 
@@ -30,8 +36,16 @@ def preset_baseline(find: Callable[[str], Experiment | None], runs: Sequence[Run
     return None
 
 
+def searched_metric(experiments: Sequence[Experiment]) -> str | None:
+    """The score that all of these experiments optimized, if they are searches that name one."""
+    # A search that failed may have named a score that no trial has.
+    failed = any(one.search_state == "failed" for one in experiments)
+    names = {(one.search or {}).get("metric") for one in experiments}
+    return names.pop() if len(names) == 1 and not failed else None
+
+
 class Baseline:
-    """As it was asked for: an arm, a run's or an experiment's id, KEY=VALUE, or nothing."""
+    """The baseline as the user named it: an arm, a run's or experiment's id, or KEY=VALUE."""
 
     def __init__(self, name: str | None) -> None:
         self.name = name
@@ -39,17 +53,17 @@ class Baseline:
         self.key = key if equals else None
         self.value = parse_value(key, text) if equals else None
 
-    def names(self, run: Run) -> bool:
+    def matches(self, run: Run) -> bool:
         settings = run.config.settings
         if self.key in settings and settings[self.key] == self.value:
             return True
         return self.name in (run.arm, run.id, run.experiment)
 
-    def names_any(self, runs: Iterable[Run]) -> bool:
-        return any(map(self.names, runs))
+    def matches_any(self, runs: Iterable[Run]) -> bool:
+        return any(map(self.matches, runs))
 
     def check_is_among(self, runs: Sequence[Run]) -> None:
-        if self.name and not self.names_any(runs):
+        if self.name and not self.matches_any(runs):
             hint = suggest(self.name, {run.arm for run in runs})
             raise InputError(f"The baseline {self.name} is not among these runs.", hint)
 
@@ -58,31 +72,33 @@ def choose_baselines(ranking: Ranking, baseline: Baseline, unfinished: Sequence[
     """Mark the baselines, and set every other group `against` one, where one fits."""
     groups = ranking.groups
     chosen = [
-        group for group in groups if baseline.names_any([*group.runs, *group.repeats, *group.twins])
+        group
+        for group in groups
+        if baseline.matches_any([*group.runs, *group.repeats, *group.twins])
     ]
-    if not chosen and baseline.names_any(unfinished):
-        return  # it is still to come
+    if not chosen and baseline.matches_any(unfinished):
+        return  # the baseline has no result yet
     chosen = chosen or [group for group in groups if group.arm == groups[0].arm]
     if len(chosen) == len(groups):  # one arm, swept: its first point is the baseline
         chosen = chosen[:1]
     for group in chosen:
         group.verdict = Verdict.BASELINE
-    counterparts = _Counterparts(chosen, baseline.key, ranking.metric.name)
+    index = _BaselineIndex(chosen, baseline.key, ranking)
     for group in groups:
         if not group.is_baseline:
-            group.against = counterparts.best_for(group)
+            group.against = index.best_for(group)
 
 
 Keys = tuple[str, ...]
 Values = tuple[str, ...]
 
 
-class _Counterparts:
+class _BaselineIndex:
     """Finds the baseline at a group's own sweep point, by look-up, as both may be thousands."""
 
-    def __init__(self, baselines: list[Group], varied: str | None, metric: str) -> None:
+    def __init__(self, baselines: list[Group], varied: str | None, ranking: Ranking) -> None:
         self.baselines = baselines
-        self.metric = metric
+        self.ranking = ranking
         self.by_swept_keys: dict[Keys, list[Group]] = {}
         for baseline in baselines:
             # The key that the baseline was chosen by need not match.
@@ -98,7 +114,7 @@ class _Counterparts:
         def distance(baseline: Group) -> tuple[int, bool, float]:
             conflicts = differing_keys([group.identity, baseline.identity])
             is_from_elsewhere = baseline.first.experiment != group.first.experiment
-            return len(conflicts), is_from_elsewhere, baseline.mean(self.metric)
+            return len(conflicts), is_from_elsewhere, self.ranking.sort_key(baseline)
 
         fitting = [found for swept in self.by_swept_keys for found in self._at_point(group, swept)]
         return min(fitting, key=distance, default=None)
@@ -117,33 +133,37 @@ def _values(group: Group, keys: Keys) -> Values:
 
 
 def give_verdicts(rankings: Sequence[Ranking]) -> None:
-    """Set each group's Δ, interval and verdict, where it faces a baseline."""
-    evidence: dict[Group, Evidence] = {}
+    """Set each group's Δ, interval and verdict, where it has a baseline."""
+    tested: dict[Group, tuple[Evidence, ScoreMetric]] = {}
     for ranking in rankings:
         for group in ranking.groups:
-            if group.against and (
-                found := _measure_difference(group, group.against, ranking.metric)
-            ):
-                evidence[group] = found
-    adjusted = holm([group.p_value or 0 for group in evidence])
-    undetected = sum(p_value >= LEVEL for p_value in adjusted)
-    for (group, found), p_value in zip(evidence.items(), adjusted, strict=True):
+            if not (baseline := group.against):
+                continue
+            if ranking.is_by_loss and group.published and baseline.published:
+                group.published_delta = 100 * (group.published.ppl / baseline.published.ppl - 1)
+            if evidence := _measure_difference(group, baseline, ranking.metric):
+                tested[group] = evidence, ranking.metric
+    adjusted = holm([group.p_value or 0 for group in tested])
+    undetected = sum(p_value >= ALPHA for p_value in adjusted)
+    for (group, (evidence, metric)), p_value in zip(tested.items(), adjusted, strict=True):
         group.p_value = p_value
-        if p_value < LEVEL:
-            group.verdict = Verdict.BETTER if found.difference < 0 else Verdict.WORSE
+        if p_value < ALPHA:
+            is_better = metric.as_loss(evidence.difference) < 0
+            group.verdict = Verdict.BETTER if is_better else Verdict.WORSE
         else:
             group.verdict = Verdict.UNDETECTED
-            _say_what_would_settle_it(group, found, LEVEL / undetected)
+            _set_seeds_needed(group, evidence, ALPHA / undetected)
 
 
-def _measure_difference(group: Group, baseline: Group, metric: Metric[float]) -> Evidence | None:
+def _measure_difference(group: Group, baseline: Group, metric: ScoreMetric) -> Evidence | None:
     """Set the Δ, the interval and the raw p-value. Where no test can be made, set the verdict."""
     if (group.first.metrics.seen == "seen") != (baseline.first.metrics.seen == "seen"):
         group.verdict = Verdict.NOT_COMPARABLE
         return None
-    evidence = weigh(group, baseline, metric)
-    to_percent = 100 / (baseline.mean(metric.name) or 1)
-    group.delta_percent = evidence.difference * to_percent
+    evidence = _evidence(group, baseline, metric)
+    reference = baseline.mean(metric.name)
+    to_delta = 100 if metric.is_fraction else 100 / (abs(reference) or 1)
+    group.delta = evidence.difference * to_delta
     if any(len(side.runs) < 2 and not side.is_exact for side in (group, baseline)):
         group.verdict = Verdict.TOO_FEW_SEEDS
         return None
@@ -151,44 +171,130 @@ def _measure_difference(group: Group, baseline: Group, metric: Metric[float]) ->
         group.verdict = Verdict.UNTESTED
         return None
     low, high, group.p_value = interval_of(evidence.difference, evidence.noises)
-    group.interval = max(low * to_percent, -100), high * to_percent
+    is_positive = reference > 0 and group.delta >= -100
+    group.interval = max(low * to_delta, -100 if is_positive else -math.inf), high * to_delta
     group.covers_text = evidence.text is not None
     return evidence
 
 
-def _say_what_would_settle_it(group: Group, evidence: Evidence, level: float) -> None:
+def _evidence(group: Group, baseline: Group, metric: ScoreMetric) -> Evidence:
+    difference = fmean(group.values(metric.name)) - fmean(baseline.values(metric.name))
+    random = [side for side in (group, baseline) if len(side.runs) > 1]
+    seeds = [seed_noise(side.values(metric.name)) for side in random]
+    weights = _shared_block_weights([*group.runs, *baseline.runs], metric)
+    if weights is None:
+        return Evidence(difference, seeds, None, [0.0] * len(seeds))
+    slope = metric.slope(group.mean, weights.sum())
+    blocks = {  # [seeds, blocks]
+        side: slope * np.array([metric.block_totals(run.metrics) for run in side.runs]) / weights
+        for side in (group, baseline)
+    }
+    text = block_noise(blocks[group].mean(axis=0) - blocks[baseline].mean(axis=0), weights)
+    in_text = [seed_share_of_block_noise(blocks[side], weights) for side in random]
+    return Evidence(difference, seeds, text, in_text)
+
+
+def _shared_block_weights(runs: Sequence[Run], metric: ScoreMetric) -> Doubles | None:
+    """None unless all the runs have the same blocks, which a paired test needs."""
+    first, *others = (metric.block_weights(run.metrics) for run in runs)
+    if not first or len(first) < 2 or any(other != first for other in others):
+        return None
+    return np.array(first, np.float64)
+
+
+def _set_seeds_needed(group: Group, evidence: Evidence, alpha: float) -> None:
     if not evidence.difference:
         return
-    if not evidence.is_detectable(math.inf, level):
+    if not evidence.is_detectable(math.inf, alpha):
         group.need = Need.TEXT
         return
-    present = min(noise.freedom + 1 for noise in evidence.seeds) if evidence.seeds else math.inf
+    present = min(noise.dof + 1 for noise in evidence.seeds) if evidence.seeds else math.inf
     more = (count for count in SEED_COUNTS if count > present)
     group.need = Need.SEEDS
-    group.seeds_needed = next((n for n in more if evidence.is_detectable(n, level)), None)
+    group.seeds_needed = next((n for n in more if evidence.is_detectable(n, alpha)), None)
 
 
 def compare(
-    runs: Sequence[Run], baseline: str | None = None, *, pool_code: bool = False
+    runs: Sequence[Run],
+    baseline: str | None = None,
+    *,
+    pool_code: bool = False,
+    metric: str | None = None,
 ) -> Comparison:
-    """`baseline` is an arm, a run or experiment's id, or KEY=VALUE. Unset, the first arm.
+    """Group finished runs by their settings, and test each group against its baseline.
 
-    Runs of the same settings on different code stand apart, unless `pool_code` is set.
+    Args:
+        runs: From `control.wait` or `Store.runs`. Unfinished ones are set aside.
+        baseline: An arm, a run's or experiment's id, or KEY=VALUE. By default, the first arm.
+        pool_code: Pool seeds that ran the same settings on different code.
+        metric: The score to rank and test by. By default `ppl`, or `bpc` across tokenizers.
+
+    Example:
+        for group in compare(runs, baseline="real", metric="bpc").groups:
+            print(group.label, group.mean("bpc"), group.interval, group.verdict)
     """
     wanted = Baseline(baseline)
     wanted.check_is_among(runs)
+    lacking = _lacking_score(runs, metric) if metric else {}
     groups: list[Group] = []
     unfinished: list[Run] = []
-    for settings, alike in _by_settings(runs):
+    for settings, alike in _by_settings([run for run in runs if run.id not in lacking]):
         groups += _groups_of(settings, alike, pool_code)
         unfinished += _never_finished(alike)
     label_groups(groups)
-    rankings = _rank(groups)
+    rankings = _rank(groups, metric)
     for ranking in rankings:
         if ranking.protocol and not ranking.is_of_trials:
-            choose_baselines(ranking, wanted, unfinished)
+            choose_baselines(ranking, wanted, [*unfinished, *lacking.values()])
     give_verdicts(rankings)
-    return Comparison(rankings, sorted(unfinished, key=lambda run: run.number))
+    unfinished.sort(key=lambda run: run.number)
+    return Comparison(rankings, unfinished, list(lacking.values()))
+
+
+def group_runs(
+    runs: Sequence[Run],
+    baseline: str | None = None,
+    *,
+    pool_code: bool = False,
+    metric: str | None = None,
+) -> list[Group]:
+    """The groups, labels and baselines of `compare`, for runs in any state, as curves need them.
+
+    The arguments are those of `compare`. Each group has its `runs` (one for each seed, finished
+    ones first), `label`, `is_baseline` and `against`, and no Δ or verdict.
+    """
+    wanted = Baseline(baseline)
+    wanted.check_is_among(runs)
+    groups = [
+        group
+        for settings, alike in _by_settings(runs)
+        for group in _live_groups_of(settings, alike, pool_code)
+    ]
+    label_groups(groups)
+    scored = [group for group in groups if group.first.metrics.protocol]
+    # Until a group is scored, it goes with those that were to score the same text.
+    texts = {_planned_text(group): _scored_text(group) for group in scored}
+    by_text: dict[Hashable, list[Group]] = {}
+    for group in sorted(groups, key=_has_ended_unfinished):  # the first is the default baseline
+        planned = _planned_text(group)
+        text = _scored_text(group) if group.first.metrics.protocol else texts.get(planned, planned)
+        by_text.setdefault(text, []).append(group)
+    for together in by_text.values():
+        done = [group.first.metrics for group in together if group.first.metrics.protocol]
+        known = {name: found for one in done for name, found in one.score_metrics().items()}
+        ranking = Ranking(together, known.get(metric or "") or default_score(done))
+        if ranking.first.config.protocol and not ranking.is_of_trials:
+            choose_baselines(ranking, wanted, [])
+    return groups
+
+
+def _lacking_score(runs: Sequence[Run], metric: str) -> dict[str, Run]:
+    """The finished runs without that score, by id. It raises if that is all of them."""
+    done = [run for run in runs if run.state == "done"]
+    lacking = {run.id: run for run in done if metric not in run.metrics.score_metrics()}
+    if done and len(lacking) == len(done):
+        named_score(metric, [run.metrics for run in done])
+    return lacking
 
 
 def _by_settings(runs: Sequence[Run]) -> list[tuple[Settings, list[Run]]]:
@@ -219,8 +325,26 @@ def _groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Gr
     return groups
 
 
+def _live_groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Group]:
+    """As `_groups_of`, but a seed that has not finished counts too, with the latest code."""
+    groups = _groups_of(settings, alike, pool_code) or [Group([], settings, alike)]
+    latest = groups[-1]
+    seeds = {run.seed for run in alike if run.state == "done"}
+    for run in sorted(alike, key=lambda run: not run.is_active):
+        if run.seed not in seeds:
+            seeds.add(run.seed)
+            latest.runs.append(run)
+    counted = {run.id for run in latest.runs}
+    latest.repeats = [run for run in latest.repeats if run.id not in counted]
+    return groups
+
+
+def _has_ended_unfinished(group: Group) -> bool:
+    return not any(run.state == "done" or run.is_active for run in group.runs)
+
+
 def _distinct_results(runs: list[Run]) -> tuple[list[Run], list[Run]]:
-    """Those that count, and the rest. Equal scores to the last bit come from equal weights."""
+    """The runs that count, and their duplicates. Bit-equal losses come from equal weights."""
     by_score: dict[object, Run] = {}
     twins = []
     for run in runs:
@@ -235,15 +359,33 @@ def _never_finished(alike: list[Run]) -> list[Run]:
     return [run for run in unfinished if not run.trial]  # its search lists those
 
 
-def _rank(groups: Sequence[Group]) -> list[Ranking]:
-    by_text: dict[tuple[str | None, str | None], list[Group]] = {}
+_TEXT_KEYS = (
+    "corpus.source",
+    "corpus.holdout",
+    "eval.corpus",
+    "eval.protocol",
+    "eval.max_positions",
+)
+
+
+def _planned_text(group: Group) -> Hashable:
+    return tuple(group.identity.get(key) for key in _TEXT_KEYS)
+
+
+def _scored_text(group: Group) -> Hashable:
+    return group.first.metrics.protocol, group.first.metrics.scored_sha256
+
+
+def _rank(groups: Sequence[Group], metric: str | None) -> list[Ranking]:
+    """One ranking for each scored text, and for each meaning that the score's name has there."""
+    by_data: dict[Hashable, list[Group]] = {}
     for group in groups:
-        metrics = group.first.metrics
-        by_text.setdefault((metrics.protocol, metrics.scored_sha256), []).append(group)
-    return [Ranking(together, _measure(together)) for together in by_text.values()]
-
-
-def _measure(groups: Sequence[Group]) -> Metric[float]:
-    """Perplexity is per token, so it compares only within one tokenization."""
-    tokenizations = {(g.first.metrics.tokenizer, g.first.metrics.positions) for g in groups}
-    return Metrics.ppl if len(tokenizations) == 1 else Metrics.bpc
+        own = group.first.metrics.score_metrics()[metric] if metric else None
+        meaning = own and (own.data, own.higher_is_better, own.is_fraction)
+        by_data.setdefault((_scored_text(group), meaning), []).append(group)
+    rankings = []
+    for together in by_data.values():
+        scored = [group.first.metrics for group in together]
+        score = named_score(metric, scored) if metric else default_score(scored)
+        rankings.append(Ranking(together, score))
+    return rankings

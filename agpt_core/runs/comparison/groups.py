@@ -7,7 +7,15 @@ from enum import StrEnum
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from agpt_core.experiment.metrics import METRICS, Metric, Metrics, Place, metrics_shown_in
+from agpt_core.experiment.metrics import (
+    LOSSES,
+    METRICS,
+    LossMetric,
+    Metrics,
+    Place,
+    ScoreMetric,
+    metrics_shown_in,
+)
 from agpt_core.experiment.outcome import SHARED_STAGES
 from agpt_core.experiment.settings import Settings
 from agpt_core.runs.comparison.statistics import seed_noise
@@ -23,7 +31,7 @@ class Verdict(StrEnum):
     NOT_COMPARABLE = "not comparable"
     """One of the two saw the scored text, and the other is not known to."""
     UNTESTED = "not tested"
-    """Neither has seeds, and one has no losses by block, so there is no noise to judge by."""
+    """Neither has seeds, and one has no values by block, so no variance can be estimated."""
 
 
 class Need(StrEnum):
@@ -40,32 +48,43 @@ class Cost(NamedTuple):
 
 @dataclass(eq=False)
 class Group:
-    """Finished runs that differ only by seed."""
+    """Runs that differ only by seed: one row of a comparison.
+
+    Example:
+        for group in compare(runs, baseline="real").groups:
+            print(group.label, group.mean("ppl"), group.delta, group.interval, group.verdict)
+    """
 
     runs: list[Run]
     identity: Settings
+    """The settings that decide its result."""
     repeats: list[Run] = field(default_factory=list)
     """Runs of the same settings that it does not count: unfinished ones, and seeds run twice."""
     twins: list[Run] = field(default_factory=list)
-    """Nor does it count these, whose seeds gave the very result of another's."""
+    """Also not counted: runs whose loss equals another seed's, to the bit."""
     settings: Settings = field(default_factory=dict)
-    """Those that differ among the groups."""
+    """Its values of the settings that differ among the groups."""
     label: str = ""
     brief_label: str = ""
     """With the settings' values, and without their keys."""
     has_other_code: bool = False
     """Whether another group ran the same settings on other code."""
     against: "Group | None" = None
-    delta_percent: float | None = None
+    """The baseline that it is compared with."""
+    delta: float | None = None
+    """Its score less the baseline's: in percent of that, or in points if it is a fraction."""
     interval: tuple[float, float] | None = None
+    """The 95% confidence interval of `delta`."""
     covers_text: bool = False
     """Whether the interval allows for the scored text being a sample, beside the seeds."""
     p_value: float | None = None
-    """Adjusted for the number of comparisons."""
+    """Holm-adjusted for the number of comparisons."""
+    published_delta: float | None = None
+    """The published perplexities' own difference from the baseline, in percent."""
     verdict: Verdict | None = None
     need: Need | None = None
     seeds_needed: int | None = None
-    """For each of the two. None if even the most that is worth suggesting would not do."""
+    """For 80% power, in each of the two groups. None if 100 would not do."""
 
     @property
     def first(self) -> Run:
@@ -81,7 +100,7 @@ class Group:
 
     @property
     def is_exact(self) -> bool:
-        """A checkpoint or a file has no seed here, but is still one draw of whatever made it."""
+        """Whether it has no randomness. A given checkpoint or file is one random draw."""
         given = self.identity.get("model.init") or self.identity.get("synth.path")
         return self.first.seed is None and not given
 
@@ -94,23 +113,21 @@ class Group:
     def published(self) -> PublishedScore | None:
         return next((run.published for run in self.runs if run.published), None)
 
-    @property
-    def published_delta(self) -> float | None:
-        """The published figures' own difference from the baseline, in percent."""
-        if self.published and self.against and self.against.published:
-            return 100 * (self.published.ppl / self.against.published.ppl - 1)
-        return None
-
     def values(self, metric: str) -> list[Any]:
+        """Each seed's value of a metric or score, as in `group.values("ppl")`."""
         return [value for run in self.runs if (value := run.metrics.get(metric)) is not None]
 
     def mean(self, metric: str) -> Any:
-        """Its seeds' values, combined as the metric declares. None if they have none."""
+        """The mean over seeds, as in `group.mean("ppl")`, or None if they have no such metric.
+
+        A metric may declare another way to combine seeds: a peak of memory takes their maximum.
+        """
         values = self.values(metric)
-        return METRICS[metric].combine(values) if values else None
+        combine = METRICS[metric].combine if metric in METRICS else fmean
+        return combine(values) if values else None
 
     def sd(self, metric: str) -> float | None:
-        """Among its seeds."""
+        """The sample standard deviation over seeds, or None with fewer than two."""
         values = self.values(metric)
         if len(values) < 2:
             return None
@@ -118,7 +135,7 @@ class Group:
 
     @functools.cached_property
     def cost(self) -> Cost | None:
-        """On a footing that cache hits do not change, which leaves the shared stages out.
+        """Time and memory without the shared stages, so that cache hits do not change it.
 
         Where the build is all there is, the runs that hit the cache are left out instead.
         """
@@ -141,8 +158,28 @@ class Ranking:
     """Groups that were scored on one text by one protocol, or not scored at all."""
 
     groups: list[Group]
-    metric: Metric[float]
-    """What they are ranked by."""
+    metric: ScoreMetric
+    """The score that they are ranked by, with its name, label, direction and format."""
+
+    def score(self, group: Group) -> float:
+        """The group's mean of that score."""
+        return group.mean(self.metric.name)
+
+    def sort_key(self, group: Group) -> float:
+        """Sorts the best group first, and one without a score last."""
+        score = group.mean(self.metric.name)
+        return math.inf if score is None else self.metric.as_loss(score)
+
+    @property
+    def best(self) -> Group | None:
+        """A score on text that the model saw cannot beat one on text that it did not see."""
+        if not self.protocol:
+            return None
+        return min(self.groups, key=lambda g: (g.first.metrics.seen == "seen", self.sort_key(g)))
+
+    @property
+    def is_by_loss(self) -> bool:
+        return isinstance(self.metric, LossMetric)
 
     @property
     def first(self) -> Run:
@@ -159,8 +196,12 @@ class Ranking:
 
 @dataclass
 class Comparison:
+    """What `compare` returns: one ranking for each scored text."""
+
     rankings: list[Ranking]
     unfinished: list[Run]
+    lacking_score: list[Run] = field(default_factory=list)
+    """Finished runs that do not have the score that was asked for."""
 
     @property
     def groups(self) -> list[Group]:
@@ -182,7 +223,8 @@ class Comparison:
 def _group_json(group: Group, ranking: Ranking, number: int) -> dict[str, Any]:
     perplexities = group.values(Metrics.ppl.name)
     cost = group.cost
-    exported = metrics_shown_in(Place.EXPORTS)
+    scores = {metric.name: metric for metric in LOSSES} | group.first.metrics.score_metrics()
+    exported = [*metrics_shown_in(Place.EXPORTS), *scores.values()]
     return {
         "arm": group.arm,
         "label": group.label,
@@ -191,7 +233,7 @@ def _group_json(group: Group, ranking: Ranking, number: int) -> dict[str, Any]:
         "compared_with": group.against.label if group.against else None,
         "n": len(group.runs),
         "metric": ranking.metric.name,
-        "delta_percent": group.delta_percent,
+        "delta_percent": None if ranking.metric.is_fraction else group.delta,
         "interval": list(group.interval) if group.interval else None,
         "p_holm": group.p_value,
         "covers_text": group.covers_text if group.interval else None,
@@ -203,9 +245,11 @@ def _group_json(group: Group, ranking: Ranking, number: int) -> dict[str, Any]:
         "ppl_min": min(perplexities, default=None),
         "ppl_max": max(perplexities, default=None),
         **{metric.exported_as or metric.name: group.mean(metric.name) for metric in exported},
-        **{f"{m.name}_sd": group.sd(m.name) for m in (Metrics.ppl, Metrics.nll, Metrics.bpc)},
+        **{f"{name}_sd": group.sd(name) for name in scores},
         "seconds": cost.seconds if cost else None,
         "peak_rss_mb": cost.peak_mb if cost else None,
         "code": group.codes,
         "runs": [run.id for run in group.runs],
+        "higher_is_better": ranking.metric.higher_is_better,
+        "delta_points": group.delta if ranking.metric.is_fraction else None,
     }

@@ -1,35 +1,50 @@
-"""What a search's trials have found. They have one seed each, so they are ranked, never tested."""
+"""The results of a search's trials. Each has one seed, so they are ranked and never tested."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from agpt_core.experiment.metrics import Metrics, ScoreMetric, default_score
 from agpt_core.runs.store.records import Experiment, Run
 
 if TYPE_CHECKING:
     from agpt_core.experiment.search import Search
 
 
-def score_of(trial: Run) -> float | None:
-    """Bits per character, which hold across tokenizers. None for a trial that did not finish."""
-    return trial.metrics.bpc if trial.state == "done" else None
+def trial_metric(search: "Search", trials: Sequence[Run]) -> ScoreMetric:
+    """The score that the search names. By default perplexity, or bpc if the tokens vary.
+
+    An evaluator's score is known only from a finished trial. Until then, this is the default.
+    """
+    scored = [run.metrics for run in trials if run.state == "done"]
+    if search.metric and scored and (named := scored[0].score_metrics().get(search.metric)):
+        return named
+    varies_tokens = any(key.startswith("corpus.") for key in search.space)
+    return Metrics.bpc if varies_tokens else default_score(scored)
 
 
-def ranked(trials: Sequence[Run]) -> list[Run]:
-    """Those that have a score, the best first. Of equals, the earlier."""
-    scored = [run for run in trials if score_of(run) is not None]
-    return sorted(scored, key=lambda run: (score_of(run), run.trial))
+def score_of(trial: Run, metric: ScoreMetric) -> float | None:
+    """None for a trial that did not finish."""
+    return trial.metrics.get(metric.name) if trial.state == "done" else None
+
+
+def ranked(trials: Sequence[Run], metric: ScoreMetric) -> list[Run]:
+    """The trials that have a score, best first. A tie goes to the earlier."""
+    scored = [run for run in trials if score_of(run, metric) is not None]
+    return sorted(scored, key=lambda run: (metric.as_loss(run.metrics[metric.name]), run.trial))
 
 
 @dataclass(frozen=True)
 class Findings:
-    """Of one search, so far."""
+    """One search's results so far."""
 
     experiment: Experiment
     search: "Search"
     trials: list[Run]
     confirmation: list[Run]
     """The starting recipe's runs and the winner's, once the trials have ended."""
+    metric: ScoreMetric
+    """The score that the trials are ranked by, with its name, label, direction and format."""
 
     @classmethod
     def of(cls, experiment: Experiment, runs: Sequence[Run]) -> "Findings":
@@ -38,18 +53,26 @@ class Findings:
         own = [run for run in runs if run.experiment == experiment.id]
         trials = [run for run in own if run.trial]
         confirmation = [run for run in own if not run.trial]
-        return cls(experiment, Search.model_validate(experiment.search), trials, confirmation)
+        search = Search.model_validate(experiment.search)
+        return cls(experiment, search, trials, confirmation, trial_metric(search, trials))
+
+    def score(self, trial: Run) -> float | None:
+        return score_of(trial, self.metric)
+
+    def ranked(self) -> list[Run]:
+        """The trials that have a score, best first."""
+        return ranked(self.trials, self.metric)
 
     @property
     def best(self) -> Run | None:
-        return next(iter(ranked(self.trials)), None)
+        return next(iter(self.ranked()), None)
 
     def best_so_far(self) -> list[tuple[int, Run]]:
         """From the first trial that has a score: each one's number, and the best up to it."""
         steps = []
         leaders: list[Run] = []
         for run in self.trials:
-            leaders = ranked([*leaders, run])[:1]
+            leaders = ranked([*leaders, run], self.metric)[:1]
             if run.trial and leaders and not run.is_active:
                 steps.append((run.trial, leaders[0]))
         return steps

@@ -1,11 +1,18 @@
-"""A comparison as tables, the same in the CLI, the TUI and Markdown."""
+"""A comparison as tables and as one sentence, the same in the CLI, the TUI and Markdown."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from agpt_core.base.printable import format_duration
 from agpt_core.base.tables import Cell, Shown, Table, filled_table
-from agpt_core.experiment.metrics import Metric, Metrics, Place, metrics_shown_in
+from agpt_core.experiment.metrics import (
+    Metric,
+    Metrics,
+    Place,
+    ScoreMetric,
+    default_score,
+    metrics_shown_in,
+)
 from agpt_core.runs.comparison.groups import Comparison, Group, Need, Ranking, Verdict
 from agpt_core.runs.comparison.labels import differing_keys, run_label, short_code, short_value
 from agpt_core.runs.comparison.statistics import SEED_COUNTS
@@ -34,7 +41,7 @@ def score_table(ranking: Ranking, *, with_sd: bool = False) -> Table:
         "arm": lambda group: group.label,
         "n": _seeds,
         **_score_columns(metric, with_sd),
-        "Δ %": _delta,
+        f"Δ {metric.delta_unit}": _delta,
         "95% interval": _interval,
         "verdict": _verdict,
         "to settle": what_it_needs,
@@ -45,7 +52,8 @@ def score_table(ranking: Ranking, *, with_sd: bool = False) -> Table:
         columns[Metrics.seen.label] = _metric_column(Metrics.seen)
     if _differ_in_reach(ranking.groups):
         columns[Metrics.reach.label] = _metric_column(Metrics.reach)
-    columns["published"] = _published
+    if ranking.is_by_loss:
+        columns["published"] = _published
     return filled_table(scored_on(ranking.first), columns, ranking.groups, _score_notes(ranking))
 
 
@@ -53,18 +61,17 @@ def _differ_in_reach(groups: Sequence[Group]) -> bool:
     return len({reach for group in groups for reach in group.values(Metrics.reach.name)}) > 1
 
 
-def _score_columns(metric: Metric[float], with_sd: bool) -> dict[str, Column]:
+def _score_columns(metric: ScoreMetric, with_sd: bool) -> dict[str, Column]:
     if with_sd:
         return {f"{metric.label} ± sd": lambda group: _mean_and_sd(group, metric)}
     return {metric.label: _metric_column(metric), "range": lambda group: _range(group, metric)}
 
 
-def _mean_and_sd(group: Group, metric: Metric[float]) -> Cell:
-    """With a digit more than a mean alone has, or most deviations would read as 0."""
+def _mean_and_sd(group: Group, metric: ScoreMetric) -> Cell:
     mean = group.mean(metric.name)
     sd = group.sd(metric.name)
-    digits = 4 if metric is Metrics.bpc else 3
-    return Shown(f"{mean:.{digits}f}" + ("" if sd is None else f" ± {sd:.{digits}f}"), mean)
+    digits = metric.sd_format
+    return Shown(f"{mean:{digits}}" + ("" if sd is None else f" ± {sd:{digits}}"), mean)
 
 
 def what_it_needs(group: Group) -> str:
@@ -84,7 +91,7 @@ def _seeds(group: Group) -> Cell:
     return Shown("exact" if group.is_exact else str(len(group.runs)), len(group.runs))
 
 
-def _range(group: Group, metric: Metric[float]) -> Cell:
+def _range(group: Group, metric: ScoreMetric) -> Cell:
     values = group.values(metric.name)
     if len(values) < 2:
         return None
@@ -92,9 +99,9 @@ def _range(group: Group, metric: Metric[float]) -> Cell:
 
 
 def _delta(group: Group) -> Cell:
-    if group.delta_percent is None:
+    if group.delta is None:
         return Shown("", 0)  # the baseline sorts between better and worse
-    return Shown(_percent(group.delta_percent), group.delta_percent)
+    return Shown(_percent(group.delta), group.delta)
 
 
 def _interval(group: Group) -> Cell:
@@ -132,23 +139,26 @@ def _score_notes(ranking: Ranking) -> list[str]:
         notes.append(f"Not scored: {left_out(ranking.first.metrics)}.")
     if any(group.verdict is Verdict.NOT_COMPARABLE for group in groups):
         notes.append("A seen score gets no verdict against one that is not.")
-    if ranking.metric is Metrics.bpc:
+    if ranking.metric is Metrics.bpc is default_score(group.first.metrics for group in groups):
         notes.append("The tokenizers differ, so these are bits per character.")
+    if not ranking.is_by_loss:
+        notes.append(f"For {ranking.metric.label}, {ranking.metric.direction}.")
     if _differ_in_reach(groups):
         notes.append(REACH_NOTE)
-    return notes + _interval_notes(groups) + _code_notes(groups)
+    return notes + _interval_notes(ranking) + _code_notes(groups)
 
 
-def _interval_notes(groups: Sequence[Group]) -> list[str]:
+def _interval_notes(ranking: Ranking) -> list[str]:
+    groups = ranking.groups
     notes = []
     if any(group.interval for group in groups):
         notes.append(INTERVAL_NOTE if any(group.covers_text for group in groups) else SEED_NOTE)
     tested = [group for group in groups if group.interval or group.verdict is Verdict.UNTESTED]
     if without := [group.label for group in tested if not group.covers_text]:
-        notes.append(
-            "Runs of agpt 0.1.0 kept no losses by block, so the text's own noise is not covered "
-            f"for {_listed(without)}."
-        )
+        cause = "Runs of agpt 0.1.0 kept no losses by block"
+        if not ranking.is_by_loss:
+            cause = "This score has no blocks that both arms share"
+        notes.append(f"{cause}, so the text's own noise is not covered for {_listed(without)}.")
     needs = {group.need for group in groups}
     if Need.SEEDS in needs:
         notes.append("To settle: the seeds that each of the two would need (`agpt extend`).")
@@ -240,6 +250,8 @@ def comparison_notes(comparison: Comparison) -> list[str]:
     by_state: dict[str, list[Run]] = {}
     for run in comparison.unfinished:
         by_state.setdefault(run.state, []).append(run)
+    if comparison.lacking_score:
+        by_state["lacking this score"] = comparison.lacking_score
     for state, runs in by_state.items():
         named = [f"{run.id} ({run_label(run)})" for run in runs]
         notes.append(f"Left out as {state}: {_listed(named)}.")
@@ -250,3 +262,43 @@ def _listed(names: Sequence[str]) -> str:
     listed = ", ".join(names[:_MOST_NAMED])
     more = len(names) - _MOST_NAMED
     return f"{listed} and {more:,} more" if more > 0 else listed
+
+
+def finding(ranking: Ranking) -> str:
+    best = ranking.best
+    if not best:
+        return "These runs stop before scoring, so the table shows what they made and its cost."
+    metric = ranking.metric
+    measure = "cost in bits per character" if metric is Metrics.bpc else metric.long_label
+    score = metric.text(ranking.score(best))
+    extreme, side = ("highest", "above") if metric.higher_is_better else ("lowest", "below")
+    if len(ranking.groups) == 1:
+        return f"{best.label} has a {measure} of {score}, with nothing yet to compare it with."
+    if best.is_baseline:
+        return _baseline_stands(best, ranking)
+    if not (best.against and best.verdict and best.delta is not None):
+        return f"{best.label} has the {extreme} {measure}, {score}, but has no baseline."
+    unit = " points" if metric.is_fraction else "%"
+    gap = f"{abs(best.delta):.1f}{unit} {side} {best.against.label}"
+    if best.verdict is Verdict.BETTER:
+        return f"{best.label} is best: its {measure} of {score} is {gap}, by more than chance."
+    if best.verdict is Verdict.TOO_FEW_SEEDS:
+        return f"{best.label} leads, {gap}, but it takes more seeds to rule out chance."
+    if best.verdict is Verdict.UNDETECTED:
+        return f"{best.label} leads, {gap}, but chance could explain that."
+    return f"{best.label} leads, {gap}, but that could not be tested."
+
+
+def _baseline_stands(baseline: Group, ranking: Ranking) -> str:
+    opening = f"Nothing beats the baseline, {baseline.label}"
+    others = [group for group in ranking.groups if not group.is_baseline]
+    if all(group.verdict is Verdict.WORSE for group in others):
+        return f"{opening}: every other row is worse, by more than chance."
+    tied = [group for group in others if group.verdict is Verdict.UNDETECTED]
+    if len(tied) == 1:
+        return f"{opening}, but {tied[0].label} may be as good."
+    if tied:
+        return f"{opening}, but {len(tied)} other rows may be as good."
+    if any(group.verdict is Verdict.TOO_FEW_SEEDS for group in others):
+        return f"{opening}, but it takes more seeds to rule out chance."
+    return f"{opening}."

@@ -4,10 +4,10 @@ from collections import Counter
 
 from agpt_core.base.printable import counted, format_duration
 from agpt_core.base.tables import Cell, Columns, Shown, Table, filled_table
-from agpt_core.experiment.metrics import Metric, Metrics
+from agpt_core.experiment.metrics import Metric
 from agpt_core.experiment.search import START_ARM, WINNER_ARM
-from agpt_core.runs.comparison.labels import short_value
-from agpt_core.runs.comparison.trials import Findings, ranked
+from agpt_core.runs.comparison.labels import short_setting, short_value
+from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.reports.runs import run_result, scored_on
 from agpt_core.runs.store.records import Run
 
@@ -17,16 +17,10 @@ _CHOSEN_NOTE = (
 )
 
 
-def trial_metric(findings: Findings) -> Metric[float]:
-    """Perplexity is per token, so it serves only while all trials have the same tokens."""
-    varies_tokens = any(key.startswith("corpus.") for key in findings.search.space)
-    return Metrics.bpc if varies_tokens else Metrics.ppl
-
-
 def trial_table(findings: Findings) -> Table:
     """The best first, then those without a score."""
-    metric = trial_metric(findings)
-    scored = ranked(findings.trials)
+    metric = findings.metric
+    scored = findings.ranked()
     unscored = [run for run in findings.trials if run.state != "done"]
     columns: Columns[Run] = {"trial": lambda run: run.trial}
     for key in findings.search.space:
@@ -99,3 +93,18 @@ def search_notes(findings: Findings) -> list[str]:
     elif experiment.search_state == "running":
         notes.append(f"The search goes on: {search_progress(findings)}.")
     return notes
+
+
+def search_finding(findings: Findings) -> str:
+    best = findings.best
+    if not best:
+        return f"No trial has a score yet: {search_progress(findings)}."
+    settings = " ".join(short_setting(key, value) for key, value in best.point.items())
+    if findings.confirmation:
+        sentence = f"The search chose {settings}"
+    else:
+        sentence = f"The best so far is {settings} ({search_progress(findings)})"
+    edges = [
+        f"{key.rpartition('.')[2]} is at its {edge} edge" for key, edge in findings.edges().items()
+    ]
+    return f"{sentence}; {' and '.join(edges)}." if edges else f"{sentence}."

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.tables import Table
-from agpt_core.runs.comparison import compare, preset_baseline
-from agpt_core.runs.comparison.groups import Comparison
+from agpt_core.runs.comparison import compare, group_runs, preset_baseline, searched_metric
+from agpt_core.runs.comparison.groups import Comparison, Group
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.reports.comparisons import comparison_notes, detail_tables, score_tables
 from agpt_core.runs.reports.pinned import experiment_preset, runs_preset
@@ -29,12 +29,22 @@ class Selection:
     runs: Sequence[Run]
     baseline: str | None = None
     pool_code: bool = False
+    metric: str | None = None
 
     def baseline_name(self) -> str | None:
         return self.baseline or preset_baseline(self.store.experiment, self.runs)
 
+    def metric_name(self) -> str | None:
+        return self.metric or searched_metric(self.experiments())
+
     def comparison(self) -> Comparison:
-        return compare(self.runs, self.baseline_name(), pool_code=self.pool_code)
+        baseline, metric = self.baseline_name(), self.metric_name()
+        return compare(self.runs, baseline, pool_code=self.pool_code, metric=metric)
+
+    def groups(self) -> list[Group]:
+        """The comparison's groups and baselines, with the runs that have no score yet."""
+        baseline, metric = self.baseline_name(), self.metric_name()
+        return group_runs(self.runs, baseline, pool_code=self.pool_code, metric=metric)
 
     def report(self, *, with_sd: bool = False) -> Report:
         """`with_sd` gives scores as mean ± sd, in place of mean and range."""

@@ -12,8 +12,9 @@ from filelock import BaseFileLock, Timeout
 
 from agpt_core.base.errors import AgptError, RunError
 from agpt_core.base.locks import keep_held, process_lock
+from agpt_core.experiment.metrics import named_score
 from agpt_core.experiment.search import Search, SearchPlan
-from agpt_core.runs.comparison.trials import ranked
+from agpt_core.runs.comparison.trials import ranked, trial_metric
 from agpt_core.runs.launching import checked_runs, requeue
 from agpt_core.runs.queue.processes import check_queue
 from agpt_core.runs.search.proposals import Proposer
@@ -72,6 +73,7 @@ class Driver:
         runs = self._runs()
         trials = [run for run in runs if run.trial]
         confirming = [run for run in runs if not run.trial]
+        self._check_metric(trials)
         if not confirming and len(trials) < self.plan.search.trials:
             if not _have_ended(self.proposer.known(trials)):
                 return False
@@ -84,12 +86,18 @@ class Driver:
             return False
         return self._queue(self._confirmation(trials))
 
+    def _check_metric(self, trials: Sequence[Run]) -> None:
+        """Only a finished trial shows which scores the evaluators give."""
+        scored = [run.metrics for run in trials if run.state == "done"]
+        if self.plan.search.metric and scored:
+            named_score(self.plan.search.metric, scored)
+
     def _queue(self, runs: Sequence[NewRun]) -> bool:
         with self.store.writing():
             return self._is_wanted() and bool(self.store.add_runs(self.experiment, runs))
 
     def _confirmation(self, trials: Sequence[Run]) -> list[NewRun]:
-        finished = ranked(trials)
+        finished = ranked(trials, trial_metric(self.plan.search, trials))
         if not finished:
             cause = next((run.error for run in reversed(trials) if run.error), "")
             raise RunError("No trial got as far as a score.", cause)

@@ -24,10 +24,11 @@ from optuna.distributions import (
 from optuna.trial import FrozenTrial, TrialState
 
 from agpt_core.base.errors import InputError
+from agpt_core.experiment.metrics import LossMetric, ScoreMetric
 from agpt_core.experiment.outcome import PROBE_CURVE
-from agpt_core.experiment.search import Dimension, Range, SearchPlan, Space
+from agpt_core.experiment.search import Dimension, Range, Search, SearchPlan, Space
 from agpt_core.experiment.settings import Settings
-from agpt_core.runs.comparison.trials import ranked, score_of
+from agpt_core.runs.comparison.trials import ranked, score_of, trial_metric
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.launching import checked_runs
 from agpt_core.runs.store import Store
@@ -40,8 +41,8 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 class Observation(NamedTuple):
     point: Settings
-    score: float | None = None
-    """None for a poor trial, and for one that is pending."""
+    objective: float | None = None
+    """To be minimized. None for a trial that was pruned, failed or is pending."""
     is_pending: bool = False
 
 
@@ -113,10 +114,10 @@ def _frozen(
             params[key] = value
         elif value in dimension:
             params[key] = dimension.index(value)
-    state = TrialState.PRUNED if observation.score is None else TrialState.COMPLETE
+    state = TrialState.PRUNED if observation.objective is None else TrialState.COMPLETE
     return optuna.trial.create_trial(
         state=TrialState.RUNNING if observation.is_pending else state,
-        value=observation.score,
+        value=observation.objective,
         params=params,
         distributions={key: distributions[key] for key in params},
     )
@@ -129,10 +130,16 @@ _FEWEST_FINISHED = 3
 _UNALIKE_UNDER = ("corpus.", "train.steps", "train.epochs", "train.seconds", "train.schedule")
 
 
-def bar_for(store: Store, space: Space, known: Sequence[Run]) -> tuple[tuple[float, float], ...]:
-    """Shares of a trial's steps, each with the highest loss that it may have by then."""
-    finished = ranked(known)
-    if len(finished) < _FEWEST_FINISHED or any(key.startswith(_UNALIKE_UNDER) for key in space):
+def prune_thresholds(
+    store: Store, search: Search, known: Sequence[Run]
+) -> tuple[tuple[float, float], ...]:
+    """Fractions of a trial's steps, each with the highest validation loss allowed there."""
+    metric = trial_metric(search, known)
+    if not isinstance(metric, LossMetric):  # a high loss need not mean a poor score
+        return ()
+    finished = ranked(known, metric)
+    varies_curves = any(key.startswith(_UNALIKE_UNDER) for key in search.space)
+    if len(finished) < _FEWEST_FINISHED or varies_curves:
         return ()
     losses = []
     for run in finished[: (len(finished) + 1) // 2]:
@@ -142,6 +149,11 @@ def bar_for(store: Store, space: Space, known: Sequence[Run]) -> tuple[tuple[flo
         losses.append(np.interp(_SHARES, curve["step"] / curve["step"][-1], curve["value"]))
     highest = _MARGIN * np.max(losses, axis=0)
     return tuple(zip(_SHARES, highest.round(4).tolist(), strict=True))
+
+
+def _observation(trial: Run, metric: ScoreMetric) -> Observation:
+    score = score_of(trial, metric)
+    return Observation(trial.point, None if score is None else metric.as_loss(score))
 
 
 _MOST_TRIES = 200
@@ -163,7 +175,8 @@ class Proposer:
         """None if every point that can run has been tried."""
         search = self.plan.search
         known = self.known(trials)
-        observed = [Observation(run.point, score_of(run)) for run in known]
+        metric = trial_metric(search, known)
+        observed = [_observation(run, metric) for run in known]
         # Whether one of the rest has ended by now is an accident of timing.
         observed += [Observation(run.point, is_pending=True) for run in trials[len(known) :]]
         tried = [run.point for run in trials]
@@ -183,6 +196,6 @@ class Proposer:
         return None
 
     def _as_trial(self, run: NewRun, trials: Sequence[Run]) -> NewRun:
-        bar = bar_for(self.store, self.plan.search.space, self.known(trials))
+        thresholds = prune_thresholds(self.store, self.plan.search, self.known(trials))
         number = max((earlier.trial or 0 for earlier in trials), default=0) + 1
-        return replace(run, trial=number, config=replace(run.config, bar=bar))
+        return replace(run, trial=number, config=replace(run.config, bar=thresholds))

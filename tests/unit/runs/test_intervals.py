@@ -103,7 +103,7 @@ def test_the_seeds_that_are_said_to_be_needed_do_settle_it(simulate):
     while len(settled) < 60:
         first = simulate(random, gap=0.012, seeds=4, **noise)
         if first.need is Need.SEEDS and first.seeds_needed and first.seeds_needed <= 30:
-            gap = math.log1p(first.delta_percent / 100)
+            gap = math.log1p(first.delta / 100)
             again = simulate(random, gap=gap, seeds=first.seeds_needed, **noise)
             settled.append(again.verdict is not Verdict.UNDETECTED)
     assert np.mean(settled) > 0.7

@@ -34,8 +34,8 @@ def _draw_rows(axes: Any, ranking: Ranking) -> None:
             axes.plot(group.interval, (row, row), color="C0", marker="|")
         if group.is_baseline:
             axes.plot(0, row, "o", color="black")
-        elif group.delta_percent is not None:
-            axes.plot(group.delta_percent, row, "o", color="C0")
+        elif group.delta is not None:
+            axes.plot(group.delta, row, "o", color="C0")
         if group.published_delta is not None:
             axes.plot(group.published_delta, row, "D", color="C1", fillstyle="none")
     labels = [f"{group.label} ({group.verdict or 'no baseline'})" for group in groups]
