@@ -12,14 +12,13 @@ from typing import Literal
 
 import numpy as np
 
-from agpt_core.base.arrays import Words
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.selection import Selection
 from agpt_core.text import overlap
-from agpt_core.text.long_text import LongText, piece_ranges
+from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.overlap import ANCHOR, Match, Sample, Sketch, Stretch, anchor_hashes
+from agpt_core.text.overlap import Match, Sample, Sketch, Stretch
 from agpt_core.text.records import Exposure, Provenance, StoredSample
 from agpt_core.text.samples import SampleFile, read_sample
 from agpt_core.text.sources import is_at_hand, short_name
@@ -29,7 +28,6 @@ Seen = Literal["seen", "unseen", "unknown"]
 
 _SEEN_SHARE = 0.05  # less than this is the boilerplate that unrelated texts share
 _FEWEST_TRIED = 20  # with fewer passages to look up, finding none is no evidence
-_FEWEST_ANCHORS = 5
 _SUSPECT_ODDS = 1.25  # two halves of one collection differ by up to about 1.1
 _SUSPECT_DEVIATIONS = 3
 
@@ -115,15 +113,19 @@ def _overlap(
             return Overlap("seen", len(shared) / len(scored.characters))
         if selection.without_repeats:
             return Overlap("unseen", 0.0)
-    known = _best_sketch(exposure, texts, workspace)
+    text = texts.get(exposure.checksum) or _read_again(exposure, workspace)
+    known = _best_sketch(exposure, text, workspace)
     if known is None:
-        return _overlap_by_anchors(exposure, scored)
+        return Overlap("unknown")
     matches = overlap.match(known, scored, selection.repeats, workspace)
     whole = [matches[overlap.UNITS], matches[overlap.PASSAGES]]
     tried = sum(match.tried for match in whole)
     share = max(match.found * match.cover for match in whole)
     if share >= _SEEN_SHARE:
         return Overlap("seen", share)
+    if not text and exposure.corpus and exposure.corpus.source == split.options.source:
+        # The same files, read or split differently: a sketch can miss what they share.
+        return Overlap("unknown", share)
     if is_same_text or exposure.accounted_for:
         return Overlap("unseen", share)
     if tried < _FEWEST_TRIED:
@@ -151,16 +153,13 @@ def _is_too_familiar(match: Match, known: Sample, disjoint_fragments: int) -> bo
     return is_likelier and match.found - expected > _SUSPECT_DEVIATIONS * spread
 
 
-def _best_sketch(
-    exposure: Exposure, texts: Mapping[str, LongText], workspace: Workspace
-) -> Sketch | None:
-    text = texts.get(exposure.checksum) or _read_again(exposure, workspace)
+def _best_sketch(exposure: Exposure, text: LongText | None, workspace: Workspace) -> Sketch | None:
     if text and 0 <= exposure.start < exposure.stop <= len(text):
         is_list = bool(exposure.corpus and exposure.corpus.documents == "lines")
         stretch = Stretch(text, range(exposure.start, exposure.stop), is_list)
         return overlap.cached_sketch(stretch, exposure.checksum, overlap.CLOSE_SIZE, workspace)
     stored = {
-        sample.kind: Sample(sample.ceiling, _numbers(sample.hashes, "<u4"), sample.repeated)
+        sample.kind: Sample(sample.ceiling, _uint32s(sample.hashes), sample.repeated)
         for sample in exposure.sketch
     }
     return stored if set(stored) >= set(overlap.KINDS) else None
@@ -178,26 +177,5 @@ def _read_again(exposure: Exposure, workspace: Workspace) -> LongText | None:
     return found.text if found.checksum == exposure.checksum else None
 
 
-def _numbers(content: bytes, dtype: str) -> np.ndarray:
-    return np.frombuffer(content, dtype, len(content) // np.dtype(dtype).itemsize)
-
-
-def _overlap_by_anchors(exposure: Exposure, scored: Stretch) -> Overlap:
-    """For a record of format 1."""
-    anchors = _anchors(scored, exposure.ceiling)
-    if not len(anchors):
-        return Overlap("unknown")
-    share = float(np.isin(anchors, _numbers(exposure.anchors, "<u8")).mean())
-    if share >= _SEEN_SHARE:
-        return Overlap("seen", share)
-    is_certain = len(anchors) >= _FEWEST_ANCHORS and not exposure.maybe_derived
-    return Overlap("unseen" if is_certain else "unknown", share)
-
-
-def _anchors(stretch: Stretch, ceiling: int) -> Words:
-    kept = [np.empty(0, np.uint64)]
-    for piece in piece_ranges(stretch.characters):
-        stop = min(piece.stop + ANCHOR - 1, stretch.characters.stop)
-        hashes = anchor_hashes(stretch.text.read(range(piece.start, stop)))
-        kept.append(hashes[hashes <= np.uint64(ceiling)])
-    return np.unique(np.concatenate(kept))
+def _uint32s(content: bytes) -> np.ndarray:
+    return np.frombuffer(content, "<u4", len(content) // 4)

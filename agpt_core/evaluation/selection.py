@@ -48,8 +48,7 @@ class Selection:
 def select(corpus: Corpus, options: EvalOptions, seq_len: int, workspace: Workspace) -> Selection:
     """`seq_len` matters to the published protocol alone."""
     tokens, characters = _protocol_range(corpus, options.protocol, seq_len)
-    is_part = options.protocol in ("heldout", "validation")
-    without_repeats = is_part and corpus.split.options.rules > 1
+    without_repeats = options.protocol in ("heldout", "validation")
     repeats = spans.clipped(corpus.repeats, characters) if without_repeats else NO_SPANS
 
     def build() -> Arrays:

@@ -112,6 +112,35 @@ def read_sources(config: RunConfig, workspace: Workspace) -> Sources:
     return Sources(split, scored, vocabulary, file, init, checksums)
 
 
+def check_same_training_text(
+    path: Path, config: RunConfig, sources: Sources, tokenizer: Tokenizer | None = None
+) -> None:
+    """Refuse to go on from a run's own checkpoint if it was trained on another split or vocabulary.
+
+    The files' checksums can match while the text does not, if another release read them.
+    """
+    try:
+        saved = read_checkpoint(path).description
+    except InputError:  # there is none yet, or it is damaged, which the train stage reports
+        return
+    if saved.config.get("corpus", {}).get("sha256") != config.corpus.sha256:
+        return  # another run's, likewise
+    split = sources.split
+    learned = {(e.checksum, e.start, e.stop) for e in saved.provenance.exposures}
+    reads_split = not sources.file or config.model.builds
+    if reads_split and (split.checksum, 0, split.train.characters.stop) not in learned:
+        problem = f"read or split {split.name} differently"
+    elif tokenizer and restore_tokenizer(saved.tokenizer).pieces != tokenizer.pieces:
+        problem = f"learned another vocabulary from {split.name}"
+    else:
+        return
+    run = path.parent.name
+    raise InputError(
+        f"{run} cannot be trained further: the agpt that began it {problem}.",
+        f"Start a new run. To start from these weights, add --init {run}.",
+    )
+
+
 def learns_bpe(config: RunConfig, sources: Sources) -> bool:
     """Whether `prepare_inputs` may be slow."""
     brought = sources.init.description.tokenizer if sources.init else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from agpt_core.base import PACKAGE_DIR
 from agpt_core.base.errors import InputError, suggest
@@ -20,12 +20,14 @@ from agpt_core.experiment.settings import (
     flatten,
     merge,
     nest,
+    without_rules,
 )
 from agpt_core.text.files import composed, read_file
 from agpt_core.text.sources import absolute_path, locate
 
 MAX_SEED = 2**63 - 1
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED, strict=True)]
+_MigratedSettings = Annotated[Settings, AfterValidator(without_rules)]
 _STRICT = ConfigDict(extra="forbid", defer_build=True, allow_inf_nan=False)
 
 
@@ -40,7 +42,7 @@ class Published(BaseModel):
 class Arm(BaseModel):
     model_config = _STRICT
 
-    settings: Settings = {}
+    settings: _MigratedSettings = {}
     published: Published | None = None
 
 
@@ -61,9 +63,11 @@ class Preset(BaseModel):
     seeds: list[Seed] = Field([42], min_length=1)
     baseline: str | None = None
     plugins: list[str] = []
-    settings: Settings = {}
+    settings: _MigratedSettings = {}
     arms: dict[str, Arm] = Field({"default": Arm()}, min_length=1)
-    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    sweep: Annotated[
+        dict[str, Annotated[list[Any], Field(min_length=1)]], AfterValidator(without_rules)
+    ] = {}
     search: dict[str, Any] = {}
     """For `agpt tune`: `trials`, `parallel`, and for each searched key its range or values."""
 
@@ -136,6 +140,7 @@ def parse_preset(text: str, name: str, folder: Path) -> Preset:
         raise InputError(f"It is not TOML. {error}{line}.", hint) from None
     if not table:
         raise InputError("It is empty.", "Start from `agpt presets quickstart`.")
+    _refuse_old_rules(table)
     top = {key: table.pop(key) for key in _TOP_LEVEL if key in table}
     if isinstance(top.get("arms"), dict):
         top["arms"] = {arm: _parse_arm(arm, keys, folder) for arm, keys in top["arms"].items()}
@@ -158,6 +163,17 @@ def parse_preset(text: str, name: str, folder: Path) -> Preset:
     preset.sweep = anchored_sweep(preset.sweep, folder)
     preset.search |= anchored_sweep(_lists_in(preset.search), folder)
     return preset
+
+
+def _refuse_old_rules(table: dict[str, Any]) -> None:
+    """Presets that 0.2.0 saved have `corpus.rules = 2`, which asks for nothing and is dropped."""
+    for key, value in flatten(table).items():
+        if key.endswith("corpus.rules") and value not in (2, [2]):
+            raise InputError(
+                "corpus.rules has been removed: text is read, split and scored in one way.",
+                "Delete that line. To read a table or a list as plain text, set "
+                'corpus.format = "text".',
+            )
 
 
 def _lists_in(table: dict[str, Any]) -> dict[str, list[Any]]:

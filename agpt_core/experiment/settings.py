@@ -90,7 +90,13 @@ def _keep_first_corpus_rules(settings: Settings) -> Settings:
     return settings | {"corpus.rules": 1}
 
 
-MIGRATIONS: list[Callable[[Settings], Settings]] = [_keep_first_corpus_rules]
+def without_rules(settings: Settings) -> Settings:
+    """Format 2 had `corpus.rules`. Of rules 1, only reading every file as text has a key today."""
+    kept = {key: value for key, value in settings.items() if key != "corpus.rules"}
+    return kept | {"corpus.format": "text"} if settings.get("corpus.rules") == 1 else kept
+
+
+MIGRATIONS: list[Callable[[Settings], Settings]] = [_keep_first_corpus_rules, without_rules]
 """Entry n turns format n + 1 into format n + 2. Append to this, and never edit a released entry.
 
 A key that a stored run lacks takes its default. So a new key needs an entry only if its default

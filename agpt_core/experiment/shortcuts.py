@@ -95,7 +95,7 @@ def _corpora_of(checkpoint: Checkpoint) -> Iterator[CorpusOptions]:
     known = [own_corpus(checkpoint), *(e.corpus for e in reversed(exposures) if not e.is_file)]
     yield from dict.fromkeys(options for options in known if options)
     if not any(known):  # an MGPT file with a record of format 1
-        yield CorpusOptions(rules=1)
+        yield CorpusOptions(format="text")
 
 
 def _as_settings(options: CorpusOptions, left_out: set[str]) -> Settings:

@@ -15,7 +15,14 @@ from agpt_core.experiment.pipeline import restore_config
 from agpt_core.experiment.plan import Plan, without_recipe_defaults
 from agpt_core.experiment.preflight import CheckedRun, check_runs
 from agpt_core.experiment.presets import Preset, load_preset, preset_files
-from agpt_core.runs.launching import checked_runs, cluster_environment, requeue, workspace_of
+from agpt_core.runs.launching import (
+    check_can_continue,
+    check_search_can_continue,
+    checked_runs,
+    cluster_environment,
+    requeue,
+    workspace_of,
+)
 from agpt_core.runs.notes import checked_name
 from agpt_core.runs.queue.processes import (
     check_queue,
@@ -172,7 +179,9 @@ def resume(store: Store, runs: Sequence[Run]) -> list[Run]:
     paused = [s for s in _searches_of(store, runs) if s.search_state in ("stopped", "failed")]
     unfinished = [run for run in runs if _is_unfinished(run) and not run.trial]
     for search in paused:
+        check_search_can_continue(store, store.runs(search.id))
         unfinished += _unfinished_trials(search, store.runs(search.id))
+    check_can_continue(store, unfinished)
     check_runs([restore_config(located_config(run)) for run in unfinished], workspace_of(store))
     with store.writing():
         requeue(store, unfinished)

@@ -16,7 +16,7 @@ from agpt_core.experiment.run_checkpoint import fork_checkpoint
 from agpt_core.experiment.settings import ELSEWHERE, Settings, StoredConfig
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.curves import Curves
-from agpt_core.runs.launching import checked_runs
+from agpt_core.runs.launching import check_can_continue, checked_runs
 from agpt_core.runs.queue.processes import wake_supervisor
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config
@@ -58,6 +58,7 @@ def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
         hint = "Only a network that has finished training can."
         raise InputError("None of these runs can be trained further.", hint)
     _check_room(store, experiment, len(parents))
+    check_can_continue(store, parents)
     planned = [_further(parent, steps) for parent in parents]
     children = checked_runs(store, planned, is_local=not experiment.scheduler)
     added: list[str] = []

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.machine import memory_timeout, total_memory, usable_cores
+from agpt_core.evaluation.selection import select
 from agpt_core.experiment.cache import Cache
-from agpt_core.experiment.pipeline import store_config
+from agpt_core.experiment.inputs import check_same_training_text, prepare_inputs, read_sources
+from agpt_core.experiment.pipeline import restore_config, store_config
 from agpt_core.experiment.plan import PlannedRun
 from agpt_core.experiment.preflight import CheckedRun, check_runs
 from agpt_core.experiment.workspaces import CachingWorkspace
+from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.queue.processes import this_install
 from agpt_core.runs.queue.scheduling import check_devices
 from agpt_core.runs.store import Store
+from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.records import NewRun, PublishedScore, Run, RunChanges
 
 _CLUSTER_VARIABLES = "DASK_DISTRIBUTED__COMM__"
@@ -47,6 +51,32 @@ def checked_runs(
         _check_memory(checked)
         check_devices(run.config.train.device for run in checked)
     return list(map(_new_run, planned, checked))
+
+
+def check_can_continue(store: Store, runs: Sequence[Run]) -> None:
+    """Refuse runs whose checkpoint was trained on a text that today's reader does not rebuild."""
+    for run in runs:
+        checkpoint = run.folder / CHECKPOINT_FILE
+        if checkpoint.is_file():
+            config = restore_config(located_config(run))
+            check_same_training_text(checkpoint, config, read_sources(config, workspace_of(store)))
+
+
+def check_search_can_continue(store: Store, runs: Sequence[Run]) -> None:
+    """Refuse a search whose later trials would be scored on another text than its finished ones."""
+    trial = next((run for run in runs if run.trial and run.metrics.scored_sha256), None)
+    if trial is None:
+        return
+    config = restore_config(located_config(trial))
+    workspace = workspace_of(store)
+    scored = prepare_inputs(config, read_sources(config, workspace), workspace).scored
+    selection = select(scored, config.eval, config.model.seq_len, workspace)
+    if selection.checksum != trial.metrics.scored_sha256:
+        raise InputError(
+            f"The search {trial.experiment} cannot go on: the agpt that began it scored its "
+            f"trials on another part of {scored.split.name}.",
+            "Start a new search.",
+        )
 
 
 def _check_memory(checked: Sequence[CheckedRun]) -> None:

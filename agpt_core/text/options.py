@@ -57,12 +57,6 @@ class CorpusOptions(Options):
     sha256: str | None = Field(
         None, pattern="^[0-9a-f]{64}$", description="Refuse a text that has another checksum."
     )
-    rules: int = Field(
-        2,
-        ge=1,
-        le=2,
-        description="1 reads, splits and scores as agpt 0.1 did, which its stored runs keep to.",
-    )
 
     @model_validator(mode="before")
     @classmethod

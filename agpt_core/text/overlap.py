@@ -37,7 +37,6 @@ PASSAGE = 100
 """The letters of a long passage. Independent texts on one subject often share half as many."""
 LINE = 40
 """The fewest letters of a line that is a unit."""
-ANCHOR = 50
 MARGIN = 4096
 """How far past its piece a passage is followed, in characters."""
 _BASE = 0x9E3779B97F4A7C15
@@ -80,12 +79,6 @@ def running_sums(points: np.ndarray) -> Words:
     sums = np.zeros(len(points) + 1, np.uint64)
     np.cumsum(points * _powers(_BASE)[: len(points)], out=sums[1:])
     return sums
-
-
-def anchor_hashes(text: str) -> Words:
-    """Those of format 1 records: of `ANCHOR` characters, white space and all, read backwards."""
-    rolling = window_hashes(running_sums(code_points(text)[::-1]), ANCHOR) * _inverse_powers()[1]
-    return ((rolling ^ (rolling >> np.uint64(29))) * np.uint64(_BASE)) | np.uint64(1)
 
 
 @dataclass(frozen=True)

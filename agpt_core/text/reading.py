@@ -136,7 +136,7 @@ class Reader:
         files = {role: self._text_files(source) for role, source in sources.items()}
         given = {path.resolve() for role in files if role != "train" for path in files[role]}
         in_folder = [path for path in files["train"] if path in self._names]
-        if not in_folder or self.options.rules == 1:
+        if not in_folder:
             return files
         roles = ready_made_roles({self._names[path]: path.stat().st_size for path in in_folder})
         files["train"] = []
@@ -173,12 +173,10 @@ class Reader:
         return chosen
 
     def _format_of(self, path: Path) -> Format:
-        if self.options.rules == 1:
-            return "text"
         return self.options.format or format_of(path)
 
     def _what_else(self, path: Path) -> str | None:
-        if self.options.rules == 1 or self._format_of(path) == "parquet":
+        if self._format_of(path) == "parquet":
             return None
         return PackedFile(path, self.options.encoding).what_else()
 
@@ -279,7 +277,7 @@ def _add_once(items: list, item: object) -> None:
         items.append(item)
 
 
-_KEYS = {"source", "valid", "test", "format", "field", "include", "encoding", "rules"}
+_KEYS = {"source", "valid", "test", "format", "field", "include", "encoding"}
 
 
 @dataclass(frozen=True)
@@ -322,12 +320,8 @@ def read_source(source: str, encoding: str = "utf-8") -> str:
 def _check_pinned(options: CorpusOptions, facts: Facts) -> None:
     if options.sha256 is None or options.sha256 == facts.checksum:
         return
-    hint = "Put the old text back, or start afresh from the new one. "
-    hint += "A preset pins it in corpus.sha256."
-    if facts.format != "text" or facts.skipped or len(facts.checksums) > 1:
-        hint += " One that agpt 0.1 wrote also needs corpus.rules = 1."
     raise InputError(
         f"{options.source} has changed since its checksum was recorded, "
-        f"from {options.sha256[:12]} to {facts.checksum[:12]}.",
-        hint,
+        f"from {options.sha256[:12]} to {facts.checksum[:12]}, or this agpt reads it differently.",
+        "Put the old text back, or start a new run. A preset pins the text in corpus.sha256.",
     )

@@ -1,14 +1,33 @@
 """What a checkpoint or a sampled file came from, kept in it or in a file beside it."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    Base64Bytes,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import write_together
 from agpt_core.text.files import RECORD_SUFFIX, read_file
 from agpt_core.text.options import CorpusOptions
+
+
+def _without_rules(corpus: Any) -> Any:
+    """Migrates the options that 0.2.0 stored, as `settings.without_rules` does its configs."""
+    if not isinstance(corpus, dict):
+        return corpus
+    kept = {key: value for key, value in corpus.items() if key != "rules"}
+    return kept | {"format": "text"} if corpus.get("rules") == 1 else kept
+
+
+_StoredCorpus = Annotated[CorpusOptions, BeforeValidator(_without_rules)]
 
 
 class StoredSample(BaseModel):
@@ -32,19 +51,13 @@ class Exposure(BaseModel):
     start: int
     stop: int
     sketch: tuple[StoredSample, ...] = ()
-    """By which it is known again inside another text."""
-    corpus: CorpusOptions | None = None
+    """For finding it inside another text. An exposure of format 1 has none."""
+    corpus: _StoredCorpus | None = None
     """Where it may still be found."""
     is_file: bool = False
     """It was trained on as `synth.path`, with no split."""
     accounted_for: bool = False
     """It is a sample, whose sources are among the other exposures."""
-
-    # Format 1 has these in place of a sketch.
-    ceiling: int = Field(0, ge=0, lt=2**64)
-    anchors: Base64Bytes = b""
-    maybe_derived: bool = False
-    """It was paired with another corpus, and may be a sample of it that has lost its record."""
 
 
 class Provenance(BaseModel):
@@ -67,7 +80,7 @@ class Record(BaseModel):
     """Of the file's content. A record says nothing of a file that was edited since."""
     tokenizer: dict[str, str]
     provenance: Provenance
-    corpus: CorpusOptions | None = None
+    corpus: _StoredCorpus | None = None
     marker: bool = False
     aligned_to: int | None = None
 
@@ -78,7 +91,7 @@ class Record(BaseModel):
             return stored
         corpus = stored.get("corpus")
         if isinstance(corpus, dict):
-            corpus = corpus | {"rules": 1}
+            corpus = corpus | {"format": "text"}  # format 1 read every file as text
         return stored | {"format": 2, "corpus": corpus}
 
 

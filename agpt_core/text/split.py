@@ -24,27 +24,17 @@ from agpt_core.text.tables import BLANK, NotATable
 
 _BATCH = 4096
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-
-
-@dataclass(frozen=True)
-class Style:
-    closer: bytes
-    """Follows each document. It also ends one in the source, as `END` always does."""
-    blank: bytes
-    """Taken off both ends of a document."""
-
-
-LINES = Style(b"\n", BLANK.encode())
-SEPARATED = Style(END.encode(), BLANK.encode())
-SEPARATED_BY_RULES_1 = Style(END.encode(), b"\n")
+_WHITESPACE = BLANK.encode()
+_TERMINATORS = {"lines": b"\n", "files": END.encode(), "separator": END.encode()}
+"""What follows each document, by `corpus.documents`. In the source, `END` always ends one too."""
 
 
 class Documents:
     """Those of a text that are not blank, by their number in it."""
 
-    def __init__(self, utf8: Bytes, style: Style, workspace: Workspace) -> None:
+    def __init__(self, utf8: Bytes, terminator: bytes, workspace: Workspace) -> None:
         self.utf8 = utf8
-        self.style = style
+        self.terminator = terminator
         self.workspace = workspace
         starts = array("q")
         stops = array("q")
@@ -52,10 +42,10 @@ class Documents:
         content = utf8.data
         start = 0
         for stop in self._breaks():
-            if document := content[start:stop].tobytes().strip(style.blank):
+            if document := content[start:stop].tobytes().strip(_WHITESPACE):
                 starts.append(start)
                 stops.append(stop)
-                letters = document.translate(None, BLANK.encode())
+                letters = document.translate(None, _WHITESPACE)
                 keys += hashlib.sha256(letters).digest()[:8]
             start = stop + 1
         self.starts: Longs = np.frombuffer(starts, np.int64)
@@ -71,7 +61,7 @@ class Documents:
         for start in range(0, len(self.utf8), step):
             self.workspace.progress(start / len(self.utf8), "finding the documents")
             block = self.utf8[start : start + step]
-            found = np.flatnonzero((block == ord(END)) | (block == ord(self.style.closer)))
+            found = np.flatnonzero((block == ord(END)) | (block == ord(self.terminator)))
             yield from (found + start).tolist()
             release(self.utf8)
         yield len(self.utf8)
@@ -83,8 +73,8 @@ class Documents:
             batch = numbers[first : first + _BATCH]
             places = zip(self.starts[batch].tolist(), self.stops[batch].tolist(), strict=True)
             for start, stop in places:
-                document = content[start:stop].tobytes().strip(self.style.blank)
-                spool.append(document + self.style.closer)
+                document = content[start:stop].tobytes().strip(_WHITESPACE)
+                spool.append(document + self.terminator)
         release(self.utf8)
 
 
@@ -95,7 +85,7 @@ class Shuffle:
     numbers: Longs
     group_starts: Longs
     """Places in `numbers`, and then its length."""
-    keys: Words | None = None
+    keys: Words
 
     @property
     def groups(self) -> int:
@@ -105,8 +95,6 @@ class Shuffle:
         """The documents of some groups. Copies are scattered, or a model would learn to echo."""
         starts = self.group_starts[groups.start : groups.stop + 1]
         numbers = self.numbers[starts[0] : starts[-1]]
-        if self.keys is None:
-            return numbers
         # A hash of each one's key and number among its copies. In place, since they may be many.
         scattered = self.keys[numbers]
         scattered += np.arange(starts[0], starts[-1], dtype=np.uint64)
@@ -123,13 +111,6 @@ def shuffle_by_content(documents: Documents, most: int | None) -> Shuffle:
     keys = documents.keys[numbers]
     changes = np.flatnonzero(keys[1:] != keys[:-1]) + 1
     return Shuffle(numbers, np.concatenate(([0], changes, [len(numbers)])), documents.keys)
-
-
-def shuffle_by_number(documents: Documents, most: int | None) -> Shuffle:
-    """The order of `corpus.rules = 1`."""
-    order = sorted(range(len(documents)), key=lambda n: hashlib.sha256(b"%d" % n).digest())
-    numbers = np.array(order[:most])
-    return Shuffle(numbers, np.arange(len(numbers) + 1))
 
 
 VALIDATION_SHARE = 0.05
@@ -153,14 +134,13 @@ def document_mode(reading: Reading, options: CorpusOptions) -> str:
         return options.documents
     if reading.facts.has_separators:
         return "separator"
-    as_it_stands = options.format == "text" or options.rules == 1
-    return "lines" if reading.facts.is_list and not as_it_stands else "none"
+    return "lines" if reading.facts.is_list and options.format != "text" else "none"
 
 
 def lay_out(reading: Reading, options: CorpusOptions, workspace: Workspace) -> Layout:
-    style = _style(document_mode(reading, options), options)
+    terminator = _TERMINATORS.get(document_mode(reading, options))
     source = reading.texts["train"]
-    documents = Documents(source.utf8, style, workspace) if style else None
+    documents = Documents(source.utf8, terminator, workspace) if terminator else None
     if documents is not None and len(documents) >= 2:
         return _lay_out_documents(documents, reading, options, workspace)
     cuts = _cuts(len(source), reading, options)
@@ -181,8 +161,7 @@ def lay_out(reading: Reading, options: CorpusOptions, workspace: Workspace) -> L
 def _lay_out_documents(
     documents: Documents, reading: Reading, options: CorpusOptions, workspace: Workspace
 ) -> Layout:
-    shuffled = shuffle_by_number if options.rules == 1 else shuffle_by_content
-    shuffle = shuffled(documents, options.max_documents)
+    shuffle = shuffle_by_content(documents, options.max_documents)
     cuts = _cuts(shuffle.groups, reading, options)
     spool = workspace.spool(np.uint8)
     byte_stops = []
@@ -192,7 +171,7 @@ def _lay_out_documents(
             part = documents
             numbers = shuffle.deal(range(start, stop))
         else:
-            part = Documents(ready_made.utf8, documents.style, workspace)
+            part = Documents(ready_made.utf8, documents.terminator, workspace)
             numbers = np.arange(len(part))
         part.write(numbers, spool)
         byte_stops.append(len(spool))
@@ -200,14 +179,6 @@ def _lay_out_documents(
     text = LongText.from_utf8(spool.finish())
     stops = [text.characters_before(stop) for stop in byte_stops]
     return Layout(text, stops, counts, len(shuffle.numbers) - shuffle.groups)
-
-
-def _style(mode: str, options: CorpusOptions) -> Style | None:
-    if mode == "none":
-        return None
-    if mode == "lines":
-        return LINES
-    return SEPARATED_BY_RULES_1 if options.rules == 1 else SEPARATED
 
 
 def _ready_made(reading: Reading) -> list[LongText | None]:
@@ -309,5 +280,5 @@ def _laid_out(reading: Reading, options: CorpusOptions, workspace: Workspace) ->
         arrays = {"layout": json_array(facts | {"checksum": digest(text.utf8)})}
         return arrays if layout.text is None else {**arrays, **text.to_arrays("text")}
 
-    keys = {"sha256", "documents", "holdout", "max_documents", "rules"}
+    keys = {"sha256", "documents", "holdout", "max_documents"}
     return workspace.cached("split", options.model_dump(include=keys), build)

@@ -60,7 +60,7 @@ def learn_tokenizer(split: SplitText, workspace: Workspace) -> Tokenizer:
 
     inputs = {
         "split": split.key,
-        **options.model_dump(include={"tokenizer", "vocab_size", "rules"}),
+        **options.model_dump(include={"tokenizer", "vocab_size"}),
     }
     return restore_tokenizer(json_value(workspace.cached("tokenizer", inputs, learn)["tokenizer"]))
 
@@ -81,10 +81,7 @@ def grow_words(
 def _learn_bpe(split: SplitText, workspace: Workspace) -> Tokenizer:
     workspace.progress(0, "learning the vocabulary")
     trained = split.train.characters
-    if split.options.rules == 1:
-        excerpts = [split.text.read(trained)]
-    else:
-        excerpts = split.text.excerpts(trained, _BPE_EXCERPTS, BPE_SAMPLE // _BPE_EXCERPTS)
+    excerpts = split.text.excerpts(trained, _BPE_EXCERPTS, BPE_SAMPLE // _BPE_EXCERPTS)
     return BpeTokenizer.learn("\n".join(excerpts), split.options.vocab_size)
 
 

@@ -105,12 +105,14 @@ def test_an_honest_split_of_formulaic_stories_is_not_accused(corpora):
     assert metrics.verbatim_share < 0.01
 
 
-def test_a_record_of_format_1_keeps_its_rules():
-    sample = sample_of(
-        save("a.txt", separated(ROWS)), "sampled", **{"corpus.rules": 1, "corpus.holdout": 0.1}
-    )
+def test_a_record_of_format_1_reads_its_source_as_plain_text():
+    source = save("a.jsonl", as_jsonl(ROWS))
+    sample = sample_of(source, "sampled", **{"corpus.format": "text", "corpus.holdout": 0.1})
     record = json.loads(record_path(Path(sample)).read_bytes())
-    del record["corpus"]["rules"]
+    del record["corpus"]["format"]
+    del record["provenance"]["exposures"][0]["sketch"]
+    del record["provenance"]["exposures"][0]["corpus"]
     save(record_path(Path(sample)), json.dumps(record | {"format": 1}))
     assert Trained(sample).metrics.seen == "unseen"
-    assert Trained(sample, NGRAM | {"corpus.rules": 2}).metrics.seen == "seen"
+    as_table = {"corpus.source": source, "synth.method": "file", "synth.path": sample}
+    assert run_here(NGRAM | as_table, Path("table")).metrics.seen == "unknown"

@@ -129,6 +129,12 @@ def test_a_run_is_extended_as_it_was():
     assert_same_score(run["metrics"], RUNS["study-4.2"]["metrics"])
 
 
+def test_its_bpe_model_trains_on_with_the_same_vocabulary():
+    parent = RUNS[MODELS["bpe"]]["metrics"]
+    *_, run = agpt_json("extend", MODELS["bpe"], "--steps", 5)
+    assert (run["metrics"]["steps"], run["metrics"]["positions"]) == (25, parent["positions"])
+
+
 def test_a_stopped_run_resumes_to_where_its_unbroken_twin_ended(store):
     before = losses(store, "study-7.1")["train"]
     assert before

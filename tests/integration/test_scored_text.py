@@ -128,8 +128,6 @@ def test_a_corpus_that_is_there_twice_has_nothing_honest_to_score():
         Trained(save("twice.txt", PLAIN * 2))
     by_lines = Trained("twice.txt", NGRAM | {"corpus.documents": "lines"}).metrics
     assert by_lines.ppl >= Trained(save("plain.txt", PLAIN)).metrics.ppl * 0.98
-    as_before = Trained("twice.txt", NGRAM | {"corpus.rules": 1}).metrics
-    assert (as_before.left_out, as_before.seen) == (0, "seen")
 
 
 def test_repeated_documents_are_scored_once_and_never_against_their_copies():

@@ -4,9 +4,15 @@ from dataclasses import replace
 
 from agpt_core.evaluation.exposure import corpus_exposure, file_exposure
 from agpt_core.experiment.config import RunConfig, Task
-from agpt_core.experiment.inputs import Inputs, prepare_inputs, read_sources
+from agpt_core.experiment.inputs import (
+    Inputs,
+    check_same_training_text,
+    prepare_inputs,
+    read_sources,
+)
 from agpt_core.experiment.settings import Settings
 from agpt_core.experiment.stages.base import Job, Products, Sizes, Stage, section_settings
+from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.text.records import Provenance
 from agpt_core.text.vocabulary import BPE_SAMPLE
 
@@ -39,6 +45,8 @@ class CorpusStage(Stage):
         inputs = prepare_inputs(job.config, sources, job.workspace)
         inputs = replace(inputs, provenance=inputs.provenance.joined(_seen_here(job, inputs)))
         corpus = inputs.corpus
+        saved = job.workspace.folder / CHECKPOINT_FILE
+        check_same_training_text(saved, job.config, sources, corpus.tokenizer)
         job.workspace.record(corpus_tokens=len(corpus.tokens), vocab_size=corpus.tokenizer.size)
         return replace(products, prepared=inputs, tokens=corpus.train_tokens)
 

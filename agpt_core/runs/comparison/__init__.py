@@ -307,11 +307,12 @@ def _by_settings(runs: Sequence[Run]) -> list[tuple[Settings, list[Run]]]:
 
 
 def _groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Group]:
-    """One group for each version of the code. A seed that was run twice counts once."""
-    by_code: dict[str, list[Run]] = {}
+    """One group for each version of the code and scored text. A repeated seed counts once."""
+    by_code: dict[tuple[str, str | None], list[Run]] = {}
     for run in alike:
         if run.state == "done":
-            by_code.setdefault("" if pool_code else run.code, []).append(run)
+            code = "" if pool_code else run.code
+            by_code.setdefault((code, run.metrics.scored_sha256), []).append(run)
     unfinished = [run for run in alike if run.state != "done"]
     groups = []
     for finished in by_code.values():
@@ -320,7 +321,7 @@ def _groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Gr
             by_seed.setdefault(run.seed, run)
         counted, twins = _distinct_results(list(by_seed.values()))
         repeats = [run for run in finished if by_seed[run.seed] is not run] + unfinished
-        has_other_code = len(by_code) > 1
+        has_other_code = len({code for code, _ in by_code}) > 1
         groups.append(Group(counted, settings, repeats, twins, has_other_code=has_other_code))
     return groups
 

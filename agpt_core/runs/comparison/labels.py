@@ -13,7 +13,7 @@ from agpt_core.runs.store.records import Run
 
 # The corpus's checksum and the keys that a recipe sets say all that these do.
 _IGNORED = {"corpus.encoding", "corpus.sha256", "train.recipe", "eval.analyse"}
-_READING = ("corpus.format", "corpus.field", "corpus.documents", "corpus.include", "corpus.rules")
+_READING = ("corpus.format", "corpus.field", "corpus.documents", "corpus.include")
 
 
 def identity(run: Run) -> Settings:
@@ -50,7 +50,7 @@ def _split_of(run: Run) -> Hashable:
     if not run.metrics.scored_sha256 or settings.get("eval.corpus"):
         return run.id
     # A ready-made test part is scored alike however the training part was shuffled.
-    shuffled_by = settings.get("corpus.documents") if settings.get("corpus.rules") != 1 else "none"
+    shuffled_by = settings.get("corpus.documents", "none")
     return settings["corpus.sha256"], run.metrics.scored_sha256, shuffled_by
 
 

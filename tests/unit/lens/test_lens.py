@@ -80,7 +80,7 @@ def test_losses_average_to_the_score_and_agree_with_the_guesses(trained, setting
 
 
 def test_models_with_other_tokens_keep_their_total_loss(trained):
-    settings = NGRAM | {"corpus.rules": 1}  # with no repeats left out, which tokens may straddle
+    settings = NGRAM | {"eval.protocol": "whole"}  # it skips no repeats, which tokens may straddle
     characters, by_characters = trained(settings)
     pieces, by_pieces = trained(settings | {"corpus.tokenizer": "bpe", "corpus.vocab_size": 300})
     for first, other, metrics in [

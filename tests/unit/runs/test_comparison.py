@@ -140,7 +140,7 @@ def test_a_seen_score_gets_no_verdict_against_an_unseen_one(store):
 
 def test_runs_are_grouped_by_the_split_that_their_settings_came_to(store):
     arms = {
-        "first": {"corpus.rules": 1},
+        "first": {"corpus.format": "text", "corpus.documents": "none"},
         "later": {"corpus.documents": "none"},
         "shuffled": {"corpus.documents": "lines"},
     }

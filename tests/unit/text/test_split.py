@@ -1,4 +1,3 @@
-import hashlib
 import random
 import re
 
@@ -11,7 +10,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.text import long_text, overlap, spans
 from agpt_core.text.long_text import LongText
-from agpt_core.text.overlap import LINE, PASSAGE, Stretch, anchor_hashes
+from agpt_core.text.overlap import LINE, PASSAGE, Stretch
 from agpt_core.text.symbols import END, SEPARATOR
 from tests.support import prose
 from tests.support.texts import lines, names, parts_of, save, sentences, separated, split_of
@@ -37,17 +36,6 @@ def test_documents_are_shuffled_and_never_cut():
 def test_the_split_is_the_same_in_every_release():
     save("a.txt", separated(f"story {n}" for n in range(40)))
     assert parts_of("a.txt")[2] == "".join(f"story {n}{END}" for n in (18, 5, 29, 12))
-
-
-def test_the_first_rules_shuffle_by_number_and_read_everything_as_text():
-    documents = [f" story {n} " for n in range(40)]
-    order = sorted(range(40), key=lambda n: hashlib.sha256(str(n).encode()).digest())
-    shuffled = "".join(documents[n] + END for n in order)
-    assert "".join(parts_of(save("a.txt", separated(documents)), rules=1)) == shuffled
-    assert "".join(parts_of(save("a.csv", lines(names())), rules=1)) == lines(names())
-    save("set/train.txt", "b")
-    save("set/test.txt", "a")
-    assert "".join(parts_of("set", rules=1)) == "a\nb\n"
 
 
 def test_copies_of_a_document_stay_on_one_side_and_apart():
@@ -159,18 +147,6 @@ def test_repeats_are_found_exactly(monkeypatch, seed):
 def test_rules_and_borders_are_no_repeats():
     text = "".join(f"{row}\n+{'-' * 60}+{'-' * 60}+\n" for row in sentences(0))
     assert not len(overlap.repeats_of(split_of(save("a.txt", text)), Workspace()))
-
-
-def test_anchors_are_those_of_the_first_release():
-    text = prose(80) + "é😀"
-    base = 0x9E3779B97F4A7C15
-    expected = set()
-    for start in range(len(text) - 49):
-        rolling = 0
-        for symbol in text[start : start + 50]:
-            rolling = (rolling * base + ord(symbol)) % 2**64
-        expected.add((rolling ^ (rolling >> 29)) * base % 2**64 | 1)
-    assert set(anchor_hashes(text).tolist()) == expected
 
 
 @pytest.mark.parametrize("name", ["shakespeare", "gutenberg-5m"])

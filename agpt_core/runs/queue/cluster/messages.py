@@ -120,7 +120,7 @@ def shipments_of(config: StoredConfig) -> list[Shipment]:
     for key in CORPUS_KEYS + FILE_KEYS:
         if source := settings.get(key):
             patterns[source] = include if key in _SPLIT_KEYS else ()
-    takes_any_file = settings.get("corpus.rules") == 1 or settings.get("corpus.format") == "parquet"
+    takes_any_file = settings.get("corpus.format") == "parquet"
     encoding = settings["corpus.encoding"]
     return [Shipment(*item, encoding, takes_any_file) for item in patterns.items()]
 
