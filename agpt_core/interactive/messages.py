@@ -1,6 +1,6 @@
 """Requests to the numerics process, and its answers. They load no numba."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from agpt_core.base.arrays import Doubles
@@ -10,12 +10,16 @@ from agpt_core.text.inspection import Inspection
 from agpt_core.text.options import CorpusOptions
 
 
-class Request:
-    """A new one ends the one of its type before it."""
+@dataclass(frozen=True)
+class NumericsRequest:
+    """A new request cancels the previous one of its type."""
+
+    request_id: int = field(default=0, kw_only=True, compare=False)
 
 
+@dataclass(frozen=True)
 class Answer:
-    pass
+    request_id: int = field(default=0, kw_only=True, compare=False)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Failure(Answer):
 
 
 @dataclass(frozen=True)
-class InspectRequest(Request):
+class InspectRequest(NumericsRequest):
     options: CorpusOptions
 
 
@@ -40,7 +44,7 @@ class Inspected(Answer):
 
 
 @dataclass(frozen=True)
-class ProfileRequest(Request):
+class ProfileRequest(NumericsRequest):
     settings: Settings
 
 
@@ -57,7 +61,7 @@ class TrieProfile(Answer):
 
 
 @dataclass(frozen=True)
-class BrowseRequest(Request):
+class BrowseRequest(NumericsRequest):
     settings: Settings
     prefix: str
 
@@ -79,7 +83,7 @@ class Branches(Answer):
 
 
 @dataclass(frozen=True)
-class PreviewRequest(Request):
+class PreviewRequest(NumericsRequest):
     settings: Settings
     tokens: int
     seed: int
@@ -93,7 +97,7 @@ class Preview(Answer):
 
 
 @dataclass(frozen=True)
-class GenerateRequest(Request):
+class GenerateRequest(NumericsRequest):
     run: str
     prompt: str
     tokens: int
@@ -117,12 +121,12 @@ class Copied(Answer):
 
 
 @dataclass(frozen=True)
-class WarmUpRequest(Request):
+class WarmUpRequest(NumericsRequest):
     """Load what the lens is likely to need. Nothing is answered."""
 
 
 @dataclass(frozen=True)
-class LensRequest(Request):
+class LensRequest(NumericsRequest):
     """Its answers come in the order below."""
 
     run: str
@@ -150,7 +154,7 @@ class LensAnalysis(Answer):
 
 
 @dataclass(frozen=True)
-class CloseUpRequest(Request):
+class CloseUpRequest(NumericsRequest):
     of: LensRequest
     position: int
 
@@ -161,7 +165,7 @@ class CloseUpAnswer(Answer):
 
 
 @dataclass(frozen=True)
-class TimingRequest(Request):
+class TimingRequest(NumericsRequest):
     pass
 
 

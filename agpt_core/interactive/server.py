@@ -4,16 +4,16 @@ import contextlib
 import functools
 import importlib
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from agpt_core.base.errors import AgptError
 from agpt_core.base.machine import usable_cores
 from agpt_core.base.paths import home_dir
+from agpt_core.base.pipes import Pipe, ProtocolError
 from agpt_core.base.printable import printable
 from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.attention_timing import time_attention
@@ -39,17 +39,16 @@ from agpt_core.interactive.messages import (
     LensLosses,
     LensRequest,
     LensText,
+    NumericsRequest,
     Preview,
     PreviewRequest,
     ProfileRequest,
     Progress,
-    Request,
     TimingRequest,
     TrieNode,
     TrieProfile,
     WarmUpRequest,
 )
-from agpt_core.interactive.wire import Numbered, receive, send
 from agpt_core.models.base import LanguageModel
 from agpt_core.models.checkpoint import read_checkpoint
 from agpt_core.models.generation import generate
@@ -70,6 +69,16 @@ if TYPE_CHECKING:
 
 _MOST_CHILDREN = 200
 _MEASURED_TOKENS = 200_000
+_FRAME_SECONDS = 0.04
+_OPENING_TOKENS = 4096
+"""These are scored first, so that the first page is shaded at once."""
+_LIKELY_CODE = (
+    "agpt_core.lens.comparison",
+    "agpt_core.lens.training_text",
+    "agpt_core.models.transformer",
+    "agpt_core.models.ngram",
+)
+_PROGRESS_SECONDS = 0.2
 
 
 def _config(settings: Settings) -> RunConfig:
@@ -132,11 +141,8 @@ class TrieAnswers:
         yield Preview(spans, sample.density, sample.routed_share)
 
 
-_FRAME_SECONDS = 0.04
-
-
 @functools.lru_cache(maxsize=1)
-def _open(found: FoundModel, _changed_at: int) -> tuple[LanguageModel, Tokenizer]:
+def _load_model(found: FoundModel, _changed_at: int) -> tuple[LanguageModel, Tokenizer]:
     return open_model(found.path, found.plugins)
 
 
@@ -148,7 +154,7 @@ class ModelAnswers:
     def generate(self, request: GenerateRequest) -> Iterator[Generated | Copied]:
         found = find_model(Store(), request.run)
         changed_at = found.path.stat().st_mtime_ns
-        model, tokenizer = _open(found, changed_at)
+        model, tokenizer = _load_model(found, changed_at)
         pieces = generate(
             model,
             tokenizer,
@@ -171,22 +177,12 @@ class ModelAnswers:
     def _index(self, found: FoundModel, changed_at: int) -> "TrainingText | None":
         from agpt_core.lens.training_text import training_text
 
-        _, tokenizer = _open(found, changed_at)
+        _, tokenizer = _load_model(found, changed_at)
         return training_text(read_checkpoint(found.path), tokenizer, self.workspace)
 
     def time_attention(self, _: TimingRequest) -> Iterator[AttentionTimes]:
         timings = time_attention(progress=self.workspace.progress)
         yield AttentionTimes(timings.lengths, timings.seconds)
-
-
-_OPENING_TOKENS = 4096
-"""These are scored first, so that the first page is shaded at once."""
-_LIKELY_CODE = (
-    "agpt_core.lens.comparison",
-    "agpt_core.lens.training_text",
-    "agpt_core.models.transformer",
-    "agpt_core.models.ngram",
-)
 
 
 @dataclass(frozen=True)
@@ -233,16 +229,13 @@ class LensAnswers:
         yield CloseUpAnswer(lens.close_up(min(request.position, len(lens.text) - 1)))
 
 
-_PROGRESS_SECONDS = 0.2
-
-
 class Server(CachingWorkspace):
     def __init__(self) -> None:
         super().__init__(Cache(home_dir()), usable_cores())
         tries = TrieAnswers(self)
         models = ModelAnswers(self)
         lenses = LensAnswers(self)
-        self.handlers: dict[type[Request], Callable[[Any], Iterator[Answer]]] = {
+        self.handlers: dict[type[NumericsRequest], Callable[[Any], Iterator[Answer]]] = {
             InspectRequest: self._inspect,
             ProfileRequest: tries.profile,
             BrowseRequest: tries.browse,
@@ -253,12 +246,11 @@ class Server(CachingWorkspace):
             CloseUpRequest: lenses.close_up,
             TimingRequest: models.time_attention,
         }
-        self.waiting: dict[type[Request], Numbered[Request]] = {}
+        self.waiting: dict[type[NumericsRequest], NumericsRequest] = {}
         self.arrived = threading.Condition()
-        self.current: Numbered[Request] | None = None
+        self.current: NumericsRequest | None = None
         self.reported_at = 0.0
-        self.to_tui = sys.stdout.buffer
-        sys.stdout = sys.stderr  # a plugin's print must not land among the answers
+        self.tui = Pipe.to_parent(NumericsRequest.__subclasses__())
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
@@ -267,19 +259,22 @@ class Server(CachingWorkspace):
                 self.arrived.wait_for(lambda: self.waiting)
                 self.current = self.waiting.pop(next(iter(self.waiting)))
             with contextlib.suppress(Stopped):
-                self._answer(self.current.message)
+                self._answer(self.current)
 
     def _inspect(self, request: InspectRequest) -> Iterator[Inspected]:
         yield Inspected(inspect_corpus(request.options, self))
 
     def _listen(self) -> None:
-        for asked in receive(sys.stdin.buffer, Request):
-            with self.arrived:
-                self.waiting[type(asked.message)] = asked
-                self.arrived.notify()
-        os._exit(0)  # the TUI is gone
+        try:
+            for request in self.tui:
+                with self.arrived:
+                    self.waiting[type(request)] = request
+                    self.arrived.notify()
+        except ProtocolError as error:  # agpt was upgraded while the TUI was open
+            print(error, flush=True)
+        os._exit(0)
 
-    def _answer(self, request: Request) -> None:
+    def _answer(self, request: NumericsRequest) -> None:
         try:
             for answer in self.handlers[type(request)](request):
                 self._send(answer)
@@ -288,9 +283,9 @@ class Server(CachingWorkspace):
 
     def _send(self, answer: Answer) -> None:
         assert self.current
-        if type(self.current.message) in self.waiting:
+        if type(self.current) in self.waiting:
             raise Stopped
-        send(self.to_tui, self.current.number, answer)
+        self.tui.send(replace(answer, request_id=self.current.request_id))
 
     def progress(self, fraction: float, note: str = "") -> None:
         if time.monotonic() - self.reported_at > _PROGRESS_SECONDS:

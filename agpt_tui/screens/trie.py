@@ -21,11 +21,11 @@ from agpt_core.interactive.messages import (
     Branches,
     BrowseRequest,
     Failure,
+    NumericsRequest,
     Preview,
     PreviewRequest,
     ProfileRequest,
     Progress,
-    Request,
     TrieNode,
     TrieProfile,
 )
@@ -90,7 +90,7 @@ class TrieScreen(LabScreen):
         self.walks = _walks()
         self.seed = 0
         self.settings: Settings = {}
-        self.replies: dict[type[Request], Answer] = {}
+        self.replies: dict[type[NumericsRequest], Answer] = {}
         self.drawn_in = ""
         """The theme."""
         self.followed = ""
@@ -195,7 +195,7 @@ class TrieScreen(LabScreen):
             "transition": f"reverse {look(3, dark).colour}",
         }
 
-    def _draw(self, asked: type[Request], answer: Answer) -> None:
+    def _draw(self, asked: type[NumericsRequest], answer: Answer) -> None:
         match answer:
             case TrieProfile():
                 self._draw_profile(answer)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from agpt_core.base.gpus import VISIBLE_GPUS, Gpu, machine_gpus, visible_gpus
 from agpt_core.runs import control
 from agpt_core.runs.curves import Curves
-from agpt_core.runs.queue.scheduling import Claim, GpuPlan, Need
+from agpt_core.runs.queue.scheduling import Claim, GpuPlan, MemoryWait, Need
 from agpt_core.runs.store.records import Wait
 from tests.support import agpt, queue, until
 from tests.support.pretend_gpus import ON_PRETEND_GPU, PRETEND_PLUGIN, pretend_gpus
@@ -19,7 +19,7 @@ GPUS = [Gpu("GPU-aa1", 100, 100), Gpu("GPU-ab2", 100, 90), Gpu("GPU-c3", 40, 40)
 
 
 def placed(plan, *needs):
-    claims = [None if plan.is_full_for(need) else plan.place(need) for need in needs]
+    claims = [None if plan.shortage(need) else plan.place(need) for need in needs]
     return [claim and claim.gpu for claim in claims]
 
 
@@ -74,6 +74,18 @@ def test_runs_that_share_a_gpu_always_fit_it(sizes):
     for gpu in GPUS:
         shares = [claim.estimate for claim in plan.claims if claim.gpu == gpu.uuid]
         assert len(shares) < 2 or sum(shares) <= gpu.free_memory
+
+
+def test_a_run_waits_for_our_runs_without_limit_and_for_other_programs_until_the_timeout():
+    full = [Gpu("GPU-a", 100, 10), Gpu("GPU-b", 100, 10)]
+    plan = GpuPlan(full, [Claim("GPU-a", 90, 90)])
+    blocked = {device: plan.shortage(Need(device, 50, None)) for device in ("cuda:0", "cuda:1")}
+    wait = MemoryWait()
+    assert wait.timed_out(blocked) == set()
+    wait.timeout = -1
+    assert wait.timed_out(blocked) == set()  # the deadline was set when the wait began
+    wait.timed_out({})
+    assert wait.timed_out(blocked) == {"cuda:1"}
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import pkgutil
 import sys
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -21,17 +21,18 @@ from pydantic import BaseModel
 
 from agpt_core.base.errors import AgptError
 from agpt_core.base.fingerprint import code_fingerprint, sources_stamp
+from agpt_core.base.pipes import Pipe
 from agpt_core.experiment.pipeline import built_in_code
 from agpt_core.experiment.settings import StoredConfig
 from agpt_core.kernels.jit import NotCompiledError, without_compiling
 from agpt_core.runs.queue import worker
-from agpt_core.runs.queue.starting import Ended, Request, receive, send
+from agpt_core.runs.queue.starting import ForkWorker, WorkerExit
 
 _WORKERS_SCHEMAS = ("agpt_core.text.", "agpt_core.models.checkpoint")
 
 
-class WarmProcess:
-    def __init__(self, supervisor: Connection) -> None:
+class ForkServer:
+    def __init__(self, supervisor: Pipe[ForkWorker]) -> None:
         self.supervisor = supervisor
         self.stamp = sources_stamp()
         _build_schemas()
@@ -40,23 +41,24 @@ class WarmProcess:
     def serve(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                endings = [process.sentinel for process in self.workers.values()]
-                ready = wait([self.supervisor, *endings])
+                sentinels = [process.sentinel for process in self.workers.values()]
+                ready = wait([self.supervisor.fileno(), *sentinels])
                 for run_id, process in list(self.workers.items()):
                     if process.sentinel in ready:
                         self._report(run_id)
-                if self.supervisor in ready:
-                    self._start(receive(self.supervisor, Request))
+                if self.supervisor.fileno() in ready:
+                    for request in self.supervisor.read():
+                        self._start(request)
 
     def _report(self, run_id: str) -> None:
         process = self.workers.pop(run_id)
         process.join()
-        send(self.supervisor, Ended(run_id, process.exitcode or 0))
+        self.supervisor.send(WorkerExit(run_id, process.exitcode or 0))
         process.close()
 
-    def _start(self, request: Request) -> None:
+    def _start(self, request: ForkWorker) -> None:
         if sources_stamp() != self.stamp:
-            send(self.supervisor, Ended(request.run, 0, is_outdated=True))
+            self.supervisor.send(WorkerExit(request.run, 0, is_outdated=True))
             return
         _load_code(StoredConfig.from_json(request.config))
         if psutil.Process().num_threads() > 1:
@@ -66,13 +68,13 @@ class WarmProcess:
         process.start()
         self.workers[request.run] = process
 
-    def _work(self, request: Request) -> None:
+    def _work(self, request: ForkWorker) -> None:
         """In the fork: become what a worker that was started afresh would be."""
         self.supervisor.close()
         os.setsid()
         with Path(request.log).open("ab") as log:
-            os.dup2(log.fileno(), sys.stdout.fileno())
-            os.dup2(log.fileno(), sys.stderr.fileno())
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
         os.environ.update(request.environment)
         np.random.seed()  # unlike `random`, it would repeat itself in every fork
         worker.main(request.run)
@@ -96,16 +98,9 @@ def _build_schemas(model: type[BaseModel] = BaseModel) -> None:
         _build_schemas(subclass)
 
 
-def _take_stdin() -> Connection:
-    connection = Connection(os.dup(sys.stdin.fileno()))
-    with Path(os.devnull).open("rb") as nothing:
-        os.dup2(nothing.fileno(), sys.stdin.fileno())
-    return connection
-
-
 if __name__ == "__main__":
-    with _take_stdin() as connection:
-        WarmProcess(connection).serve()
+    with contextlib.closing(Pipe.to_parent([ForkWorker])) as pipe:
+        ForkServer(pipe).serve()
     for child in multiprocessing.active_children():
         child.join()
     os._exit(0)  # tearing LLVM down is slow

@@ -1,7 +1,7 @@
 """Starting the queue's processes, and noticing those that have died or do not answer."""
 
-import contextlib
 import os
+import re
 import site
 import sqlite3
 import subprocess
@@ -28,77 +28,8 @@ from agpt_core.runs.store.records import ExperimentChanges, Launcher, Run
 SILENT_SECONDS = 10
 """A worker reports five times a second, even while it saves. One so long silent is stuck."""
 KILLED = Outcome("stopped", f"It did not answer for {SILENT_SECONDS} s, and was killed.")
-_CARRIERS = {
-    f"agpt_core.runs.queue.{module}" for module in ("worker", "forkserver", "cluster.relay")
-}
-
-
-def process_of(store: Store, run: Run) -> psutil.Process | None:
-    """The process that carries a run out, unless another program has its id by now."""
-    if not (run.pid and store.is_local(run)):
-        return None
-    with suppress(psutil.Error, OSError):
-        process = psutil.Process(run.pid)
-        is_carrier = not _CARRIERS.isdisjoint(process.cmdline())
-        if is_carrier and store.home.samefile(process.environ().get("AGPT_HOME", "")):
-            return process
-    return None
-
-
-def mark_interrupted(store: Store) -> None:
-    vanished = Outcome("interrupted", "Its process vanished.")
-    for run_id in store.ids("running"):
-        lock = process_lock(store.home, f"run-{run_id}")
-        # While we hold its lock, the run cannot end and start again behind our back.
-        with suppress(Timeout), lock.acquire(blocking=False):
-            run = store.run(run_id)
-            # A live worker's lock looks free if its file has been deleted.
-            if run and store.is_local(run) and not process_of(store, run):
-                store.end(run_id, vanished, if_state=["running"])
-
-
-def wake_suspended(store: Store, runs: Iterable[Run]) -> None:
-    """So that they can save before they stop. One may even hold the store's lock."""
-    for run in runs:
-        with suppress(psutil.Error):
-            process = process_of(store, run)
-            if process and process.status() == psutil.STATUS_STOPPED:
-                process.resume()
-
-
-class _Silence(NamedTuple):
-    revision: int
-    seconds: float
-
-
-class StopWatchdog:
-    """Kills the workers that are told to stop, and do not answer."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self._silences: dict[str, _Silence] = {}
-        self._checked_at = time.monotonic()
-
-    def check(self, runs: Iterable[Run]) -> None:
-        # After a long gap, the whole machine or job was paused, and the workers with it.
-        passed = min(1.0, time.monotonic() - self._checked_at)
-        self._checked_at = time.monotonic()
-        earlier = self._silences
-        self._silences = {}
-        for run in (run for run in runs if run.state == "running" and run.stop_wanted):
-            before = earlier.get(run.id)
-            seconds = before.seconds + passed if before and before.revision == run.revision else 0
-            self._silences[run.id] = _Silence(run.revision, seconds)
-            if seconds > SILENT_SECONDS:
-                self._kill(run)
-
-    def _kill(self, run: Run) -> None:
-        with suppress(psutil.Error):
-            if process := process_of(self.store, run):
-                process.kill()
-        self.store.end(run.id, KILLED, if_state=["running", "interrupted"])
-
-
+_WORKER_MODULE = re.compile(r"agpt_core\.runs\.queue\.(?!supervisor)")
+"""On the command line of a worker, a fork of a fork server, or a relay, of any version."""
 # Parallel work goes through our own threads, whose number the supervisor sets.
 _ONE_THREAD = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -163,7 +94,7 @@ def start_logged(
     home: Path,
     launcher: Launcher | None = None,
     environment: Mapping[str, str] | None = None,
-    stdin: int = subprocess.DEVNULL,
+    piped: bool = False,
 ) -> "subprocess.Popen[bytes]":
     log.parent.mkdir(parents=True, exist_ok=True)
     variables = {**(environment or {}), "AGPT_HOME": str(home)}
@@ -173,8 +104,8 @@ def start_logged(
             *arguments,
             launcher=launcher,
             environment=variables,
-            stdin=stdin,
-            stdout=file,
+            stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
+            stdout=subprocess.PIPE if piped else file,
             stderr=file,
             cwd=home,
         )
@@ -198,20 +129,6 @@ def _supervisor_is_starting(store: Store) -> bool:
     return started is not None and time.monotonic() - started < _SUPERVISOR_START_SECONDS
 
 
-def check_queue(store: Store) -> None:
-    """What every reader does first: notice dead runs, and restart what serves the queue."""
-    if store.is_lost:
-        store.reopen()
-    if not store.is_writable:
-        return
-    with contextlib.suppress(OSError, sqlite3.OperationalError):  # a full disk can still be read
-        mark_interrupted(store)
-        if store.needs_supervisor() and not _supervisor_is_starting(store):
-            wake_supervisor(store)
-        for experiment in store.searching():
-            _wake_driver(store, experiment)
-
-
 def _wake_driver(store: Store, experiment: str) -> None:
     """A search has a process of its own, which queues its runs."""
     started = _driver_started.get((store.home, experiment))
@@ -226,7 +143,7 @@ def _wake_driver(store: Store, experiment: str) -> None:
 
     def give_up(cause: str) -> None:
         failed = ExperimentChanges(search_state="failed", search_error=cause)
-        with contextlib.suppress(sqlite3.Error):  # the store may be closed by now
+        with suppress(sqlite3.Error):  # the store may be closed by now
             store.update_experiment(experiment, failed)
 
     def watch(child: "subprocess.Popen[bytes]") -> None:
@@ -245,6 +162,86 @@ def _wake_driver(store: Store, experiment: str) -> None:
         give_up(f"Cannot start its process: {error}.")
     else:
         threading.Thread(target=watch, args=(child,), daemon=True).start()
+
+
+def process_of(store: Store, run: Run) -> psutil.Process | None:
+    """The process that carries a run out, unless another program has its id by now."""
+    if not (run.pid and store.is_local(run)):
+        return None
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(run.pid)
+        is_worker = any(map(_WORKER_MODULE.match, process.cmdline()))
+        if is_worker and store.home.samefile(process.environ().get("AGPT_HOME", "")):
+            return process
+    return None
+
+
+def mark_interrupted(store: Store) -> None:
+    vanished = Outcome("interrupted", "Its process vanished.")
+    for run_id in store.ids("running"):
+        lock = process_lock(store.home, f"run-{run_id}")
+        # While we hold its lock, the run cannot end and start again behind our back.
+        with suppress(Timeout), lock.acquire(blocking=False):
+            run = store.run(run_id)
+            # A live worker's lock looks free if its file has been deleted.
+            if run and store.is_local(run) and not process_of(store, run):
+                store.end(run_id, vanished, if_state=["running"])
+
+
+def wake_suspended(store: Store, runs: Iterable[Run]) -> None:
+    """So that they can save before they stop. One may even hold the store's lock."""
+    for run in runs:
+        with suppress(psutil.Error):
+            process = process_of(store, run)
+            if process and process.status() == psutil.STATUS_STOPPED:
+                process.resume()
+
+
+class _Silence(NamedTuple):
+    revision: int
+    seconds: float
+
+
+class StopWatchdog:
+    """Kills the workers that are told to stop, and do not answer."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._silences: dict[str, _Silence] = {}
+        self._checked_at = time.monotonic()
+
+    def check(self, runs: Iterable[Run]) -> None:
+        # After a long gap, the whole machine or job was paused, and the workers with it.
+        passed = min(1.0, time.monotonic() - self._checked_at)
+        self._checked_at = time.monotonic()
+        earlier = self._silences
+        self._silences = {}
+        for run in (run for run in runs if run.state == "running" and run.stop_wanted):
+            before = earlier.get(run.id)
+            seconds = before.seconds + passed if before and before.revision == run.revision else 0
+            self._silences[run.id] = _Silence(run.revision, seconds)
+            if seconds > SILENT_SECONDS:
+                self._kill(run)
+
+    def _kill(self, run: Run) -> None:
+        with suppress(psutil.Error):
+            if process := process_of(self.store, run):
+                process.kill()
+        self.store.end(run.id, KILLED, if_state=["running", "interrupted"])
+
+
+def check_queue(store: Store) -> None:
+    """What every reader does first: notice dead runs, and restart what serves the queue."""
+    if store.is_lost:
+        store.reopen()
+    if not store.is_writable:
+        return
+    with suppress(OSError, sqlite3.OperationalError):  # a full disk can still be read
+        mark_interrupted(store)
+        if store.needs_supervisor() and not _supervisor_is_starting(store):
+            wake_supervisor(store)
+        for experiment in store.searching():
+            _wake_driver(store, experiment)
 
 
 def open_store(home: Path | None = None) -> Store:

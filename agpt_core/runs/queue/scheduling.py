@@ -1,6 +1,7 @@
 """Which queued runs start, on which GPU, and with how many threads."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,43 @@ from typing import NamedTuple
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.gpus import VISIBLE_GPUS, Gpu, machine_gpus, visible_gpus
+from agpt_core.base.machine import memory_timeout
 from agpt_core.runs.store.records import Run, Wait
 
 _NEARLY_FREE = 0.75  # of a GPU's memory. A desktop may hold the rest.
+
+
+class Shortage(NamedTuple):
+    """A lack of host or GPU memory that keeps a run from starting."""
+
+    waiting_for: Wait
+    error: str
+    """What the run fails with if it gives up."""
+    is_held_by_our_runs: bool
+    is_permanent: bool = False
+
+
+class MemoryWait:
+    """The wait for memory, in the local queue and on a cluster's machine alike.
+
+    agpt's own runs will end and free their memory, so a run waits for them without limit. Other
+    programs may never, so it gives up on them after `AGPT_WAIT_SECONDS`.
+    """
+
+    def __init__(self) -> None:
+        self.timeout = memory_timeout()
+        self._deadlines: dict[str, float] = {}
+
+    def timed_out(self, blocked: Mapping[str, Shortage]) -> set[str]:
+        """Call it on every poll, with all blocked runs by id. Returns those that must fail."""
+        now = time.monotonic()
+        self._deadlines = {
+            run_id: self._deadlines.get(run_id, now + self.timeout)
+            for run_id, shortage in blocked.items()
+            if not shortage.is_held_by_our_runs
+        }
+        overdue = {run_id for run_id, deadline in self._deadlines.items() if now > deadline}
+        return overdue | {run_id for run_id, shortage in blocked.items() if shortage.is_permanent}
 
 
 class Need(NamedTuple):
@@ -42,9 +77,6 @@ class GpuPlan:
         visible = visible_gpus(self.gpus, need.visible) if kind == "cuda" else []
         return visible[int(number) : int(number) + 1] if number else visible
 
-    def is_full_for(self, need: Need) -> bool:
-        return bool(self.choices(need)) and not self._with_room(need)
-
     def place(self, need: Need) -> Claim | None:
         """Runs on one GPU take turns at it, so the one with the fewest is the fastest."""
         with_room = self._with_room(need)
@@ -63,13 +95,17 @@ class GpuPlan:
         # By name, since CUDA would number them fastest first, and not as nvidia-smi does.
         return {VISIBLE_GPUS: ",".join(each.uuid for each in visible_gpus(self.gpus, need.visible))}
 
-    def shortage(self, need: Need) -> str:
-        """Why a run fails that has waited in vain."""
-        free = max(gpu.free_memory for gpu in self.choices(need))
-        return (
+    def shortage(self, need: Need) -> Shortage | None:
+        """Why the run cannot start yet, or None if it can."""
+        choices = self.choices(need)
+        if not choices or self._with_room(need):
+            return None
+        free = max(gpu.free_memory for gpu in choices)
+        error = (
             f"It needs about {need.memory / 1e6:,.0f} MB on {need.device}, and other programs "
             f"leave {free / 1e6:,.0f} MB free. End them (nvidia-smi lists them), then resume."
         )
+        return Shortage(Wait.DEVICE_MEMORY, error, any(map(self._claims_on, choices)))
 
     def room(self, gpu: Gpu) -> int:
         """A run keeps its claim to all of its estimate, though it may not use it yet."""
@@ -109,7 +145,7 @@ class Capacity:
 
 class HeldBack(NamedTuple):
     run: Run
-    lack: Wait
+    shortage: Shortage
 
 
 class Choice(NamedTuple):
@@ -148,16 +184,23 @@ class _Room:
             if run.gpu
         ]
         self.gpus = GpuPlan(capacity.gpus, claims)
+        self.capacity = capacity
+        self.has_runs = bool(running)
 
-    def lacks(self, run: Run) -> Wait | None:
-        if host_memory(run) > self.memory:
-            return Wait.MEMORY
-        if self.gpus.gpus and self.gpus.is_full_for(need_of(run)):
-            return Wait.DEVICE_MEMORY
-        return None
+    def shortage(self, run: Run) -> Shortage | None:
+        if host_memory(run) <= self.memory:
+            return self.gpus.shortage(need_of(run)) if self.gpus.gpus else None
+        needs = f"It needs about {host_memory(run) / 1e6:,.0f} MB of memory"
+        if host_memory(run) > self.capacity.total_memory:  # its launcher's limit was higher
+            error = f"{needs}, more than the queue may use."
+            return Shortage(Wait.MEMORY, error, self.has_runs, is_permanent=True)
+        free = f"{self.capacity.free_memory / 1e6:,.0f} MB"
+        error = f"{needs}, and other programs leave {free} free. End some, then resume."
+        return Shortage(Wait.MEMORY, error, self.has_runs)
 
     def take(self, run: Run) -> Run:
         self.memory -= host_memory(run)
+        self.has_runs = True
         claim = self.gpus.place(need_of(run))
         return replace(run, gpu=claim.gpu if claim else None)
 
@@ -180,9 +223,9 @@ def choose(
     choice = Choice([], [])
     waiting = list(queued)
     while cores > 0:
-        lacking = [(run, room.lacks(run)) for run in waiting if is_below_its_jobs(run)]
-        choice.held_back.extend(HeldBack(run, lack) for run, lack in lacking if lack)
-        waiting = [run for run, lack in lacking if not lack]
+        checked = [(run, room.shortage(run)) for run in waiting if is_below_its_jobs(run)]
+        choice.held_back.extend(HeldBack(run, shortage) for run, shortage in checked if shortage)
+        waiting = [run for run, shortage in checked if not shortage]
         if not waiting:
             break
         run = min(waiting, key=lambda run: (busy[run.experiment], run.number))
@@ -194,17 +237,6 @@ def choose(
         busy[run.experiment] += 1
         cores -= threads
     return choice
-
-
-def shortage(held: HeldBack, capacity: Capacity) -> str:
-    """Why a run fails that has waited in vain."""
-    if held.lack is Wait.DEVICE_MEMORY:
-        return GpuPlan(capacity.gpus, []).shortage(need_of(held.run))
-    needs = f"It needs about {host_memory(held.run) / 1e6:,.0f} MB of memory"
-    if host_memory(held.run) > capacity.total_memory:
-        return f"{needs}, more than the queue may use."
-    free = f"{capacity.free_memory / 1e6:,.0f} MB"
-    return f"{needs}, and other programs leave {free} free. End some, then resume."
 
 
 def share_threads(running: Sequence[Run], cores: int) -> dict[str, int]:

@@ -1,17 +1,23 @@
-"""How the supervisor starts workers: by asking a warm process for a fork, or else afresh."""
+"""How the supervisor starts workers: through a fork server, or else as new interpreters.
+
+A run's worker and fork server come from the install that queued it, which may be another version
+than the supervisor. If that install has no fork server, or either end refuses a message, the pipe
+closes and its runs fall back to `python -m agpt_core.runs.queue.worker RUN`, which every version
+understands. So keep that command, and rename `forkserver.py` if the pipe's framing ever changes.
+"""
 
 import contextlib
-import json
 import os
+import select
 import subprocess
 import sys
 import time
 from collections.abc import Hashable, Mapping
-from dataclasses import asdict, dataclass
-from multiprocessing.connection import Connection, Pipe, wait
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from agpt_core.base.pipes import Pipe
 from agpt_core.runs.queue.processes import start_logged
 from agpt_core.runs.store.records import Run
 
@@ -19,7 +25,9 @@ _IDLE_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Request:
+class ForkWorker:
+    """From the supervisor to a fork server."""
+
     run: str
     config: dict[str, Any]
     log: str
@@ -27,39 +35,30 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Ended:
+class WorkerExit:
+    """From a fork server to the supervisor."""
+
     run: str
     status: int
-    """As a `returncode`. With 0, a run that is still queued is started again."""
+    """As `Popen.returncode`. With 0, a run that is still queued is started again."""
     is_outdated: bool = False
-    """The package was edited after the warm process had read it, so no worker was forked."""
+    """The package was edited after the fork server imported it, so no worker was forked."""
 
 
-Message = TypeVar("Message", Request, Ended)
-
-
-def send(connection: Connection, message: Request | Ended) -> None:
-    connection.send_bytes(json.dumps(asdict(message)).encode())
-
-
-def receive(connection: Connection, kind: type[Message]) -> Message:
-    return kind(**json.loads(connection.recv_bytes()))
-
-
-class _Warm:
-    """The supervisor's end of one warm process."""
+class _ForkClient:
+    """The supervisor's end of one fork server."""
 
     def __init__(self, home: Path, first: Run) -> None:
-        self.kind = _kind_of(first)
-        self.connection, theirs = Pipe()
-        with theirs:
-            self.process = start_logged(
-                "agpt_core.runs.queue.forkserver",
-                log=home / "supervisor.log",
-                home=home,
-                launcher=first.launcher,
-                stdin=theirs.fileno(),
-            )
+        self.key = _server_key(first)
+        self.process = start_logged(
+            "agpt_core.runs.queue.forkserver",
+            log=home / "supervisor.log",
+            home=home,
+            launcher=first.launcher,
+            piped=True,
+        )
+        self.pipe = Pipe.to_child(self.process, [WorkerExit])
+        self.pipe.preload()  # while the server imports its kernels
         self.runs: set[str] = set()
         self.is_outdated = False
         self.has_died = False
@@ -69,51 +68,54 @@ class _Warm:
         run.folder.mkdir(parents=True, exist_ok=True)
         run.log.touch()
         self.runs.add(run.id)
-        request = Request(run.id, run.config.to_json(), str(run.log), dict(environment))
-        with contextlib.suppress(ConnectionError):  # `ended` will find that it has died
-            send(self.connection, request)
+        with contextlib.suppress(ConnectionError):  # `poll` will find that it has died
+            self.pipe.send(
+                ForkWorker(run.id, run.config.to_json(), str(run.log), dict(environment))
+            )
 
-    def ended(self) -> list[Ended]:
-        news = []
+    def poll(self) -> list[WorkerExit]:
+        exits: list[WorkerExit] = []
         try:
-            while self.connection.poll():
-                news.append(receive(self.connection, Ended))
-                self.runs.remove(news[-1].run)
+            while select.select([self.pipe], [], [], 0)[0]:
+                exits += self.pipe.read()
+                self.runs -= {exited.run for exited in exits}
         except (EOFError, ConnectionError):
-            # Its workers go on, and their locks tell whether they live.
+            # Its workers keep running, and their locks show whether they are alive.
             self.has_died = True
-            news += [Ended(run_id, 0) for run_id in self.runs]
-        if news:
+            exits += [WorkerExit(run_id, 0) for run_id in self.runs]
+        if exits:
             self.used_at = time.monotonic()
-        self.is_outdated |= any(ended.is_outdated for ended in news)
-        return news
+        self.is_outdated |= any(exited.is_outdated for exited in exits)
+        return exits
 
     @property
-    def is_spent(self) -> bool:
+    def should_close(self) -> bool:
         is_idle = time.monotonic() - self.used_at > _IDLE_SECONDS
         return self.has_died or (not self.runs and (self.is_outdated or is_idle))
 
 
-def _kind_of(run: Run) -> Hashable:
-    """Runs of one kind share a warm process. Only those that use PyTorch bear its memory."""
+def _server_key(run: Run) -> Hashable:
+    """One fork server for each install and engine, so only PyTorch runs pay for its memory."""
     return repr(run.launcher), run.config.settings.get("train.engine") == "torch"
 
 
-class Starter:
+class WorkerPool:
+    """The workers that one supervisor has started."""
+
     def __init__(self, home: Path) -> None:
         self.home = home
         # Windows cannot fork, and the system libraries of macOS do not survive it.
         self._may_fork = sys.platform == "linux" and os.environ.get("AGPT_WARM") != "0"
-        self._warm: list[_Warm] = []
+        self._servers: list[_ForkClient] = []
         self._unforkable: set[Hashable] = set()
-        self._fresh: dict[str, subprocess.Popen[bytes]] = {}
-        self._leaving: list[subprocess.Popen[bytes]] = []
+        self._spawned: dict[str, subprocess.Popen[bytes]] = {}
+        self._exiting: list[subprocess.Popen[bytes]] = []
 
     def start(self, run: Run, environment: Mapping[str, str]) -> None:
-        if self._may_fork and _kind_of(run) not in self._unforkable:
-            self._warm_for(run).start(run, environment)
+        if self._may_fork and _server_key(run) not in self._unforkable:
+            self._server_for(run).start(run, environment)
             return
-        self._fresh[run.id] = start_logged(
+        self._spawned[run.id] = start_logged(
             "agpt_core.runs.queue.worker",
             run.id,
             log=run.log,
@@ -122,40 +124,40 @@ class Starter:
             environment=environment,
         )
 
-    def _warm_for(self, run: Run) -> _Warm:
-        for warm in self._warm:
-            if warm.kind == _kind_of(run) and not warm.is_outdated:
-                return warm
-        self._warm.append(_Warm(self.home, run))
-        return self._warm[-1]
+    def _server_for(self, run: Run) -> _ForkClient:
+        for server in self._servers:
+            if server.key == _server_key(run) and not server.is_outdated:
+                return server
+        self._servers.append(_ForkClient(self.home, run))
+        return self._servers[-1]
 
-    def ended(self) -> list[Ended]:
-        """The workers that have ended since the last call."""
-        news = []
-        for run_id, process in list(self._fresh.items()):
+    def poll(self) -> list[WorkerExit]:
+        """The workers that have exited since the last call."""
+        exits = []
+        for run_id, process in list(self._spawned.items()):
             if process.poll() is not None:
-                news.append(Ended(run_id, self._fresh.pop(run_id).returncode))
-        for warm in list(self._warm):
-            news += warm.ended()
-            if warm.has_died:
-                self._unforkable.add(warm.kind)
-            if warm.is_spent:
-                self._dismiss(warm)
-        self._leaving = [process for process in self._leaving if process.poll() is None]
-        return news
+                exits.append(WorkerExit(run_id, self._spawned.pop(run_id).returncode))
+        for server in list(self._servers):
+            exits += server.poll()
+            if server.has_died:
+                self._unforkable.add(server.key)
+            if server.should_close:
+                self._close_server(server)
+        self._exiting = [process for process in self._exiting if process.poll() is None]
+        return exits
 
-    def _dismiss(self, warm: _Warm) -> None:
-        warm.connection.close()
-        self._warm.remove(warm)
-        self._leaving.append(warm.process)
+    def _close_server(self, server: _ForkClient) -> None:
+        server.pipe.close()
+        self._servers.remove(server)
+        self._exiting.append(server.process)
 
-    def pause(self, seconds: float) -> None:
-        """It is cut short when a forked worker ends, so that the next starts at once."""
-        if self._warm:
-            wait([warm.connection for warm in self._warm], seconds)
+    def sleep(self, seconds: float) -> None:
+        """Returns early when a forked worker exits, so that the next starts at once."""
+        if self._servers:
+            select.select([server.pipe for server in self._servers], [], [], seconds)
         else:
             time.sleep(seconds)
 
     def close(self) -> None:
-        for warm in list(self._warm):
-            self._dismiss(warm)
+        for server in list(self._servers):
+            self._close_server(server)

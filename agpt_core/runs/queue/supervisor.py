@@ -7,13 +7,12 @@ import contextlib
 import signal
 import sqlite3
 import subprocess
-import time
 
 from filelock import BaseFileLock, Timeout
 
 from agpt_core.base.gpus import machine_gpus
 from agpt_core.base.locks import is_held, keep_held, process_lock
-from agpt_core.base.machine import free_memory, memory_timeout, total_memory, usable_cores
+from agpt_core.base.machine import free_memory, total_memory, usable_cores
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.runs.queue.processes import (
     StopWatchdog,
@@ -25,15 +24,14 @@ from agpt_core.runs.queue.scheduling import (
     Capacity,
     GpuPlan,
     HeldBack,
+    MemoryWait,
     choose,
-    host_memory,
     need_of,
     share_threads,
-    shortage,
 )
-from agpt_core.runs.queue.starting import Ended, Starter
+from agpt_core.runs.queue.starting import WorkerExit, WorkerPool
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.records import Experiment, Run
+from agpt_core.runs.store.records import Experiment, Run, RunChanges
 
 _TICK_SECONDS = 0.1
 _KILL_SIGNAL = getattr(signal, "SIGKILL", 9)
@@ -44,20 +42,19 @@ class Supervisor:
         self.store = store
         self.cores = usable_cores()
         self.memory = total_memory()
-        self.patience = memory_timeout()
-        self.stalled_since = time.monotonic()
-        self.starter = Starter(store.home)
-        self.stop_watch = StopWatchdog(store)
+        self.memory_wait = MemoryWait()
+        self.pool = WorkerPool(store.home)
+        self.watchdog = StopWatchdog(store)
         self.workers: dict[str, int] = {}
         """The runs whose workers it has started, with the attempts that each had had."""
-        self.ended: list[Ended] = []
+        self.exits: list[WorkerExit] = []
         self.relays: dict[str, subprocess.Popen[bytes]] = {}
         self.experiments: dict[str, Experiment] = {}
         self.active: dict[str, Run] = {}
         self.revision: int | None = None
 
     def serve(self, lock: BaseFileLock) -> None:
-        with contextlib.closing(self.starter):
+        with contextlib.closing(self.pool):
             while not self.store.is_lost and keep_held(lock):
                 with contextlib.suppress(sqlite3.OperationalError):  # a full disk may clear
                     self._collect_workers()
@@ -67,7 +64,7 @@ class Supervisor:
                     if self._is_idle():
                         return
                     self._schedule()
-                self.starter.pause(_TICK_SECONDS)
+                self.pool.sleep(_TICK_SECONDS)
 
     def _is_idle(self) -> bool:
         """A search's queue may be empty between two trials."""
@@ -91,12 +88,12 @@ class Supervisor:
         self.revision = revision
 
     def _collect_workers(self) -> None:
-        self.ended += self.starter.ended()
-        while self.ended:  # each stays listed until the store has taken it
-            ended = self.ended[0]
-            if ended.status and (run := self.store.run(ended.run)):
-                self._record_death(run, ended.status)
-            del self.workers[self.ended.pop(0).run]
+        self.exits += self.pool.poll()
+        while self.exits:  # each stays listed until the store has taken it
+            exited = self.exits[0]
+            if exited.status and (run := self.store.run(exited.run)):
+                self._record_death(run, exited.status)
+            del self.workers[self.exits.pop(0).run]
 
     def _record_death(self, run: Run, status: int) -> None:
         attempts_before = self.workers[run.id]
@@ -130,7 +127,7 @@ class Supervisor:
                 local.append(run)
             elif experiment and run.state == "queued":
                 self._start_relay(run)
-        self.stop_watch.check(local)
+        self.watchdog.check(local)
         self._schedule_locally(local)
 
     def _schedule_locally(self, runs: list[Run]) -> None:
@@ -145,29 +142,26 @@ class Supervisor:
         for run in running + choice.starting:
             if threads[run.id] != run.threads:
                 self.store.update(run.id, {"threads": threads[run.id]})
-        if running or choice.starting or not choice.held_back:
-            self.stalled_since = time.monotonic()
-        for held in choice.held_back:
-            self._hold_back(held, capacity)
+        self._wait_for_memory(choice.held_back)
         for run in choice.starting:
             self._start_worker(run, GpuPlan(gpus, []).environment(need_of(run), run.gpu))
 
-    def _hold_back(self, held: HeldBack, capacity: Capacity) -> None:
-        """Our own runs will end and free their memory, but other programs may never."""
-        run = held.run
-        never_fits = host_memory(run) > self.memory  # it was queued from a shell that allowed more
-        if never_fits or time.monotonic() - self.stalled_since > self.patience:
-            self._fail(run, shortage(held, capacity))
-        elif run.waiting_for is not held.lack:
-            self.store.update(run.id, {"waiting_for": held.lack}, if_state=["queued"])
+    def _wait_for_memory(self, blocked: list[HeldBack]) -> None:
+        timed_out = self.memory_wait.timed_out({run.id: shortage for run, shortage in blocked})
+        for run, shortage in blocked:
+            if run.id in timed_out:
+                self._fail(run, shortage.error)
+            elif run.waiting_for is not shortage.waiting_for:
+                change = RunChanges(waiting_for=shortage.waiting_for)
+                self.store.update(run.id, change, if_state=["queued"])
 
-    def _start_worker(self, run: Run, its_gpu: dict[str, str]) -> None:
+    def _start_worker(self, run: Run, gpu_environment: dict[str, str]) -> None:
         if run.config.device != "cpu":
             # It holds nothing there yet, whatever an earlier attempt did.
             metrics = run.metrics.updated(device_mb=0)
             self.store.update(run.id, {"gpu": run.gpu, "metrics": metrics}, if_state=["queued"])
         try:
-            self.starter.start(run, self.experiments[run.experiment].environment | its_gpu)
+            self.pool.start(run, self.experiments[run.experiment].environment | gpu_environment)
         except OSError as error:
             self._fail(run, f"Cannot start its worker: {error}.")
         else:

@@ -2,14 +2,19 @@
 
 import asyncio
 import logging
+import os
+import platform
+import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import Any
 
 from agpt_core.base import VERSION
 from agpt_core.base.errors import InputError
 from agpt_core.base.fingerprint import package_fingerprint
+from agpt_core.base.gpus import VISIBLE_GPUS, machine_gpus, visible_gpus
 
 _TIMEOUT = 8
 
@@ -31,7 +36,7 @@ def _version_probe() -> Callable[[], str]:
     return probe
 
 
-async def _knock(address: str) -> None:
+async def _check_reachable(address: str) -> None:
     """A client that fails to start is slow and noisy to clean up, so try a bare connection."""
     from distributed import Security, comm
 
@@ -48,13 +53,24 @@ def connect(address: str) -> Any:
         ) from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
-        with ThreadPoolExecutor(1) as apart:  # from a notebook's running event loop
-            apart.submit(asyncio.run, _knock(address)).result()
+        with ThreadPoolExecutor(1) as executor:  # from a notebook's running event loop
+            executor.submit(asyncio.run, _check_reachable(address)).result()
         with warnings.catch_warnings(action="ignore"):  # of library versions, at length
             return Client(address, timeout=_TIMEOUT, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         hint = "Check that `dask scheduler` runs there, and the TLS settings if it has any."
         raise InputError(f"Cannot reach the scheduler at {address}: {error}.", hint) from None
+
+
+def available_devices(dask_worker: Any) -> list[str]:
+    """On a worker: the values of `train.device`, other than cpu, that it can carry out."""
+    if find_spec("torch") is None:
+        return []
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        return ["mps"]
+    count = len(visible_gpus(machine_gpus(), os.environ.get(VISIBLE_GPUS)))
+    count = count or int(dask_worker.state.total_resources.get("GPU", 0))
+    return ["cuda", *(f"cuda:{number}" for number in range(count))] if count else []
 
 
 def check_cluster(address: str) -> None:

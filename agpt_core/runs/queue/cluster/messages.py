@@ -4,10 +4,9 @@ Each message travels as bytes of JSON, and is checked against its type on arriva
 sends can set a run's own status and files, and nothing else.
 """
 
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
-
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from typing import Any, NamedTuple, TypedDict
 
 from agpt_core.base.files import write_atomically
 from agpt_core.experiment.metrics import Metrics
@@ -19,21 +18,17 @@ from agpt_core.text.records import record_path
 from agpt_core.text.sources import NAMED
 from agpt_core.text.tables import format_of
 
-
-class _Message(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
-
-    def encoded(self) -> bytes:
-        return self.model_dump_json().encode()
+_SPLIT_KEYS = ("corpus.source", "corpus.valid", "corpus.test")
 
 
-class SentUpdate(_Message):
+@dataclass(frozen=True)
+class RemoteUpdate:
     status: dict[str, Any]
     points: dict[str, list[Point]]
     rewind: dict[str, int]
 
     @classmethod
-    def of(cls, update: Update) -> "SentUpdate":
+    def of(cls, update: Update) -> "RemoteUpdate":
         status = {**update.status, "metrics": dict(update.status.get("metrics", {}))}
         return cls(status=status, points=update.points, rewind=update.rewind)
 
@@ -43,7 +38,8 @@ class SentUpdate(_Message):
         return Update(status, self.points, self.rewind)
 
 
-class RemoteJob(_Message):
+@dataclass(frozen=True)
+class RemoteJob:
     """From the task to the run's process."""
 
     config: dict[str, Any]
@@ -52,58 +48,44 @@ class RemoteJob(_Message):
     folder: str
 
 
-class ProcessLine(_Message):
-    """From the run's process to the task."""
-
-    update: SentUpdate | None = None
-    outcome: Outcome | None = None
-
-
-class Hello(_Message):
+@dataclass(frozen=True)
+class TaskStarted:
     """From a task to the relay, as it starts. Dask may start a run's task more than once."""
 
-    kind: Literal["hello"] = "hello"
     run: str
     attempt: str
     host: str
 
 
-class News(_Message):
+@dataclass(frozen=True)
+class TaskReport:
     """From a task to the relay. The outcome comes only with or after all else."""
 
-    kind: Literal["news"] = "news"
     run: str
     attempt: str
-    updates: list[SentUpdate] = Field(default_factory=list)
-    files: dict[str, bytes] = Field(default_factory=dict)
+    updates: list[RemoteUpdate] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)
     log: bytes = b""
     outcome: Outcome | None = None
 
 
-class Order(_Message):
+@dataclass(frozen=True)
+class Control:
     """From the relay to a task. The first also brings what the run resumes from."""
 
     stop: bool = False
-    earlier: Earlier = Earlier()
+    earlier: Earlier = field(default_factory=Earlier)
     checkpoint: bytes = b""
 
 
-FROM_TASK: TypeAdapter[Hello | News] = TypeAdapter(
-    Annotated[Hello | News, Field(discriminator="kind")]
-)
-
-
-_SPLIT_KEYS = ("corpus.source", "corpus.valid", "corpus.test")
-
-
-class Parcel(TypedDict):
+class PackedInput(TypedDict):
     """One input. Its paths mirror the launcher's, so that a file in a folder stays in it."""
 
     place: str
     files: dict[str, bytes]
 
 
-class Shipment(NamedTuple):
+class InputSpec(NamedTuple):
     """One input, with all that decides how it is packed."""
 
     source: str
@@ -113,7 +95,7 @@ class Shipment(NamedTuple):
     """Whether a folder's files are read even if they do not look like text."""
 
 
-def shipments_of(config: StoredConfig) -> list[Shipment]:
+def input_specs(config: StoredConfig) -> list[InputSpec]:
     settings = config.settings
     include = tuple(settings.get("corpus.include", ()))
     patterns: dict[str, tuple[str, ...]] = dict.fromkeys(config.plugins, ())
@@ -122,40 +104,40 @@ def shipments_of(config: StoredConfig) -> list[Shipment]:
             patterns[source] = include if key in _SPLIT_KEYS else ()
     takes_any_file = settings.get("corpus.format") == "parquet"
     encoding = settings["corpus.encoding"]
-    return [Shipment(*item, encoding, takes_any_file) for item in patterns.items()]
+    return [InputSpec(*item, encoding, takes_any_file) for item in patterns.items()]
 
 
-def pack(shipment: Shipment) -> Parcel:
+def pack(spec: InputSpec) -> PackedInput:
     """Files travel as they are, and a named corpus as its text, so a worker needs no network."""
-    source = shipment.source
+    source = spec.source
     if source in NAMED:
         place = f"named/{source}"
-        return Parcel(place=place, files={place: NAMED[source].read().encode("utf-8-sig")})
-    paths = [path for path in files_of(source) if _is_read(path, shipment)]
+        return PackedInput(place=place, files={place: NAMED[source].read().encode("utf-8-sig")})
+    paths = [path for path in files_of(source) if _is_read(path, spec)]
     paths += [record_path(path) for path in paths if record_path(path).is_file()]
     files = {_mirrored(path): path.read_bytes() for path in paths}
-    return Parcel(place=_mirrored(Path(source)), files=files)
+    return PackedInput(place=_mirrored(Path(source)), files=files)
 
 
-def _is_read(path: Path, shipment: Shipment) -> bool:
-    if path == Path(shipment.source):
+def _is_read(path: Path, spec: InputSpec) -> bool:
+    if path == Path(spec.source):
         return True
-    if not is_included(path.relative_to(shipment.source).as_posix(), shipment.include):
+    if not is_included(path.relative_to(spec.source).as_posix(), spec.include):
         return False
-    if shipment.takes_any_file or format_of(path) == "parquet":
+    if spec.takes_any_file or format_of(path) == "parquet":
         return True
-    return PackedFile(path, shipment.encoding).what_else() is None
+    return PackedFile(path, spec.encoding).what_else() is None
 
 
 def _mirrored(path: Path) -> str:
     return str(PurePosixPath("files", *path.absolute().parts[1:]))
 
 
-def unpack(config: StoredConfig, parcels: dict[str, Parcel], folder: Path) -> StoredConfig:
+def unpack(config: StoredConfig, inputs: dict[str, PackedInput], folder: Path) -> StoredConfig:
     """Write the inputs below `folder`, and return the config that reads them from there."""
-    for parcel in parcels.values():
-        for name, content in parcel["files"].items():
+    for packed in inputs.values():
+        for name, content in packed["files"].items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / name, content)
-    moved = {source: str(folder / parcel["place"]) for source, parcel in parcels.items()}
+    moved = {source: str(folder / packed["place"]) for source, packed in inputs.items()}
     return config.pointed_at(moved)

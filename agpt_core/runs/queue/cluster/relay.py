@@ -14,20 +14,19 @@ from filelock import BaseFileLock, Timeout
 from agpt_core.base.errors import AgptError
 from agpt_core.base.files import write_atomically
 from agpt_core.base.locks import keep_held, process_lock
+from agpt_core.base.pipes import decode, encode
 from agpt_core.experiment.outcome import Earlier, Outcome
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
-from agpt_core.runs.queue.cluster.connection import connect, package_version
-from agpt_core.runs.queue.cluster.devices import Offers
+from agpt_core.runs.queue.cluster.connection import available_devices, connect, package_version
 from agpt_core.runs.queue.cluster.messages import (
-    FROM_TASK,
-    Hello,
-    News,
-    Order,
-    Shipment,
+    Control,
+    InputSpec,
+    TaskReport,
+    TaskStarted,
+    input_specs,
     pack,
-    shipments_of,
 )
-from agpt_core.runs.queue.cluster.task import RETURNED_FILES, SentRun, run_task
+from agpt_core.runs.queue.cluster.task import RETURNED_FILES, RemoteRun, run_task
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.records import Experiment, Run, Wait
@@ -47,15 +46,33 @@ class Submission:
     workers: list[str] | None
     """Those that it may go to, if it needs a GPU."""
     attempt: str = ""
-    orders: Any = None
-    """The Dask queue to its task, once that has said hello."""
-    last_order_at: float = 0.0
-    told_to_stop: bool = False
+    controls: Any = None
+    """The Dask queue to its task, once that has said started."""
+    last_sent_at: float = 0.0
+    stop_sent: bool = False
 
-    def give(self, order: Order) -> None:
-        self.orders.put(order.encoded())
-        self.last_order_at = time.monotonic()
-        self.told_to_stop = order.stop
+    def send(self, control: Control) -> None:
+        self.controls.put(encode(control))
+        self.last_sent_at = time.monotonic()
+        self.stop_sent = control.stop
+
+
+class _DaskWorkers:
+    """The relay's list of the workers, with their threads and devices."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self.threads: dict[str, int] = {}
+        self._devices: dict[str, list[str]] = {}
+
+    def refresh(self) -> None:
+        self.threads = self.client.nthreads()
+
+    def workers_with(self, device: str) -> list[str]:
+        """Each worker is asked once, when a GPU is first wanted."""
+        if new := [worker for worker in self.threads if worker not in self._devices]:
+            self._devices |= self.client.run(available_devices, workers=new, on_error="ignore")
+        return [worker for worker in self.threads if device in self._devices.get(worker, ())]
 
 
 class Relay:
@@ -68,11 +85,11 @@ class Relay:
         self.open_queue = functools.partial(Queue, client=client)
         self.inbox_name = f"agpt-{secrets.token_hex(8)}"
         self.inbox = self.open_queue(self.inbox_name)
-        self.offers = Offers(client)
+        self.workers = _DaskWorkers(client)
         self.devices: dict[str, str] = {}
         """Of the runs that wait to be submitted."""
         self.submissions: dict[str, Submission] = {}
-        self.parcels: dict[Shipment, Any] = {}
+        self.inputs: dict[InputSpec, Any] = {}
 
     def serve(self, lock: BaseFileLock) -> None:
         while not self.store.is_lost and keep_held(lock):
@@ -83,12 +100,12 @@ class Relay:
                 if run_id in self.submissions:
                     self._end(run_id, _without_outcome(self.submissions[run_id].future))
             for run_id in list(self.submissions):
-                self._give_orders(run_id)
+                self._send_controls(run_id)
             waiting = self._waiting()
             if not (self.submissions or waiting):
                 return
-            self.offers.refresh()
-            self._move_stranded()
+            self.workers.refresh()
+            self._resubmit_stranded()
             self._submit_some(waiting)
             time.sleep(_TICK_SECONDS)
 
@@ -99,15 +116,15 @@ class Relay:
 
     def _submit_some(self, waiting: list[str]) -> None:
         """Enough to keep the workers busy."""
-        most = self.experiment.jobs or sum(self.offers.threads.values()) + _SPARE_TASKS
+        most = self.experiment.jobs or sum(self.workers.threads.values()) + _SPARE_TASKS
         for run_id in waiting:
             if len(self.submissions) >= most:
                 return
-            device = self.devices.get(run_id) or self._note_device(run_id)
+            device = self.devices.get(run_id) or self._look_up_device(run_id)
             if self._has_thread_for(device) and (run := self.store.run(run_id)):
                 self._submit(run)
 
-    def _note_device(self, run_id: str) -> str:
+    def _look_up_device(self, run_id: str) -> str:
         run = self.store.run(run_id)
         self.devices[run_id] = run.config.device if run else "cpu"
         if not self._has_thread_for(self.devices[run_id]):
@@ -115,7 +132,7 @@ class Relay:
         return self.devices[run_id]
 
     def _workers_for(self, device: str) -> list[str] | None:
-        return None if device == "cpu" else self.offers.workers_with(device)
+        return None if device == "cpu" else self.workers.workers_with(device)
 
     def _has_thread_for(self, device: str) -> bool:
         """A task for a GPU is tied to the workers of its time, so none is sent ahead."""
@@ -123,7 +140,7 @@ class Relay:
         if workers is None:
             return True
         sent = sum(submission.device == device for submission in self.submissions.values())
-        return sent < sum(self.offers.threads[worker] for worker in workers)
+        return sent < sum(self.workers.threads[worker] for worker in workers)
 
     def _submit(self, run: Run) -> None:
         del self.devices[run.id]
@@ -140,86 +157,87 @@ class Relay:
 
     def _send(self, run: Run, workers: list[str] | None) -> Any:
         config = located_config(run)
-        parcels = {sent.source: self._parcel(sent) for sent in shipments_of(config)}
-        sent_run = SentRun(run.id, config, run.config, run.device_memory_estimate)
-        arguments = sent_run, parcels, self.inbox_name, package_version()
+        inputs = {sent.source: self._upload(sent) for sent in input_specs(config)}
+        remote_run = RemoteRun(run.id, config, run.config, run.device_memory_estimate)
+        arguments = remote_run, inputs, self.inbox_name, package_version()
         return self.client.submit(run_task, *arguments, workers=workers, pure=False)
 
-    def _move_stranded(self) -> None:
+    def _resubmit_stranded(self) -> None:
         """Dask cannot retry a task whose workers are all lost, though others may have joined."""
         for run_id, submission in self.submissions.items():
-            if submission.workers and self.offers.threads.keys().isdisjoint(submission.workers):
+            if submission.workers and self.workers.threads.keys().isdisjoint(submission.workers):
                 workers = self._workers_for(submission.device)
                 if workers and (run := self.store.run(run_id)):
                     submission.future.cancel()
                     submission.future = self._send(run, workers)
                     submission.workers = workers
 
-    def _parcel(self, shipment: Shipment) -> Any:
+    def _upload(self, spec: InputSpec) -> Any:
         """Sent once for all runs. Unlike scattered data, it survives a lost worker."""
-        if shipment not in self.parcels:
-            self.parcels[shipment] = self.client.submit(dict, pack(shipment), pure=False)
-        return self.parcels[shipment]
+        if spec not in self.inputs:
+            self.inputs[spec] = self.client.submit(dict, pack(spec), pure=False)
+        return self.inputs[spec]
 
     def _read_inbox(self) -> None:
-        for message in map(FROM_TASK.validate_json, self.inbox.get(batch=True)):
-            if isinstance(message, Hello):
-                self._answer_hello(message)
-            else:
-                self._take_news(message)
+        for line in self.inbox.get(batch=True):
+            message = decode(line, TaskStarted, TaskReport)
+            if isinstance(message, TaskStarted):
+                self._on_task_started(message)
+            elif isinstance(message, TaskReport):
+                self._on_report(message)
 
-    def _answer_hello(self, hello: Hello) -> None:
-        orders = self.open_queue(f"{self.inbox_name}-{hello.attempt}")
-        run = self.store.run(hello.run)
-        submission = self.submissions.get(hello.run)
+    def _on_task_started(self, started: TaskStarted) -> None:
+        controls = self.open_queue(f"{self.inbox_name}-{started.attempt}")
+        run = self.store.run(started.run)
+        submission = self.submissions.get(started.run)
         if not (run and submission and self._begin_attempt(run, submission)):
-            orders.put(Order(stop=True).encoded())
+            controls.put(encode(Control(stop=True)))
             return
-        submission.attempt = hello.attempt
-        submission.orders = orders
+        submission.attempt = started.attempt
+        submission.controls = controls
         run.folder.mkdir(parents=True, exist_ok=True)
         with run.log.open("a", encoding="utf-8") as log:
-            log.write(f"on {hello.host}, through {self.experiment.scheduler}\n")
+            log.write(f"on {started.host}, through {self.experiment.scheduler}\n")
         path = run.folder / CHECKPOINT_FILE
         checkpoint = path.read_bytes() if path.exists() else b""
-        submission.give(Order(earlier=Earlier(run.seconds, run.code), checkpoint=checkpoint))
+        submission.send(Control(earlier=Earlier(run.seconds, run.code), checkpoint=checkpoint))
 
     def _begin_attempt(self, run: Run, submission: Submission) -> bool:
         if not submission.attempt:
             return self.store.claim(run.id, os.getpid()) is not None
-        submission.give(Order(stop=True))  # its worker was lost, and Dask has tried another
+        submission.send(Control(stop=True))  # its worker was lost, and Dask has tried another
         return self.store.update(run.id, {"attempt": run.attempt + 1})
 
-    def _take_news(self, news: News) -> None:
-        run = self.store.run(news.run)
-        submission = self.submissions.get(news.run)
-        if not (run and submission and submission.attempt == news.attempt):
+    def _on_report(self, report: TaskReport) -> None:
+        run = self.store.run(report.run)
+        submission = self.submissions.get(report.run)
+        if not (run and submission and submission.attempt == report.attempt):
             return  # from a worker that was given up for lost
-        for sent in news.updates:
+        for sent in report.updates:
             self.store.report(run.id, sent.update())
         run.folder.mkdir(parents=True, exist_ok=True)  # one deleted folder must not end them all
         for name in RETURNED_FILES:
-            if name in news.files:
-                write_atomically(run.folder / name, news.files[name])
+            if name in report.files:
+                write_atomically(run.folder / name, report.files[name])
         with run.log.open("ab") as log:
-            log.write(news.log)
-        if news.outcome:
-            self._end(run.id, news.outcome)
+            log.write(report.log)
+        if report.outcome:
+            self._end(run.id, report.outcome)
 
-    def _give_orders(self, run_id: str) -> None:
+    def _send_controls(self, run_id: str) -> None:
         run = self.store.run(run_id)
         submission = self.submissions[run_id]
         if not (run and run.is_active):  # it was stopped or removed before a worker took it
             self.submissions.pop(run_id).lock.release()
             return
-        must_hear_of_stop = run.stop_wanted and not submission.told_to_stop
-        is_due = time.monotonic() - submission.last_order_at > _HEARTBEAT_SECONDS
-        if not submission.orders or not (must_hear_of_stop or is_due):
+        must_send_stop = run.stop_wanted and not submission.stop_sent
+        is_due = time.monotonic() - submission.last_sent_at > _HEARTBEAT_SECONDS
+        if not submission.controls or not (must_send_stop or is_due):
             return
-        if submission.told_to_stop and not self._is_on_a_worker(submission):
+        if submission.stop_sent and not self._is_on_a_worker(submission):
             self._end(run_id, Outcome("stopped"))  # its worker was lost meanwhile
         else:
-            submission.give(Order(stop=run.stop_wanted))
+            submission.send(Control(stop=run.stop_wanted))
 
     def _is_on_a_worker(self, submission: Submission) -> bool:
         return any(submission.future.key in keys for keys in self.client.processing().values())
@@ -261,4 +279,4 @@ def main(name: str) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1])
-    os._exit(0)  # a client whose scheduler is gone is slow to give up
+    os._exit(0)  # a client whose scheduler is gone is slow to send up

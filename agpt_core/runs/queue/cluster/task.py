@@ -1,6 +1,8 @@
 """The Dask task of one run. It passes messages between the run's process and the relay."""
 
 import contextlib
+import json
+import os
 import queue
 import secrets
 import shutil
@@ -11,34 +13,36 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from agpt_core.base.files import write_atomically
+from agpt_core.base.gpus import VISIBLE_GPUS, machine_gpus
 from agpt_core.base.locks import is_held, process_lock
-from agpt_core.base.machine import memory_timeout
 from agpt_core.base.paths import home_dir
+from agpt_core.base.pipes import Pipe, ProtocolError, decode, encode
 from agpt_core.experiment.outcome import SAMPLE_FILE, Outcome, Status, Update
 from agpt_core.experiment.settings import StoredConfig
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.queue.cluster.connection import package_version
-from agpt_core.runs.queue.cluster.devices import GpuBooking
 from agpt_core.runs.queue.cluster.messages import (
-    Hello,
-    News,
-    Order,
-    Parcel,
-    ProcessLine,
+    Control,
+    PackedInput,
     RemoteJob,
-    SentUpdate,
+    RemoteUpdate,
+    TaskReport,
+    TaskStarted,
     unpack,
 )
 from agpt_core.runs.queue.processes import KILLED, SILENT_SECONDS, start_module
+from agpt_core.runs.queue.scheduling import Claim, GpuPlan, MemoryWait, Need, Shortage
 from agpt_core.text.files import RECORD_SUFFIX
 
 RETURNED_FILES = (CHECKPOINT_FILE, SAMPLE_FILE + RECORD_SUFFIX, SAMPLE_FILE)
-_SILENCE_SECONDS = 90
+_RELAY_TIMEOUT_SECONDS = 90
 """Without a word from the relay for this long, nobody is taken to want the run."""
-_NEWS_SECONDS = 0.4
+_REPORT_SECONDS = 0.4
+_CLAIM_FILE = "gpu.json"
 
 
-class SentRun(NamedTuple):
+class RemoteRun(NamedTuple):
     """What a task needs of its run's record."""
 
     id: str
@@ -48,16 +52,16 @@ class SentRun(NamedTuple):
     device_memory: int
 
 
-def run_task(run: SentRun, parcels: dict[str, Parcel], inbox: str, version: str) -> None:
+def run_task(run: RemoteRun, inputs: dict[str, PackedInput], inbox: str, version: str) -> None:
     with contextlib.closing(_Attempt(run, inbox)) as attempt:
         # A retry on another worker goes on from the last checkpoint that reached the relay.
-        start = attempt.greet()
+        start = attempt.announce()
         if version != package_version():
             has = f"{socket.gethostname()} has agpt {package_version()}, not {version}."
             attempt.end(Outcome("failed", f"{has} Install the same one there."))
         elif not start.stop:
             _remove_abandoned_jobs()
-            attempt.carry_out(run, parcels, start)
+            attempt.execute(run, inputs, start)
 
 
 def _remove_abandoned_jobs() -> None:
@@ -67,82 +71,128 @@ def _remove_abandoned_jobs() -> None:
 
 
 class _Attempt:
-    def __init__(self, run: SentRun, inbox: str) -> None:
+    def __init__(self, run: RemoteRun, inbox: str) -> None:
         from distributed import Queue
 
         self.run_id = run.id
         self.name = secrets.token_hex(8)
         self.folder = home_dir() / "jobs" / self.name
         self.to_relay = Queue(inbox)
-        self.orders = Queue(f"{inbox}-{self.name}")
+        self.controls = Queue(f"{inbox}-{self.name}")
         self.last_heard = time.monotonic()
-        self.booking = GpuBooking(self.folder, run.config.device, run.device_memory)
+        self.reservation = _GpuReservation(self.folder, run.config.device, run.device_memory)
 
     def close(self) -> None:
-        self.orders.close()
+        self.controls.close()
 
-    def greet(self) -> Order:
-        hello = Hello(run=self.run_id, attempt=self.name, host=socket.gethostname())
-        self.to_relay.put(hello.encoded())
-        return Order.model_validate_json(self.orders.get(timeout=_SILENCE_SECONDS))
+    def announce(self) -> Control:
+        started = TaskStarted(run=self.run_id, attempt=self.name, host=socket.gethostname())
+        self.to_relay.put(encode(started))
+        return decode(self.controls.get(timeout=_RELAY_TIMEOUT_SECONDS), Control)
 
     def end(self, outcome: Outcome) -> None:
-        self.to_relay.put(News(run=self.run_id, attempt=self.name, outcome=outcome).encoded())
+        self.to_relay.put(encode(TaskReport(self.run_id, self.name, outcome=outcome)))
 
-    def carry_out(self, run: SentRun, parcels: dict[str, Parcel], start: Order) -> None:
+    def execute(self, run: RemoteRun, inputs: dict[str, PackedInput], start: Control) -> None:
         with process_lock(home_dir(), f"job-{self.name}"):
             try:
                 job = RemoteJob(
-                    config=unpack(run.config, parcels, self.folder / "inputs").to_json(),
+                    config=unpack(run.config, inputs, self.folder / "inputs").to_json(),
                     as_queued=run.as_queued.to_json(),
                     earlier=start.earlier,
                     folder=str(self.folder),
                 )
                 if start.checkpoint:
                     (self.folder / CHECKPOINT_FILE).write_bytes(start.checkpoint)
-                if gave_up := self._wait_for_gpu():
-                    return self.end(gave_up)
-                with contextlib.closing(_RunProcess(job, self.booking.environment)) as process:
-                    self._pass_messages(process)
+                if outcome := self._wait_for_gpu():
+                    return self.end(outcome)
+                with contextlib.closing(_RunProcess(job, self.reservation.environment)) as process:
+                    self._forward_messages(process)
             finally:
                 shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _is_wanted(self) -> bool:
-        return time.monotonic() - self.last_heard < _SILENCE_SECONDS
+    def _relay_is_alive(self) -> bool:
+        return time.monotonic() - self.last_heard < _RELAY_TIMEOUT_SECONDS
 
-    def _is_told_to_stop(self) -> bool:
-        orders = [Order.model_validate_json(order) for order in self.orders.get(batch=True)]
-        if orders:
+    def _stop_requested(self) -> bool:
+        controls = [decode(control, Control) for control in self.controls.get(batch=True)]
+        if controls:
             self.last_heard = time.monotonic()
-        return any(order.stop for order in orders)
+        return any(control.stop for control in controls)
 
     def _wait_for_gpu(self) -> Outcome | None:
         """Returns how the run ends, if it never gets one."""
-        stalled_since = time.monotonic()
-        while not self.booking.try_to_book():
-            if self._is_told_to_stop() or not self._is_wanted():
+        wait = MemoryWait()
+        while shortage := self.reservation.try_reserve():
+            if self._stop_requested() or not self._relay_is_alive():
                 return Outcome("stopped")
-            if self.booking.waits_for_our_runs:
-                stalled_since = time.monotonic()
-            elif time.monotonic() - stalled_since > memory_timeout():
-                return Outcome("failed", self.booking.plan.shortage(self.booking.need))
-            waiting = SentUpdate.of(Update(Status(note="waiting for device memory")))
-            self.to_relay.put(News(run=self.run_id, attempt=self.name, updates=[waiting]).encoded())
-            time.sleep(_NEWS_SECONDS)
+            if wait.timed_out({self.run_id: shortage}):
+                return Outcome("failed", shortage.error)
+            waiting = RemoteUpdate.of(Update(Status(note=f"waiting for {shortage.waiting_for}")))
+            self.to_relay.put(encode(TaskReport(self.run_id, self.name, updates=[waiting])))
+            time.sleep(_REPORT_SECONDS)
         return None
 
-    def _pass_messages(self, process: "_RunProcess") -> None:
-        while self._is_wanted():
-            news = process.news(self.run_id, self.name)
-            self.to_relay.put(news.encoded())
-            if news.outcome:
+    def _forward_messages(self, process: "_RunProcess") -> None:
+        while self._relay_is_alive():
+            report = process.poll(self.run_id, self.name)
+            self.to_relay.put(encode(report))
+            if report.outcome:
                 return
             if process.is_stuck:
                 return self.end(KILLED)
-            if news.updates:
-                self.booking.note_use(news.updates[-1].update().status["metrics"].device_mb or 0)
-            if self._is_told_to_stop():
+            if report.updates:
+                self.reservation.record_usage(
+                    report.updates[-1].update().status["metrics"].device_mb or 0
+                )
+            if self._stop_requested():
                 process.stop()
+
+
+class _GpuReservation:
+    """One task's claim. It lapses with the lock of its job."""
+
+    def __init__(self, job_folder: Path, device: str, memory: int) -> None:
+        self.path = job_folder / _CLAIM_FILE
+        self.need = Need(device, memory, os.environ.get(VISIBLE_GPUS))
+        self.plan = GpuPlan([], [])
+        self.claim: Claim | None = None
+
+    def try_reserve(self) -> Shortage | None:
+        """Claim a GPU if the run needs one. Returns what it lacks, or None if it may start."""
+        if not self.need.device.startswith("cuda"):
+            return None
+        with process_lock(home_dir(), "gpus"):
+            self.plan = GpuPlan(machine_gpus(), _live_claims())
+            if shortage := self.plan.shortage(self.need):
+                return shortage
+            self.claim = self.plan.place(self.need)
+            self._write()
+        return None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self.plan.environment(self.need, self.claim.gpu if self.claim else None)
+
+    def record_usage(self, megabytes: float) -> None:
+        if self.claim and self.claim.in_use != int(megabytes * 1e6):
+            self.claim = self.claim._replace(in_use=int(megabytes * 1e6))
+            self._write()
+
+    def _write(self) -> None:
+        if self.claim:
+            write_atomically(self.path, json.dumps(self.claim).encode())
+
+
+def _live_claims() -> list[Claim]:
+    claims = []
+    for path in (home_dir() / "jobs").glob(f"*/{_CLAIM_FILE}"):
+        try:
+            if is_held(home_dir(), f"job-{path.parent.name}"):
+                claims.append(Claim(*json.loads(path.read_bytes())))
+        except FileNotFoundError:  # its job has just ended
+            continue
+    return claims
 
 
 class _RunProcess:
@@ -158,21 +208,25 @@ class _RunProcess:
                 stderr=log,
             )
         self.log = (self.folder / "log").open("rb")
-        self.updates: queue.SimpleQueue[SentUpdate] = queue.SimpleQueue()
+        self.pipe: Pipe[RemoteUpdate | Outcome] = Pipe.to_child(self.child, [RemoteUpdate, Outcome])
+        self.updates: queue.SimpleQueue[RemoteUpdate] = queue.SimpleQueue()
         self.outcome: Outcome | None = None
         self.heard_at = time.monotonic()
         self.is_stopping = False
         self.reader = threading.Thread(target=self._read, daemon=True)
         self.reader.start()
-        self.tell(job.encoded())
+        self._send(job)
 
     def _read(self) -> None:
-        whole_lines = (line for line in self.child.stdout or () if line.endswith(b"\n"))
-        for line in map(ProcessLine.model_validate_json, whole_lines):
-            self.heard_at = time.monotonic()
-            if line.update:
-                self.updates.put(line.update)
-            self.outcome = self.outcome or line.outcome
+        try:
+            for message in self.pipe:
+                self.heard_at = time.monotonic()
+                if isinstance(message, Outcome):
+                    self.outcome = message
+                else:
+                    self.updates.put(message)
+        except ProtocolError as error:
+            self.outcome = Outcome("failed", str(error))
         cause = f"Its process on the cluster died, with status {self.child.wait()}."
         self.outcome = self.outcome or Outcome("interrupted", cause)
 
@@ -180,28 +234,26 @@ class _RunProcess:
         if not self.is_stopping:
             self.heard_at = time.monotonic()
             self.is_stopping = True
-            self.tell(b"stop")
+            self._send(Control(stop=True))
 
     @property
     def is_stuck(self) -> bool:
         return self.is_stopping and time.monotonic() - self.heard_at > SILENT_SECONDS
 
-    def tell(self, line: bytes) -> None:
-        assert self.child.stdin
-        with contextlib.suppress(BrokenPipeError):  # it has ended, which `news` will say
-            self.child.stdin.write(line + b"\n")
-            self.child.stdin.flush()
+    def _send(self, message: RemoteJob | Control) -> None:
+        with contextlib.suppress(BrokenPipeError):  # it has exited, which `poll` will report
+            self.pipe.send(message)
 
-    def news(self, run_id: str, attempt: str) -> News:
+    def poll(self, run_id: str, attempt: str) -> TaskReport:
         """What the next moment brings."""
-        self.reader.join(_NEWS_SECONDS)
+        self.reader.join(_REPORT_SECONDS)
         outcome = self.outcome  # before the rest, so that nothing comes after it
         files = self._changed_files()
         if files:  # a checkpoint must not arrive before the points that lead up to it
             self.reader.join(0.05)
         updates = [self.updates.get() for _ in range(self.updates.qsize())]
         log = self.log.read()
-        return News(
+        return TaskReport(
             run=run_id, attempt=attempt, updates=updates, files=files, log=log, outcome=outcome
         )
 

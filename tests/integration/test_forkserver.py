@@ -1,4 +1,4 @@
-"""Workers that are forked from a warm process, beside those that start afresh."""
+"""Workers that are forked from a fork server, beside those that start afresh."""
 
 import shutil
 import sys
@@ -64,7 +64,7 @@ def test_a_peak_a_crash_and_a_plugins_state_belong_to_one_run(store, tiny, tmp_p
     assert (len(set(parents)), len(set(draws))) == (1, 3)
 
 
-def test_an_edit_reaches_the_next_run_and_a_dead_warm_process_stops_none(store, tiny, tmp_path):
+def test_an_edit_reaches_the_next_run_and_a_dead_fork_server_stops_none(store, tiny, tmp_path):
     for package in ("agpt_core", "agpt_tui", "presets"):
         shutil.copytree(ROOT / package, tmp_path / "install" / package)
     install = {"PYTHONPATH": str(tmp_path / "install")}
@@ -91,3 +91,20 @@ def test_a_local_worker_takes_its_text_through_the_cache(store, tiny):
     store.update(run.id, {"state": "queued"})
     control.wait(store, [store.run(run.id)])
     assert len(list(store.home.glob("cache/text-*"))) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("difference", ["no fork server", "other messages"])
+def test_an_install_with_another_protocol_gets_new_interpreters(store, tiny, tmp_path, difference):
+    for package in ("agpt_core", "agpt_tui", "presets"):
+        shutil.copytree(ROOT / package, tmp_path / "install" / package)
+    folder = tmp_path / "install" / "agpt_core" / "runs" / "queue"
+    if difference == "no fork server":
+        (folder / "forkserver.py").unlink()
+    else:
+        source = (folder / "starting.py").read_bytes()
+        (folder / "starting.py").write_bytes(source.replace(b"    log: str\n", b"    cores: int\n"))
+    (busy,) = queue(store, tiny | ENDLESS)  # so that the supervisor is this install's
+    training(store, busy)
+    agpt("build", tiny["corpus.source"], environment={"PYTHONPATH": str(tmp_path / "install")})
+    assert [run.state for run in store.runs()] == ["running", "done"]
