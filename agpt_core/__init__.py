@@ -14,11 +14,17 @@ __version__ = VERSION
 def load(
     run_or_path: "AnyPath", *, plugins: "Sequence[AnyPath]" = (), vocab: "AnyPath | None" = None
 ) -> "TrainedModel":
-    """A trained model, by its run's id or name, or from a checkpoint file.
+    """Open a trained model, to score text or generate.
 
-    A run brings its own plugins, but a file needs them named. `vocab` is the corpus of an MGPT
-    file that came from elsewhere.
+    Args:
+        run_or_path: A run's id or name, or the path of a checkpoint file.
+        plugins: Python files that define the model. A run loads its own, but a file needs them.
+        vocab: The corpus that an MGPT file from another tool was trained on.
+
+    Example:
+        model = agpt_core.load("quickstart-1.1")
+        print(model.generate("ROMEO:"))
     """
-    from agpt_core.trained import TrainedModel  # which brings numpy and numba
+    from agpt_core.trained import TrainedModel  # imports numpy and numba
 
     return TrainedModel.open(run_or_path, plugins, vocab)

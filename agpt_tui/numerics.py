@@ -1,4 +1,4 @@
-"""The TUI's end of the line to the numerics process, which a kernel's crash cannot cross."""
+"""The TUI's client of the numerics process, which keeps a kernel's crash out of the app."""
 
 import contextlib
 import itertools
@@ -27,7 +27,7 @@ def _log_path() -> Path:
 
 
 class Numerics:
-    """Starts its process when first asked. Only the latest request of each type is answered."""
+    """Starts the process on first use. Only the latest request of each type is answered."""
 
     def __init__(self, listener: MessagePump) -> None:
         self.listener = listener

@@ -1,4 +1,4 @@
-"""One family of errors that people read: what went wrong, and what to do about it."""
+"""User-facing errors: what went wrong, and what to do about it."""
 
 import difflib
 import unicodedata
@@ -6,7 +6,15 @@ from collections.abc import Iterable
 
 
 class AgptError(Exception):
-    """A failure that the front ends show as a message, with no traceback."""
+    """A failure that the CLI and the TUI show as a message, without a traceback.
+
+    Args:
+        message: What went wrong, as a sentence.
+        hint: What the user can do about it.
+
+    Example:
+        raise AgptError("The table has no rows.", "Check corpus.field.")
+    """
 
     title = "Error"
 
@@ -20,19 +28,19 @@ class AgptError(Exception):
 
 
 class InputError(AgptError):
-    """The user gave something that cannot work. Commands exit with status 2."""
+    """Invalid input from the user. Commands exit with status 2."""
 
     title = "Bad input"
 
 
 class RunError(AgptError):
-    """Sound input that failed on the way, such as a loss that turned non-finite."""
+    """A run with valid input failed, for example on a non-finite loss."""
 
     title = "Run failed"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A hint that names the nearest known word, or else all of them."""
+    """A hint with the closest known word, or else a list of all of them."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(unicodedata.normalize("NFKC", word).lower(), choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -1,4 +1,4 @@
-"""Writes that either complete or leave the old file as it was."""
+"""Atomic file writes: each either completes or leaves the old file intact."""
 
 import os
 import secrets
@@ -18,9 +18,9 @@ _PROBE_BYTES = 65_536
 
 @contextmanager
 def atomic_path(target: Path, *, flushed: bool = True) -> Iterator[Path]:
-    """Yield a path to write; it replaces `target` once the block has ended without error.
+    """Yield a temporary path, which replaces `target` if the block succeeds.
 
-    Unless it is `flushed` to the disk, which takes milliseconds, a power cut may leave it empty.
+    `flushed=False` skips the fsync. That saves milliseconds, but a power cut may empty the file.
     """
     partial = target.with_name(f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
     try:
@@ -34,7 +34,7 @@ def atomic_path(target: Path, *, flushed: bool = True) -> Iterator[Path]:
 
 
 def _replace(partial: Path, target: Path) -> None:
-    """Windows refuses for as long as another process is reading the target."""
+    """Retries on Windows, which refuses while another process has the target open."""
     deadline = time.monotonic() + _READER_SECONDS
     while sys.platform == "win32" and time.monotonic() < deadline:
         with suppress(PermissionError):
@@ -50,17 +50,17 @@ def write_atomically(target: Path, content: bytes, *, flushed: bool = True) -> N
 
 
 def write_together(files: Mapping[Path, bytes]) -> None:
-    """No file is replaced until all are written, so a disk that fills leaves all the old ones."""
+    """Write all files before replacing any, so that a full disk leaves all the old ones."""
     with ExitStack() as replacing:
         for target, content in files.items():
             with replacing.enter_context(atomic_path(target)).open("wb") as file:
                 file.write(content)
                 file.flush()
-                os.fsync(file.fileno())  # some file systems say only now that they are full
+                os.fsync(file.fileno())  # some file systems report a full disk only here
 
 
 def remove_abandoned(folder: Path) -> None:
-    """The partial folders in it that nothing has written to for an hour."""
+    """Delete the partial folders in `folder` that have not been modified for an hour."""
     for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
@@ -68,7 +68,7 @@ def remove_abandoned(folder: Path) -> None:
 
 
 def file_identity(path: Path) -> tuple[int, int] | None:
-    """It changes when the file is replaced, but not when it is written to."""
+    """Device and inode, which change when the file is replaced but not when it is written to."""
     try:
         status = path.stat()
     except OSError:
@@ -77,7 +77,7 @@ def file_identity(path: Path) -> tuple[int, int] | None:
 
 
 def why_unwritable(folder: Path) -> str | None:
-    """In the system's words, such as "No space left on device". SQLite does not pass them on."""
+    """The OS error for a write to `folder`, if any. SQLite hides it in its own errors."""
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(os.urandom(_PROBE_BYTES))

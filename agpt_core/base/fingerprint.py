@@ -14,8 +14,8 @@ from agpt_core.base import PACKAGE_DIR
 
 _IMPORT = re.compile(r"^ *from (agpt_core[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
-# These word, carry or keep a result, and have no say in it.
-_BYSTANDERS = {
+# These format, transport or store a result, and cannot change it.
+_EXCLUDED = {
     "agpt_core",
     "agpt_core.base",
     "agpt_core.base.errors",
@@ -35,7 +35,7 @@ _BYSTANDERS = {
 
 @functools.cache
 def _sources() -> dict[str, str]:
-    """By module. They are read once, so that a later edit is not taken for the code that runs."""
+    """Source text by module. It is read once, so a later edit is not taken for the loaded code."""
     sources = {}
     for path in PACKAGE_DIR.rglob("*.py"):
         parts = path.relative_to(PACKAGE_DIR.parent).with_suffix("").parts
@@ -49,45 +49,45 @@ def _imported_by(source: str) -> list[str]:
     imported = []
     for module, names in _IMPORT.findall(source):
         imported.append(module)
-        imported += [f"{module}.{name}" for name in re.findall(r"\w+", names)]  # modules, maybe
+        imported += [f"{module}.{name}" for name in re.findall(r"\w+", names)]  # may be submodules
     return imported
 
 
 def _with_imports(modules: Iterable[str]) -> set[str]:
     found: set[str] = set()
-    waiting = list(modules)
-    while waiting:
-        module = waiting.pop()
-        if module in _sources() and module not in found and module not in _BYSTANDERS:
+    pending = list(modules)
+    while pending:
+        module = pending.pop()
+        if module in _sources() and module not in found and module not in _EXCLUDED:
             found.add(module)
-            waiting += _imported_by(_sources()[module])
+            pending += _imported_by(_sources()[module])
     return found
 
 
 def _checksum(modules: Iterable[str]) -> str:
-    running = hashlib.sha256()
+    hasher = hashlib.sha256()
     for module in sorted(modules):
-        running.update(f"{module}\0{_sources()[module]}\0".encode())
-    return running.hexdigest()[:12]
+        hasher.update(f"{module}\0{_sources()[module]}\0".encode())
+    return hasher.hexdigest()[:12]
 
 
 @functools.cache
 def code_fingerprint(*paths: str) -> str:
-    """Each path is a `package.module` or a `package.module:name`. Outside ones count nothing."""
+    """Each path is `package.module` or `package.module:name`. Other packages are ignored."""
     modules = [path.partition(":")[0] for path in paths]
     return _checksum(_with_imports(modules))
 
 
 def imports_of(source: str) -> list[str]:
-    """The modules of this package that an outside file, such as a plugin, imports."""
+    """The modules of this package that an external file, such as a plugin, imports."""
     return sorted({module for module in _imported_by(source) if module in _sources()})
 
 
 def package_fingerprint() -> str:
-    """Of every module, whether or not it decides a result."""
+    """A checksum of every module, whether or not it affects a result."""
     return _checksum(_sources())
 
 
 def sources_stamp() -> list[tuple[str, int]]:
-    """It changes when the package is edited, and takes no file's reading."""
+    """Each source file's change time: a cheap way to detect an edit to the package."""
     return [(path.name, path.stat().st_ctime_ns) for path in PACKAGE_DIR.rglob("*.py")]

@@ -1,4 +1,4 @@
-"""This machine's NVIDIA GPUs, as the driver reports them. Asking takes none of their memory."""
+"""This machine's NVIDIA GPUs, through NVML. A query allocates no GPU memory."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ class Gpu:
     total_memory: int
     free_memory: int
     is_shareable: bool = True
-    """An administrator can allow only one process at a time."""
+    """False in exclusive compute mode, which allows one process at a time."""
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def _has_driver() -> bool:
 
 
 def machine_gpus() -> list[Gpu]:
-    """In the order of `nvidia-smi`. There are none if the driver will not tell of them all."""
+    """In the order of `nvidia-smi`. Empty if there is no driver, or any query fails."""
     import pynvml
 
     try:

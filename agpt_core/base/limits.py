@@ -1,9 +1,9 @@
 """Limits on input, well above real use. Anything past them is refused before work starts."""
 
-MAX_CORPUS_BYTES = 2_000_000_000  # a trie keeps places in 31 bits
+MAX_CORPUS_BYTES = 2_000_000_000  # a trie stores positions in 31 bits
 MAX_ROW_CHARACTERS = 200_000_000
 MAX_VOCABULARY = 65_000  # tokens are uint16, with room for reserved ones
-MAX_DEPTH = 250  # a trie keeps depths in one byte
+MAX_DEPTH = 250  # a trie stores depths in one byte
 MAX_CONTEXT = 16_384
 MAX_SYNTHETIC_TOKENS = 1_000_000_000
 MAX_RUNS_PER_EXPERIMENT = 10_000

@@ -1,7 +1,7 @@
-"""Knowing whether a process lives.
+"""Process liveness, through file locks.
 
-A process holds a file lock for as long as it works. The system frees it on any death, so neither a
-reused process id nor a reboot can make a dead one look alive.
+A process holds a file lock for as long as it works. The OS releases it on any exit, so neither a
+reused process id nor a reboot makes a dead process look alive.
 """
 
 from contextlib import suppress
@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-_held_files: WeakKeyDictionary[BaseFileLock, int | None] = WeakKeyDictionary()
+_held_inodes: WeakKeyDictionary[BaseFileLock, int | None] = WeakKeyDictionary()
 
 
 def lock_path(home: Path, name: str) -> Path:
@@ -30,21 +30,21 @@ def is_held(home: Path, name: str) -> bool:
 
 
 def keep_held(lock: BaseFileLock) -> bool:
-    """Take a held lock again if its file was deleted. False if another process got there first.
+    """Reacquire a held lock if its file was deleted. False if another process took it first.
 
-    Call it first right after taking the lock. Whoever looks at a deleted lock makes a new file of
-    its name, so only the file's identity tells.
+    Call it once right after acquiring, to record the inode. Probing a deleted lock creates a new
+    file of the same name, so only the inode reveals the deletion.
     """
-    found = _file_identity(lock)
-    if found is None or _held_files.setdefault(lock, found) != found:
+    found = _inode(lock)
+    if found is None or _held_inodes.setdefault(lock, found) != found:
         lock.release(force=True)
         with suppress(OSError):
             lock.acquire(timeout=0.5)
-        _held_files[lock] = _file_identity(lock)
+        _held_inodes[lock] = _inode(lock)
     return lock.is_locked
 
 
-def _file_identity(lock: BaseFileLock) -> int | None:
+def _inode(lock: BaseFileLock) -> int | None:
     try:
         return Path(lock.lock_file).stat().st_ino
     except OSError:

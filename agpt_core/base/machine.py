@@ -1,10 +1,5 @@
-"""What this machine offers, within the limits of a container, a Slurm job or a systemd slice.
+"""This machine's cores, memory and disks, within the cgroup limits of a container or a job."""
 
-A process is in one group of each hierarchy, and the limit of every group above that binds it too.
-Version 2 has one hierarchy, and version 1 has one for each kind of resource.
-"""
-
-import contextlib
 import math
 import os
 import platform
@@ -21,6 +16,10 @@ from agpt_core.base.errors import InputError
 
 MEMBERSHIPS = Path("/proc/self/cgroup")
 ROOT = Path("/sys/fs/cgroup")
+_NETWORK_DISK = re.compile(
+    r"(fuse\.)?(nfs|cifs|smb|afs|lustre|gpfs|beegfs|ceph|panfs|weka|gluster|ssh)"
+)
+_WAIT_SECONDS = 120
 
 
 class MemoryLimit(NamedTuple):
@@ -32,17 +31,21 @@ class _MemoryFiles(NamedTuple):
     limit: str
     usage: str
     file_cache: tuple[str, str]
-    """Lines of `memory.stat`. They count as usage, but are given up on demand."""
+    """Keys of `memory.stat` for the page cache, which counts as usage but is reclaimable."""
 
 
-_VERSION_1 = _MemoryFiles(
+_CGROUP_V1 = _MemoryFiles(
     "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
 )
-_VERSION_2 = _MemoryFiles("memory.max", "memory.current", ("active_file", "inactive_file"))
+_CGROUP_V2 = _MemoryFiles("memory.max", "memory.current", ("active_file", "inactive_file"))
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """Some do not exist: a container sees its own group at the root."""
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors, whose limits all apply.
+
+    cgroup v2 has one hierarchy, and v1 one for each controller. Some of the folders may not exist,
+    since a container sees its own cgroup at the root.
+    """
     with suppress(OSError):
         for line in MEMBERSHIPS.read_text(encoding="utf-8").splitlines():
             _, controllers, group = line.split(":", 2)
@@ -51,20 +54,20 @@ def _groups(controller: str) -> Iterator[Path]:
                 yield from (ROOT / controllers / each for each in (own, *own.parents))
 
 
-def core_limits() -> Iterator[int]:
-    for group in _groups("cpu"):
+def _core_limits() -> Iterator[int]:
+    for group in _cgroups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with suppress(OSError, ValueError):  # the other version's, or "max"
+            with suppress(OSError, ValueError):  # the other cgroup version's file, or "max"
                 words = b" ".join((group / name).read_bytes() for name in names).split()
                 quota, period = map(int, words)
                 if quota > 0:
                     yield math.ceil(quota / period)
 
 
-def memory_limits() -> Iterator[MemoryLimit]:
-    for group in _groups("memory"):
-        for files in (_VERSION_2, _VERSION_1):
-            with suppress(OSError, ValueError):  # the other version's, or "max"
+def _memory_limits() -> Iterator[MemoryLimit]:
+    for group in _cgroups("memory"):
+        for files in (_CGROUP_V2, _CGROUP_V1):
+            with suppress(OSError, ValueError):  # the other cgroup version's file, or "max"
                 total = int((group / files.limit).read_bytes())
                 yield MemoryLimit(total, total - _memory_in_use(group, files))
 
@@ -77,13 +80,7 @@ def _memory_in_use(group: Path, files: _MemoryFiles) -> int:
     return 0
 
 
-_NETWORK_DISK = re.compile(
-    r"(fuse\.)?(nfs|cifs|smb|afs|lustre|gpfs|beegfs|ceph|panfs|weka|gluster|ssh)"
-)
-_WAIT_SECONDS = 120
-
-
-def _setting(variable: str) -> int | None:
+def _positive_variable(variable: str) -> int | None:
     value = os.environ.get(variable, "").strip()
     if value and not (value.isdecimal() and int(value) > 0):
         raise InputError(f"{variable} is {value!r}.", "Set it to a whole number above 0.")
@@ -93,22 +90,22 @@ def _setting(variable: str) -> int | None:
 def usable_cores() -> int:
     """`AGPT_CORES`, or else what the process's affinity and its container or job allow."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return _setting("AGPT_CORES") or min([cores, *core_limits()])
+    return _positive_variable("AGPT_CORES") or min([cores, *_core_limits()])
 
 
 def total_memory() -> int:
     """In bytes: `AGPT_MEMORY_MB`, or else the machine's, its container's or its job's."""
-    total = min([psutil.virtual_memory().total, *(limit.total for limit in memory_limits())])
-    return (_setting("AGPT_MEMORY_MB") or 0) * 10**6 or total
+    total = min([psutil.virtual_memory().total, *(limit.total for limit in _memory_limits())])
+    return (_positive_variable("AGPT_MEMORY_MB") or 0) * 10**6 or total
 
 
 def free_memory() -> int:
-    return min([psutil.virtual_memory().available, *(limit.free for limit in memory_limits())])
+    return min([psutil.virtual_memory().available, *(limit.free for limit in _memory_limits())])
 
 
 def memory_timeout() -> int:
-    """The seconds that a run waits for memory that other programs hold."""
-    return _setting("AGPT_WAIT_SECONDS") or _WAIT_SECONDS
+    """How many seconds a run waits for memory that other programs hold."""
+    return _positive_variable("AGPT_WAIT_SECONDS") or _WAIT_SECONDS
 
 
 def resident_mb() -> float:
@@ -119,7 +116,7 @@ def peak_resident_mb() -> float:
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 1e6
     # On Linux, getrusage would give the peak of the process that started this one, if higher.
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
             return int(found[1]) * 1024 / 1e6
     import resource
@@ -129,7 +126,7 @@ def peak_resident_mb() -> float:
 
 
 def cpu_name() -> str:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
@@ -145,6 +142,6 @@ def is_on_network(folder: Path) -> bool:
     if folder.drive.startswith("\\\\"):  # on Windows, a mapped drive resolves to its server's name
         return True
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
-    # Of two at one place, the later hides the earlier.
+    # Of two mounts at one point, the later hides the earlier.
     mounts.sort(key=lambda mount: len(mount.mountpoint))
     return bool(mounts and _NETWORK_DISK.match(mounts[-1].fstype))

@@ -1,4 +1,4 @@
-"""Arrays that may be larger than a run's memory: written in pieces, and read through a map."""
+"""Arrays that may be larger than a run's memory: written in chunks, and read through mmap."""
 
 import mmap
 import tempfile
@@ -10,14 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 LARGE_BYTES = 1 << 25
-"""An array up to this size is simply kept in memory."""
+"""An array up to this size stays in memory."""
 
 
 def release(array: NDArray[Any]) -> None:
-    """Give back the pages of a large, read-only map. They are mapped again when next read.
-
-    Every page that was read counts as the process's memory until then.
-    """
+    """Drop a large read-only map's pages from resident memory. They reload when next read."""
     owner: Any = array
     while getattr(owner, "base", None) is not None:
         owner = owner.base
@@ -28,7 +25,7 @@ def release(array: NDArray[Any]) -> None:
 
 
 def in_pieces(array: NDArray[Any]) -> Iterator[memoryview]:
-    """An array's bytes, with no more than a piece of a map in memory at once."""
+    """An array's bytes in chunks. Of a memory map, only one chunk is resident at a time."""
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     for start in range(0, len(content), LARGE_BYTES):
         yield content[start : start + LARGE_BYTES].data
@@ -36,13 +33,13 @@ def in_pieces(array: NDArray[Any]) -> Iterator[memoryview]:
 
 
 class Spool:
-    """An array that grows at its end. Once it is large, it lies in a nameless file in `folder`."""
+    """An append-only array, which spills to a temporary file in `folder` once it is large."""
 
     def __init__(self, dtype: DTypeLike, folder: Path | None = None) -> None:
         self.dtype = np.dtype(dtype)
         self.folder = folder
         self._size = 0
-        self._held = bytearray()
+        self._buffer = bytearray()
         self._file: Any = None
 
     def __len__(self) -> int:
@@ -52,19 +49,19 @@ class Spool:
         if isinstance(content, np.ndarray):
             content = content.astype(self.dtype, copy=False).tobytes()
         self._size += len(content)
-        self._held += content
-        if len(self._held) > LARGE_BYTES:
+        self._buffer += content
+        if len(self._buffer) > LARGE_BYTES:
             self._spill()
 
     def _spill(self) -> None:
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115 (`finish` closes it)
-        self._file.write(self._held)
-        self._held = bytearray()
+        self._file.write(self._buffer)
+        self._buffer = bytearray()
 
     def finish(self) -> NDArray[Any]:
         if self._file is None:
-            return np.frombuffer(self._held, self.dtype)
+            return np.frombuffer(self._buffer, self.dtype)
         self._spill()
         with self._file as file:
             file.flush()

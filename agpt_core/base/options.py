@@ -1,4 +1,4 @@
-"""The base of every group of settings, and registries of components that have such settings."""
+"""Validated options, and the registries that pair a named component with its options and code."""
 
 import pkgutil
 from collections.abc import Callable, Iterator
@@ -16,12 +16,14 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     def unused(self) -> set[str]:
-        """The fields that have no effect, given the others. They do not tell runs apart."""
+        """The fields that have no effect given the others. They are left out of a run's config."""
         return set()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Component:
+    """One choice for a preset key, such as a synthesis method or a model kind."""
+
     name: str
     summary: str
     options: type[Options] = Options
@@ -42,7 +44,7 @@ C = TypeVar("C", bound=Component)
 
 
 class Registry(Generic[C]):
-    """The values of a key. `reserved` ones are taken, though they name no component."""
+    """The components that a preset key can name. `reserved` names are valid but have none."""
 
     def __init__(self, key: str, reserved: tuple[str, ...] = ()) -> None:
         self.key = key

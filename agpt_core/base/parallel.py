@@ -1,4 +1,4 @@
-"""Threads for kernels that release the GIL."""
+"""A thread pool for kernels that release the GIL."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 class _Pool:
-    """The process's one pool of threads. A larger one replaces it when more are wanted at once."""
+    """The process's shared thread pool. It grows when a caller asks for more threads."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -36,46 +36,46 @@ def parallel_map(
     threads: int,
     progress: Callable[[float], None] | None = None,
 ) -> list[Result]:
-    """`work` of each item, in order. The caller works too, and it alone calls `progress`."""
+    """Apply `work` to each item, keeping order. The caller also works, and calls `progress`."""
     if not progress and (threads < 2 or len(items) < 2):
-        return [work(item) for item in items]  # a small step comes here three times
+        return [work(item) for item in items]  # the fast path: a training step calls this
     results: list[Any] = [None] * len(items)
-    waiting = iter(range(len(items)))
+    pending = iter(range(len(items)))
 
     def drain(report: Callable[[float], None] | None = None) -> None:
         try:
-            for index in waiting:
+            for index in pending:
                 results[index] = work(items[index])
                 if report:
                     report((index + 1) / len(items))
         finally:
-            for _ in waiting:  # after an error, leave the others nothing to start
+            for _ in pending:  # after an error, drain the queue so other threads stop
                 pass
 
-    helpers = min(threads, len(items)) - 1
-    if helpers < 1:
+    extra_threads = min(threads, len(items)) - 1
+    if extra_threads < 1:
         drain(progress)
         return results
-    helping = _POOL.start(drain, helpers)
+    futures = _POOL.start(drain, extra_threads)
     try:
         drain(progress)
     except BaseException:
-        wait(_started(helping))
+        wait(_started(futures))
         raise
-    for helper in _started(helping):
-        helper.result()
+    for future in _started(futures):
+        future.result()
     return results
 
 
 def parallel_stream(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[tuple[Item, Result]]:
-    """Each item with its `work`, in order. Only a few for each thread are in memory at once."""
-    waiting = iter(items)
-    while batch := list(islice(waiting, 4 * threads)):
+    """Yield `(item, work(item))` in order, with only a few items per thread in memory."""
+    pending = iter(items)
+    while batch := list(islice(pending, 4 * threads)):
         yield from zip(batch, parallel_map(work, batch, threads), strict=True)
 
 
-def _started(helping: list[Future[None]]) -> list[Future[None]]:
-    """Calls off the rest. They have nothing left to do, and may be queued behind their caller."""
-    return [helper for helper in helping if not helper.cancel()]
+def _started(futures: list[Future[None]]) -> list[Future[None]]:
+    """Cancel the futures that have not started: they may be queued behind their own caller."""
+    return [future for future in futures if not future.cancel()]

@@ -1,4 +1,4 @@
-"""Where agpt keeps things."""
+"""The folders that agpt uses, each set by an environment variable."""
 
 import os
 from pathlib import Path

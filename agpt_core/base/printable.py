@@ -1,14 +1,14 @@
-"""Users' text, made safe to show."""
+"""Formatting for display: users' text made safe, table cells, durations and counts."""
 
 import re
 
 from agpt_core.base.tables import Cell, Shown
 
-# Control characters, the overrides that reorder text, lone surrogates, and the marker.
+# Control characters, bidi overrides, lone surrogates, and the transition marker U+E000.
 _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ue000]")
 
 
-def _picture(match: re.Match[str]) -> str:
+def _visible_form(match: re.Match[str]) -> str:
     point = ord(match[0])
     if point < 0x20:
         return chr(0x2400 + point)
@@ -16,8 +16,8 @@ def _picture(match: re.Match[str]) -> str:
 
 
 def printable(text: str, *, one_line: bool = False) -> str:
-    """Escape codes and the like become visible, so a terminal shows them and obeys none."""
-    text = _HIDDEN.sub(_picture, text)
+    """Replace control codes with visible symbols, so that a terminal does not interpret them."""
+    text = _HIDDEN.sub(_visible_form, text)
     return text.replace("\n", "↵").replace("\t", "→") if one_line else text
 
 
@@ -51,5 +51,5 @@ def format_duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """As in "1 run" and "2 runs"."""
+    """A count with its noun: "1 run", "2 runs"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

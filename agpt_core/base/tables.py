@@ -1,4 +1,4 @@
-"""A result in rows and columns, which every front end and export knows how to show."""
+"""A table of results, which the CLI, the TUI and every export can render."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,22 +7,22 @@ from typing import TypedDict, TypeVar
 
 @dataclass(frozen=True)
 class Shown:
-    """A cell that is worded already, with the facts that a front end would else read off it."""
+    """A preformatted cell, with its sort value and status."""
 
     text: str
     value: float | None = None
-    """What it sorts by. A column of such cells is aligned to the right."""
+    """The sort key. A column of cells that have one is right-aligned."""
     brief: str | None = None
-    """For a narrow terminal."""
+    """A shorter text, for a narrow terminal."""
     status: str | None = None
-    """A run's state or a verdict, which has a colour."""
+    """A run's state or a verdict, which selects the cell's colour."""
 
 
 Cell = str | int | float | Shown | None
 
 
 class Table(TypedDict):
-    """One that a run stores is plain JSON, so it has no `Shown` cells."""
+    """A table that a run stores is plain JSON, so it has no `Shown` cells."""
 
     title: str
     columns: list[str]
@@ -47,7 +47,7 @@ Columns = dict[str, Callable[[Subject], Cell]]
 def filled_table(
     title: str, columns: Columns[Subject], subjects: Sequence[Subject], notes: Sequence[str] = ()
 ) -> Table:
-    """Columns that would be empty are left out."""
+    """One row for each subject. Columns that would be empty are left out."""
     cells = {name: list(map(column, subjects)) for name, column in columns.items()}
     kept = {name: column for name, column in cells.items() if not all(map(_is_blank, column))}
     rows = [list(row) for row in zip(*kept.values(), strict=True)]

@@ -1,1 +1,1 @@
-"""The child process that does the TUI's numerics, and the messages that it takes and gives."""
+"""The child process that does the TUI's numerical work, and its requests and answers."""

@@ -1,4 +1,4 @@
-"""Requests to the numerics process, and its answers. They load no numba."""
+"""Requests to the numerics process, and its answers. Importing them loads no numba."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -70,7 +70,7 @@ class BrowseRequest(NumericsRequest):
 class TrieNode:
     path: str
     edge: str
-    """What is left of the path after the prefix, or after its parent's."""
+    """The part of the path after the prefix, or after the parent's path."""
     mass: int
     entropy: float
     is_cap: bool
@@ -108,21 +108,21 @@ class GenerateRequest(NumericsRequest):
 @dataclass(frozen=True)
 class Generated(Answer):
     text: str
-    """All of it so far."""
+    """All the text generated so far."""
     is_complete: bool
 
 
 @dataclass(frozen=True)
 class Copied(Answer):
-    """Comes after the whole text. Its places count from the start of the prompt."""
+    """Follows the complete text. Positions count from the start of the prompt."""
 
     copies: list[Copy] | None
-    """None if the training text is not at hand."""
+    """None if the training text is unavailable."""
 
 
 @dataclass(frozen=True)
 class WarmUpRequest(NumericsRequest):
-    """Load what the lens is likely to need. Nothing is answered."""
+    """Import what the lens is likely to need. It has no answer."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""The numerics process: it answers one request at a time, and drops those that are outdated."""
+"""The numerics process: it answers the TUI's requests about tries, models and the lens.
+
+It handles one request at a time, and cancels one when a newer request of its type arrives. Handlers
+import their kernels lazily, so each screen waits only for its own.
+"""
 
 import contextlib
 import functools
@@ -67,12 +71,12 @@ if TYPE_CHECKING:
     from agpt_core.synthesis.source import Source
 
 
-_MOST_CHILDREN = 200
+_MAX_CHILDREN = 200
 _MEASURED_TOKENS = 200_000
 _FRAME_SECONDS = 0.04
 _OPENING_TOKENS = 4096
 """These are scored first, so that the first page is shaded at once."""
-_LIKELY_CODE = (
+_LENS_MODULES = (
     "agpt_core.lens.comparison",
     "agpt_core.lens.training_text",
     "agpt_core.models.transformer",
@@ -86,6 +90,8 @@ def _config(settings: Settings) -> RunConfig:
 
 
 class TrieAnswers:
+    """Handlers for the trie screen. The latest trie is kept between requests."""
+
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self._latest_source = functools.lru_cache(maxsize=1)(self._build)
@@ -117,7 +123,7 @@ class TrieAnswers:
         source = self._source(request.settings)
         decode = source.tokenizer.decode
 
-        def described(node: Node, known: int) -> TrieNode:
+        def describe(node: Node, known: int) -> TrieNode:
             edge = decode(node.path[known:])
             return TrieNode(decode(node.path), edge, len(node.ranks), node.entropy, node.is_cap)
 
@@ -126,8 +132,8 @@ class TrieAnswers:
         if not node:
             yield Branches(None, [])
             return
-        below = children(source.trie, node, _MOST_CHILDREN)
-        yield Branches(described(node, len(prefix)), [described(c, len(node.path)) for c in below])
+        below = children(source.trie, node, _MAX_CHILDREN)
+        yield Branches(describe(node, len(prefix)), [describe(c, len(node.path)) for c in below])
 
     def preview(self, request: PreviewRequest) -> Iterator[Preview]:
         from agpt_core.synthesis.preview import preview
@@ -147,6 +153,8 @@ def _load_model(found: FoundModel, _changed_at: int) -> tuple[LanguageModel, Tok
 
 
 class ModelAnswers:
+    """Handlers for generation and the attention benchmark."""
+
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self._training_text = functools.lru_cache(maxsize=1)(self._index)
@@ -192,12 +200,14 @@ class _Opened:
 
 
 class LensAnswers:
+    """Handlers for the lens. The latest lens is kept for close-ups."""
+
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self.opened: _Opened | None = None
 
     def warm_up(self, _: WarmUpRequest) -> Iterator[Answer]:
-        for module in _LIKELY_CODE:
+        for module in _LENS_MODULES:
             importlib.import_module(module)
         yield from ()
 
@@ -230,6 +240,8 @@ class LensAnswers:
 
 
 class Server(CachingWorkspace):
+    """Dispatches requests. It is also the handlers' workspace, and forwards their progress."""
+
     def __init__(self) -> None:
         super().__init__(Cache(home_dir()), usable_cores())
         tries = TrieAnswers(self)
@@ -246,7 +258,7 @@ class Server(CachingWorkspace):
             CloseUpRequest: lenses.close_up,
             TimingRequest: models.time_attention,
         }
-        self.waiting: dict[type[NumericsRequest], NumericsRequest] = {}
+        self.pending: dict[type[NumericsRequest], NumericsRequest] = {}
         self.arrived = threading.Condition()
         self.current: NumericsRequest | None = None
         self.reported_at = 0.0
@@ -256,8 +268,8 @@ class Server(CachingWorkspace):
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
             with self.arrived:
-                self.arrived.wait_for(lambda: self.waiting)
-                self.current = self.waiting.pop(next(iter(self.waiting)))
+                self.arrived.wait_for(lambda: self.pending)
+                self.current = self.pending.pop(next(iter(self.pending)))
             with contextlib.suppress(Stopped):
                 self._answer(self.current)
 
@@ -268,7 +280,7 @@ class Server(CachingWorkspace):
         try:
             for request in self.tui:
                 with self.arrived:
-                    self.waiting[type(request)] = request
+                    self.pending[type(request)] = request
                     self.arrived.notify()
         except ProtocolError as error:  # agpt was upgraded while the TUI was open
             print(error, flush=True)
@@ -283,7 +295,7 @@ class Server(CachingWorkspace):
 
     def _send(self, answer: Answer) -> None:
         assert self.current
-        if type(self.current) in self.waiting:
+        if type(self.current) in self.pending:
             raise Stopped
         self.tui.send(replace(answer, request_id=self.current.request_id))
 

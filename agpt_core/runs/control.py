@@ -36,61 +36,11 @@ from agpt_core.runs.store.inputs import files_read_from, keep_input, located_con
 from agpt_core.runs.store.lookup import select
 from agpt_core.runs.store.records import Experiment, ExperimentChanges, NewExperiment, Run
 
-
-def remove(store: Store, runs: Sequence[Run]) -> None:
-    """Delete runs and their folders: all of them or, if one is active, none."""
-    try:
-        _delete_records(store, runs)
-    except StoreError:
-        if not _disk_is_full(store):
-            raise
-        # The store needs room to record the change, and these folders have it.
-        _release(store, runs)
-        _delete_folders(store, runs)
-        store.reopen()
-        _delete_records(store, runs)
-    _delete_folders(store, runs)
-
-
-def _disk_is_full(store: Store) -> bool:
-    return why_unwritable(store.home) in (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
-
-
-def _delete_records(store: Store, runs: Sequence[Run]) -> None:
-    with store.writing():
-        _release(store, runs)
-        for run in runs:
-            store.delete(run.id)
-
-
-def _release(store: Store, runs: Sequence[Run]) -> None:
-    """Refuse runs that are in use. Any other run that reads one of their files gets to keep it."""
-    for search in {run.experiment for run in runs}.intersection(store.searching()):
-        raise InputError(f"The search {search} goes on.", f"Stop it first: agpt stop {search}")
-    leaving = {run.id for run in runs}
-    everyone = store.runs()
-    for reader, _, owner in files_read_from(runs, [run for run in everyone if run.is_active]):
-        hint = "Wait for it, or stop it."
-        raise InputError(f"{reader.id} still needs a file of {owner.id}.", hint)
-    for run in everyone:
-        if run.id in leaving and run.is_active:
-            raise InputError(f"{run.id} is still active.", f"Stop it first: agpt stop {run.id}")
-    staying = [run for run in everyone if run.id not in leaving]
-    for reader, path, _ in files_read_from(runs, staying):
-        keep_input(reader, path)
-
-
-def _delete_folders(store: Store, runs: Sequence[Run]) -> None:
-    for run in runs:
-        shutil.rmtree(run.folder, ignore_errors=True)
-        lock_path(store.home, f"run-{run.id}").unlink(missing_ok=True)
-
-
 _POLL_SECONDS = 0.1
 
 
 def preset_or_experiment(store: Store, name: str) -> Preset:
-    """An experiment's id stands for its settings, so that it can be run again with changes."""
+    """A preset by name or path, or the preset that an experiment was launched with."""
     experiment = None if name in preset_files() else store.experiment(name)
     return experiment.load_preset() if experiment else load_preset(name)
 
@@ -105,9 +55,22 @@ def launch(
     name: str = "",
     checked: Sequence[CheckedRun] | None = None,
 ) -> list[Run]:
-    """Check the inputs, queue the runs, and make sure that a supervisor serves them.
+    """Validate a plan's inputs, queue its runs as a new experiment, and return them at once.
 
-    A caller that shows the check's progress calls `check_runs` itself, and passes its result.
+    Args:
+        store: Where the runs are recorded.
+        plan: The runs, from `make_plan`.
+        command: The command to record as having launched the experiment.
+        jobs: The most runs at once. By default, as many as cores and memory allow.
+        scheduler: A Dask scheduler's address, to run on a cluster.
+        name: A name for the experiment, usable wherever its id is.
+        checked: The result of `check_runs`, if the caller has already run it.
+
+    Raises:
+        InputError: An input is missing or invalid. Nothing is queued.
+
+    Example:
+        runs = control.launch(Store(), make_plan(load_preset("quickstart")), jobs=2)
     """
     runs = checked_runs(store, plan.runs, checked, is_local=not scheduler)
     experiment = NewExperiment(
@@ -126,22 +89,32 @@ def launch(
 def wait(
     store: Store, runs: Sequence[Run], watch: Callable[[list[Run]], None] = lambda _: None
 ) -> list[Run]:
-    """Block until none of `runs` is queued or running. `watch` sees them ten times a second.
+    """Block until none of `runs` is queued or running, and return their final records.
 
-    A search's runs bring in those that it queues later, up to its end.
+    A failed run raises nothing: check each `state`. For a search, this also waits for the runs
+    that it queues later.
+
+    Args:
+        store: The store that holds the runs.
+        runs: What `launch`, `resume` or `stop` returned.
+        watch: Called with the current records ten times a second.
+
+    Example:
+        for run in control.wait(store, control.launch(store, plan)):
+            print(run.id, run.state, run.metrics.ppl)
     """
     latest = {run.id: run for run in runs}
     searches = {search.id for search in _searches_of(store, runs)}
-    # One less, as a run may have been read in the very transaction that then changed it.
-    known_up_to = min((run.revision for run in runs), default=0) - 1
+    # Minus one, since a run may have been read in the transaction that then changed it.
+    seen_revision = min((run.revision for run in runs), default=0) - 1
     while True:
         check_queue(store)
         will_queue_more = not searches.isdisjoint(store.searching())
         revision = store.revision()
-        for run in store.runs(after_revision=known_up_to):
+        for run in store.runs(after_revision=seen_revision):
             if run.id in latest or run.experiment in searches:
                 latest[run.id] = run
-        known_up_to = revision
+        seen_revision = revision
         remaining = [latest[run_id] for run_id in store.ids() if run_id in latest]
         watch(remaining)
         if not (will_queue_more or any(run.is_active for run in remaining)):
@@ -155,9 +128,12 @@ def _searches_of(store: Store, runs: Sequence[Run]) -> list[Experiment]:
 
 
 def stop(store: Store, runs: Sequence[Run]) -> list[Run]:
-    """Ask the active ones to stop, and return them. Training saves a checkpoint first.
+    """Ask the active ones of `runs` to stop, and return them. Training saves a checkpoint first.
 
-    Any run of a search stands for the whole search.
+    Stopping any run of a search stops the whole search.
+
+    Example:
+        control.wait(store, control.stop(store, runs))
     """
     wake_suspended(store, runs)
     wanted = {run.id: run for run in runs}
@@ -175,7 +151,14 @@ def stop(store: Store, runs: Sequence[Run]) -> list[Run]:
 
 
 def resume(store: Store, runs: Sequence[Run]) -> list[Run]:
-    """Queue again whatever ended unfinished, unless one of its inputs has changed."""
+    """Requeue the stopped, interrupted and failed ones of `runs`, and return all of `runs`.
+
+    Raises:
+        InputError: An input has changed since the run was queued.
+
+    Example:
+        control.wait(store, control.resume(store, store.runs("quickstart-1")))
+    """
     paused = [s for s in _searches_of(store, runs) if s.search_state in ("stopped", "failed")]
     unfinished = [run for run in runs if _is_unfinished(run) and not run.trial]
     for search in paused:
@@ -186,8 +169,8 @@ def resume(store: Store, runs: Sequence[Run]) -> list[Run]:
     with store.writing():
         requeue(store, unfinished)
         for search in paused:
-            going_on = ExperimentChanges(search_state="running", search_error=None)
-            store.update_experiment(search.id, going_on)
+            running = ExperimentChanges(search_state="running", search_error=None)
+            store.update_experiment(search.id, running)
             # A search is driven by the install of its latest run.
             store.update(store.runs(search.id)[-1].id, {"launcher": this_install()})
     check_queue(store)
@@ -201,14 +184,70 @@ def _is_unfinished(run: Run) -> bool:
 
 
 def _unfinished_trials(search: Experiment, runs: Sequence[Run]) -> list[Run]:
-    """A trial that failed stays poor, unless all did. Then the fault was hardly theirs."""
+    """Failed trials are retried only if no run succeeded, which suggests an outside cause."""
     trials = [run for run in runs if run.trial and _is_unfinished(run)]
     if search.search_state == "failed" and not any(run.state == "done" for run in runs):
         return trials
     return [run for run in trials if run.state != "failed"]
 
 
+def remove(store: Store, runs: Sequence[Run]) -> None:
+    """Delete runs and their folders. If any of them is active, nothing is deleted.
+
+    Example:
+        control.remove(store, store.runs("quickstart-1"))
+    """
+    try:
+        _delete_records(store, runs)
+    except StoreError:
+        if not _disk_is_full(store):
+            raise
+        # The store needs space to record the deletion, so free the folders first.
+        _prepare_removal(store, runs)
+        _delete_folders(store, runs)
+        store.reopen()
+        _delete_records(store, runs)
+    _delete_folders(store, runs)
+
+
+def _disk_is_full(store: Store) -> bool:
+    return why_unwritable(store.home) in (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+
+
+def _delete_records(store: Store, runs: Sequence[Run]) -> None:
+    with store.writing():
+        _prepare_removal(store, runs)
+        for run in runs:
+            store.delete(run.id)
+
+
+def _prepare_removal(store: Store, runs: Sequence[Run]) -> None:
+    """Refuse runs that are in use, and give surviving runs a copy of any file they read."""
+    for search in {run.experiment for run in runs}.intersection(store.searching()):
+        raise InputError(
+            f"The search {search} is still running.", f"Stop it first: agpt stop {search}"
+        )
+    removed_ids = {run.id for run in runs}
+    all_runs = store.runs()
+    for reader, _, owner in files_read_from(runs, [run for run in all_runs if run.is_active]):
+        hint = "Wait for it, or stop it."
+        raise InputError(f"{reader.id} still needs a file of {owner.id}.", hint)
+    for run in all_runs:
+        if run.id in removed_ids and run.is_active:
+            raise InputError(f"{run.id} is still active.", f"Stop it first: agpt stop {run.id}")
+    survivors = [run for run in all_runs if run.id not in removed_ids]
+    for reader, path, _ in files_read_from(runs, survivors):
+        keep_input(reader, path)
+
+
+def _delete_folders(store: Store, runs: Sequence[Run]) -> None:
+    for run in runs:
+        shutil.rmtree(run.folder, ignore_errors=True)
+        lock_path(store.home, f"run-{run.id}").unlink(missing_ok=True)
+
+
 def clear_cache(store: Store) -> list[Entry]:
-    remove_abandoned(store.home)  # by an import that was killed
+    """Delete the cache entries that no running run uses, and return them."""
+    remove_abandoned(store.home)  # left by an import that was killed
     in_use = {name for run in store.in_state("running") for name in run.cache}
     return Cache(store.home).clear(in_use)

@@ -32,7 +32,7 @@ def add_seeds(store: Store, runs: Sequence[Run], seeds: Sequence[int]) -> list[R
     rows = {_row(run): run for run in _extendable(runs) if run.seed is not None}
     if not rows:
         raise InputError("No seed would change these runs: they have no randomness.")
-    _check_room(store, experiment, len(rows) * len(seeds))
+    _check_run_limit(store, experiment, len(rows) * len(seeds))
     planned = [
         _planned(run, replace(located_config(run), seed=seed), run.point)
         for seed in dict.fromkeys(seeds)
@@ -47,17 +47,17 @@ def add_seeds(store: Store, runs: Sequence[Run], seeds: Sequence[int]) -> list[R
 
 
 def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
-    """Queue a run that goes on from each finished one, and return the new runs.
+    """Queue a continuation of each finished run, and return the new runs.
 
-    Each has its parent's settings and one more entry in `train.further`, so it could run from the
-    start. The parent's weights, curves and time spare it that.
+    Each has its parent's settings and one more entry in `train.further`, so it could be reproduced
+    from scratch. To save that work, it starts from the parent's weights, curves and time.
     """
     experiment = _experiment_of(store, runs)
-    parents = [run for run in _latest_of_lines(_extendable(runs)) if _can_train_further(run)]
+    parents = [run for run in _without_continued(_extendable(runs)) if _can_train_further(run)]
     if not parents:
         hint = "Only a network that has finished training can."
         raise InputError("None of these runs can be trained further.", hint)
-    _check_room(store, experiment, len(parents))
+    _check_run_limit(store, experiment, len(parents))
     check_can_continue(store, parents)
     planned = [_further(parent, steps) for parent in parents]
     children = checked_runs(store, planned, is_local=not experiment.scheduler)
@@ -68,7 +68,7 @@ def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
             for parent, child in zip(parents, children, strict=True):
                 if child in missing:
                     added += store.add_runs(experiment.id, [child])
-                    _carry_on(store, parent, added[-1])
+                    _copy_progress(store, parent, added[-1])
         except BaseException:
             for child_run in filter(None, map(store.run, added)):
                 shutil.rmtree(child_run.folder, ignore_errors=True)
@@ -79,7 +79,7 @@ def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
 def _experiment_of(store: Store, runs: Sequence[Run]) -> Experiment:
     first, *others = dict.fromkeys(run.experiment for run in runs)
     if others:
-        raise InputError(f"These runs are of {len(others) + 1} experiments.", "Extend each alone.")
+        raise InputError(f"These runs span {len(others) + 1} experiments.", "Extend each alone.")
     experiment = select_experiment(store, first)
     inputs = (path for run in runs for path in (run.config.corpus, *run.config.checksums))
     if any(path.startswith(ELSEWHERE) for path in inputs):
@@ -92,21 +92,21 @@ def _experiment_of(store: Store, runs: Sequence[Run]) -> Experiment:
 
 
 def _extendable(runs: Sequence[Run]) -> list[Run]:
-    """Of a search, its confirmation. The trials have done their part."""
+    """The runs that are not trials. Of a search, that leaves its confirmation."""
     if all(run.trial for run in runs):
         hint = "Extend the search's confirmation, or run the trial's own preset: agpt presets RUN."
         raise InputError("A trial cannot be extended.", hint)
     return [run for run in runs if not run.trial]
 
 
-def _check_room(store: Store, experiment: Experiment, more: int) -> None:
+def _check_run_limit(store: Store, experiment: Experiment, more: int) -> None:
     if len(store.runs(experiment.id)) + more > MAX_RUNS_PER_EXPERIMENT:
         limit = f"{MAX_RUNS_PER_EXPERIMENT:,} runs"
         raise InputError(f"An experiment has at most {limit}.", "Start another.")
 
 
 def _row(run: NewRun) -> str:
-    """The same for the runs of one experiment that differ only by seed."""
+    """A key shared by the runs of one experiment that differ only by seed."""
     return json.dumps([run.arm, run.point], sort_keys=True)
 
 
@@ -115,25 +115,25 @@ def _missing(store: Store, experiment: Experiment, wanted: Sequence[NewRun]) -> 
     return [run for run in wanted if (_row(run), run.config.seed) not in present]
 
 
-def _planned(like: Run, config: StoredConfig, point: Settings) -> PlannedRun:
+def _planned(template: Run, config: StoredConfig, point: Settings) -> PlannedRun:
     published = None
-    if like.published and point == like.point:
-        published = Published(**asdict(like.published))
-    return PlannedRun(like.arm, restore_config(config), point, published)
+    if template.published and point == template.point:
+        published = Published(**asdict(template.published))
+    return PlannedRun(template.arm, restore_config(config), point, published)
 
 
-def _latest_of_lines(runs: Sequence[Run]) -> list[Run]:
-    """Without those that another of them already goes on from."""
+def _without_continued(runs: Sequence[Run]) -> list[Run]:
+    """Drop each run that another of `runs` continues."""
 
-    def line(run: Run, further: list[int]) -> str:
+    def lineage(run: Run, further: list[int]) -> str:
         point = {key: value for key, value in run.point.items() if key != _FURTHER}
         return json.dumps([run.arm, point, run.seed, further], sort_keys=True)
 
-    continued = {line(run, _legs(run)[:-1]) for run in runs if _legs(run)}
-    return [run for run in runs if line(run, _legs(run)) not in continued]
+    continued = {lineage(run, _extra_steps(run)[:-1]) for run in runs if _extra_steps(run)}
+    return [run for run in runs if lineage(run, _extra_steps(run)) not in continued]
 
 
-def _legs(run: Run) -> list[int]:
+def _extra_steps(run: Run) -> list[int]:
     return list(run.config.settings.get(_FURTHER, ()))
 
 
@@ -145,17 +145,17 @@ def _can_train_further(run: Run) -> bool:
 
 
 def _further(parent: Run, steps: int) -> PlannedRun:
-    further = {_FURTHER: [*_legs(parent), steps]}
+    further = {_FURTHER: [*_extra_steps(parent), steps]}
     located = located_config(parent)
     config = replace(located, settings=located.settings | further)
     return _planned(parent, config, parent.point | further)
 
 
-def _carry_on(store: Store, parent: Run, child_id: str) -> None:
+def _copy_progress(store: Store, parent: Run, child_id: str) -> None:
     child = store.run(child_id)
     assert child
     weights = parent.folder / CHECKPOINT_FILE
-    if not weights.is_file():  # as after an import, so it trains from the start
+    if not weights.is_file():  # as after an import; the child then trains from scratch
         return
     fork_checkpoint(weights, child.folder / CHECKPOINT_FILE, child.config)
     seconds = {"train": parent.seconds.get("train", 0.0)}

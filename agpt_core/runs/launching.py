@@ -1,4 +1,4 @@
-"""From planned runs to what the store queues, for all that launches or extends an experiment."""
+"""Turning planned runs into validated queue entries, for launches, searches and extensions."""
 
 import os
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _CLUSTER_VARIABLES = "DASK_DISTRIBUTED__COMM__"
 
 
 def cluster_environment(scheduler: str | None) -> dict[str, str]:
-    """What it takes to reach the scheduler, which must answer."""
+    """Check that the scheduler answers, and return the variables needed to connect to it."""
     if not scheduler:
         return {}
     from agpt_core.runs.queue.cluster.connection import check_cluster
@@ -43,7 +43,7 @@ def checked_runs(
     *,
     is_local: bool,
 ) -> list[NewRun]:
-    """Bad input is refused here, before anything is queued, unless it is `checked` already."""
+    """Validate runs before anything is queued. Pass `checked` if `check_runs` has already run."""
     checked = checked or check_runs([run.config for run in planned], workspace_of(store))
     usable_cores()  # a bad variable must fail here, not in the supervisor
     memory_timeout()
@@ -80,10 +80,10 @@ def check_search_can_continue(store: Store, runs: Sequence[Run]) -> None:
 
 
 def _check_memory(checked: Sequence[CheckedRun]) -> None:
-    most = max((run.memory for run in checked), default=0)
-    if most > total_memory():
+    peak = max((run.memory for run in checked), default=0)
+    if peak > total_memory():
         raise InputError(
-            f"A run would need about {most / 1e9:,.1f} GB of memory, "
+            f"A run would need about {peak / 1e9:,.1f} GB of memory, "
             f"and there is {total_memory() / 1e9:,.1f} GB.",
             "Use a smaller model, batch or corpus.",
         )
@@ -102,7 +102,7 @@ def _new_run(planned: PlannedRun, checked: CheckedRun) -> NewRun:
 
 
 def requeue(store: Store, runs: Sequence[Run]) -> None:
-    """Each that is still in the state that it was read in. This install will carry it out."""
+    """Queue runs again for this install, skipping any whose state changed since it was read."""
     queued = RunChanges(
         state="queued",
         error=None,

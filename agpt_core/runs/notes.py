@@ -44,7 +44,7 @@ def annotate(
 
 
 class RunFilter:
-    """A run must match every word: `shakespeare wrap lr=0.01`. Letter case makes no difference."""
+    """Matches runs that contain every word, ignoring case, as in `shakespeare wrap lr=0.01`."""
 
     def __init__(self, text: str) -> None:
         self.words = composed(text).casefold().split()
@@ -53,13 +53,13 @@ class RunFilter:
         if not self.words:
             return True
         names = [run.id, run.name, run.experiment_name, run.arm, short_name(run.config.corpus)]
-        about = "\n".join([*names, run.state, run.remark, run.experiment_remark])
-        about = composed(about).casefold()
-        return all(word in about or _has_setting(run, word) for word in self.words)
+        searchable = "\n".join([*names, run.state, run.remark, run.experiment_remark])
+        searchable = composed(searchable).casefold()
+        return all(word in searchable or _has_setting(run, word) for word in self.words)
 
 
 def _has_setting(run: Run, word: str) -> bool:
-    """The key's section may be left out."""
+    """Whether `word` is `key=value` for one of the run's settings. The section is optional."""
     wanted_key, equals, wanted = word.partition("=")
     if not equals:
         return False

@@ -1,4 +1,4 @@
-"""Commands for presets and whole experiments: running, tuning and extending them."""
+"""Commands for presets and whole experiments: presets, run, tune, extend and resume."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -94,19 +94,6 @@ def run(
         follow_and_report(store, queued, detach=detach, as_json=as_json)
 
 
-def resume(targets: Targets, detach: Detach = False, as_json: Json = False) -> None:
-    """Finish stopped, interrupted or failed runs, from their checkpoints, or a search."""
-    from agpt_core.runs import control
-    from agpt_core.runs.queue.processes import open_store
-    from agpt_core.runs.store.lookup import select
-    from agpt_tui.cli.launching import announce_plugins, follow_and_report
-
-    store = open_store()
-    runs = select(store, targets)
-    announce_plugins(p for run in runs if run.state != "done" for p in run.config.plugins)
-    follow_and_report(store, control.resume(store, runs), detach=detach, as_json=as_json)
-
-
 def _print_plan(plan: "Plan", *, as_json: bool) -> None:
     from agpt_core.base.printable import counted
     from agpt_core.base.tables import Cell, Shown, Table
@@ -199,7 +186,7 @@ def _print_search_plan(plan: "SearchPlan", *, as_json: bool) -> None:
 
 
 def extend(
-    target: Annotated[str, Argument(metavar="EXPERIMENT|RUN", help="A run stands for its row.")],
+    target: Annotated[str, Argument(metavar="EXPERIMENT|RUN", help="A run selects its table row.")],
     seeds: Annotated[
         str | None, Option(metavar="1,2,3", help="Run whichever of these seeds are missing.")
     ] = None,
@@ -228,3 +215,16 @@ def extend(
     else:
         added = add_seeds(store, runs, parse_seeds(seeds or ""))
     follow_and_report(store, added, detach=detach, as_json=as_json, experiment=runs[0].experiment)
+
+
+def resume(targets: Targets, detach: Detach = False, as_json: Json = False) -> None:
+    """Finish stopped, interrupted or failed runs, from their checkpoints, or a search."""
+    from agpt_core.runs import control
+    from agpt_core.runs.queue.processes import open_store
+    from agpt_core.runs.store.lookup import select
+    from agpt_tui.cli.launching import announce_plugins, follow_and_report
+
+    store = open_store()
+    runs = select(store, targets)
+    announce_plugins(p for run in runs if run.state != "done" for p in run.config.plugins)
+    follow_and_report(store, control.resume(store, runs), detach=detach, as_json=as_json)

@@ -1,4 +1,4 @@
-"""Commands that look after runs, corpora and the cache."""
+"""Commands that manage runs, corpora and the cache: stop, rm, data and cache."""
 
 from typing import Annotated, Literal
 
@@ -23,7 +23,7 @@ def stop(targets: Targets) -> None:
         if run.error:
             say(f"{run.id}: {run.error}", "yellow")
     if stopped:
-        print_line(f"Stopped {len(stopped)}. To go on: agpt resume {' '.join(targets)}")
+        print_line(f"Stopped {len(stopped)}. To continue: agpt resume {' '.join(targets)}")
     else:
         print_line("None of these is queued or running.")
 
@@ -75,7 +75,7 @@ def data(
             [{"name": c.name, "summary": c.summary, "at_hand": not c.missing()} for c in listed]
         )
     rows: list[list[Cell]] = [
-        [c.name, "not fetched" if c.missing() else "at hand", c.summary] for c in listed
+        [c.name, "not fetched" if c.missing() else "available", c.summary] for c in listed
     ]
     note = f"Kept in {data_dir()} (AGPT_DATA). Fetch one with: agpt data NAME"
     print_tables(
@@ -85,7 +85,7 @@ def data(
 
 def cache(
     action: Annotated[
-        Literal["show", "clear"], Argument(help="clear spares what live runs use.")
+        Literal["show", "clear"], Argument(help="clear keeps the entries that running runs use.")
     ] = "show",
     as_json: Json = False,
 ) -> None:

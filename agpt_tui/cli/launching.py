@@ -36,7 +36,7 @@ from agpt_tui.cli.results import print_run
 
 
 def read_settings(sets: Sequence[str] | None, named: Settings) -> Settings:
-    """The options that were given, then `--set`, with paths taken from the current folder."""
+    """Merge named options with `--set`, which wins. Paths are relative to the current folder."""
     settings = {key: value for key, value in named.items() if value is not None}
     for assignment in sets or ():
         key, text = split_assignment(assignment, "--set")
@@ -92,7 +92,7 @@ def launch(store: Store, plan: Plan, **options: Any) -> list[Run]:
 
 
 def prepare(store: Store, configs: list[RunConfig]) -> list[CheckedRun]:
-    """Fetch, read and check the runs' inputs, with progress on show."""
+    """Fetch, read and validate the runs' inputs, showing progress."""
     for corpus in corpora_to_fetch(configs):
         with progress_line(f"Fetching {corpus.name}") as progress:
             corpus.fetch(progress)
@@ -111,7 +111,7 @@ def follow(store: Store, runs: Sequence[Run]) -> list[Run]:
     except KeyboardInterrupt:
         control.stop(store, runs)
         experiments = " ".join(dict.fromkeys(run.experiment for run in runs))
-        say(f"Stopping. To go on from here: agpt resume {experiments}", "yellow")
+        say(f"Stopping. To continue: agpt resume {experiments}", "yellow")
         control.wait(store, runs)
         raise typer.Exit(130) from None
 
@@ -131,9 +131,9 @@ def follow_and_report(
     as_json: bool,
     experiment: str | None = None,
 ) -> NoReturn:
-    """With `experiment`, the report is of all its runs, and not of the queued ones alone."""
+    """Wait, print the report and exit. With `experiment`, the report covers all its runs."""
     experiments = experiment or " ".join(dict.fromkeys(run.experiment for run in queued))
-    say(f"{experiments}: {_work_ahead(Selection(store, queued))}. Watch with `agpt`.", "bold")
+    say(f"{experiments}: {_describe_queued(Selection(store, queued))}. Watch with `agpt`.", "bold")
     ended = queued if detach else follow(store, queued)
     selection = Selection(store, store.runs(experiment) if experiment else ended)
     if as_json:
@@ -149,7 +149,7 @@ def follow_and_report(
     raise typer.Exit(_status(Selection(store, ended), queued, quietly=not as_json))
 
 
-def _work_ahead(queued: Selection) -> str:
+def _describe_queued(queued: Selection) -> str:
     for findings in queued.searches():
         if findings.experiment.search_state == "running" and not findings.confirmation:
             return f"{counted(findings.search.trials, 'trial')}, then a confirmation"
@@ -164,7 +164,7 @@ def _print_winner(findings: Findings) -> None:
 
 
 def _status(ended: Selection, queued: Sequence[Run], *, quietly: bool) -> int:
-    """A search has done its job whatever became of single trials."""
+    """The exit status. Failed or pruned trials do not fail a search."""
     unfinished = [s.experiment for s in ended.searches() if s.experiment.search_state != "done"]
     for search in unfinished:
         if search.search_error and not quietly:
@@ -177,11 +177,13 @@ def _status(ended: Selection, queued: Sequence[Run], *, quietly: bool) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class SingleRun:
+    """The one run of `build`, `sample`, `train` or `eval`."""
+
     command: str
     implied: Settings
-    """What the command and its files imply."""
+    """Settings that the command and its files imply."""
     given: Settings
-    """What its options set."""
+    """Settings from the command's options, which override those."""
     name: str
     as_json: bool
     seed: int = 42
@@ -222,6 +224,6 @@ class SingleRun:
         if self.as_json:
             print_json(run.to_json())
         elif run.state == "done":
-            in_its_folder = run.folder / SAMPLE_FILE if run.config.until == "sample" else ""
+            default_path = run.folder / SAMPLE_FILE if run.config.until == "sample" else ""
             print_tables(run.tables)
-            print_run(run, {"written to": str(self.out or in_its_folder)})
+            print_run(run, {"written to": str(self.out or default_path)})

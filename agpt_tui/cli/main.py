@@ -23,7 +23,7 @@ from agpt_tui.cli import (
     tools,
 )
 
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # reading a store makes many, and next to no garbage
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # reading a store allocates many, and frees few
 
 app = typer.Typer(
     help="A terminal laboratory for small language models. With no command, it opens the TUI.",
@@ -75,14 +75,14 @@ def _open_tui(
             raise InputError(
                 "The TUI needs a terminal, on stderr too.", "`agpt --help` lists the commands."
             )
-        os.environ.setdefault("TEXTUAL_FPS", "120")  # a key's answer waits for the next frame
+        os.environ.setdefault("TEXTUAL_FPS", "120")  # input latency is up to one frame
         from agpt_tui.app import run_app
 
         run_app()
 
 
 def main() -> None:
-    if sys.getfilesystemencoding() == "ascii":  # such a locale can name no file in another script
+    if sys.getfilesystemencoding() == "ascii":  # such a locale cannot encode other file names
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and slow the start
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

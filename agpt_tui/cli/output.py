@@ -1,4 +1,4 @@
-"""Results go to stdout, and all else to stderr. Users' text is never read as markup."""
+"""Printing for commands: results to stdout, all else to stderr, and nothing read as markup."""
 
 import json
 import sys
@@ -20,17 +20,18 @@ if TYPE_CHECKING:
     from agpt_core.runs.reports.selection import Report
 
 _NARROW = 100
-_MOST_FITTED_ROWS = 150  # fitting a table to the terminal takes a millisecond for each row
+_MAX_FITTED_ROWS = 150  # fitting a table to the terminal takes a millisecond for each row
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A file or a pipe has no width to wrap at."""
+    """A Rich console. Output to a file or a pipe is not wrapped to the terminal's width."""
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else 200
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
 def say(message: str, style: str = "") -> None:
+    """Print a message to stderr."""
     console(stderr=True).print(Text(printable(message), style), soft_wrap=True)
 
 
@@ -68,7 +69,7 @@ def print_tables(tables: Sequence[Table]) -> None:
     out = console()
     for table in tables:
         print_line(table["title"], "bold")
-        is_long = len(table["rows"]) > _MOST_FITTED_ROWS
+        is_long = len(table["rows"]) > _MAX_FITTED_ROWS
         lines = _aligned_lines(table) if is_long else _fitted_lines(table, out)
         print("\n".join(line.rstrip() for line in lines))
         if table["note"]:
@@ -77,13 +78,13 @@ def print_tables(tables: Sequence[Table]) -> None:
 
 
 def print_report(report: "Report") -> None:
-    print_tables(report.trials + report.details + report.scores)  # last, where the eye lands
+    print_tables(report.trials + report.details + report.scores)  # scores last, near the prompt
     for note in report.notes:
         print_line(note, "yellow")
 
 
 def _aligned_lines(table: Table) -> list[str]:
-    """Without colours, and as wide as it needs to be."""
+    """A plain layout for long tables: no colours and no wrapping."""
     columns = []
     for name, *cells in zip(table["columns"], *table["rows"], strict=True):
         texts = [printable(format_cell(cell), one_line=True) for cell in (name, *cells)]
@@ -98,11 +99,11 @@ def _aligned_lines(table: Table) -> list[str]:
 
 def _fitted_lines(table: Table, out: Console) -> list[str]:
     with out.capture() as capture:
-        out.print(_laid_out(table, brief=out.width < _NARROW))
+        out.print(_rich_table(table, brief=out.width < _NARROW))
     return capture.get().splitlines()
 
 
-def _laid_out(table: Table, *, brief: bool) -> RichTable:
+def _rich_table(table: Table, *, brief: bool) -> RichTable:
     rows = [[cell_text(cell, brief=brief) for cell in row] for row in table["rows"]]
     shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for place, name in enumerate(table["columns"]):

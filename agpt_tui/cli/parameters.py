@@ -21,7 +21,7 @@ Seeds = Annotated[str | None, Option(metavar="42,44", help="In place of the pres
 OtherCorpus = Annotated[
     str | None, Option(help="A file, folder or name, in place of the preset's.")
 ]
-Jobs = Annotated[int | None, Option(min=1, max=10_000, help="The most of its runs at once.")]
+Jobs = Annotated[int | None, Option(min=1, max=10_000, help="Maximum concurrent runs.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
 Encoding = Annotated[str | None, Option(help="The corpus's encoding, if it is not UTF-8.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -31,7 +31,7 @@ Force = Annotated[bool, Option("--force", help="Let --out overwrite a file.")]
 Out = Annotated[Path | None, Option(help="The file to write.")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="The random seed.")]
 Depth = Annotated[int | None, Option(help="The trie's depth. [default: 32]")]
-SeqLen = Annotated[int | None, Option(help="The context, in tokens. [default: 128]")]
+SeqLen = Annotated[int | None, Option(help="The context length, in tokens. [default: 128]")]
 Vocab = Annotated[
     str | None, Option(metavar="CORPUS", help="The corpus to take the vocabulary from.")
 ]

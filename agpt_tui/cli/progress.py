@@ -1,4 +1,7 @@
-"""The progress of preparing a corpus and of runs, on stderr."""
+"""Progress on stderr, for downloads, corpus preparation and runs.
+
+A terminal gets live bars. A file or a pipe gets plain lines, a few seconds apart.
+"""
 
 import sys
 import time
@@ -25,34 +28,34 @@ from agpt_tui.styles import STATE_MARKS, STATUS_STYLES, bar
 _QUIET_SECONDS = 0.5
 _PREPARING_INTERVAL = 5
 _PLAIN_INTERVAL = 10
-_MOST_LIVE_LINES = 16
+_MAX_LIVE_LINES = 16
 
 
-class _ShowingWorkspace(CachingWorkspace):
-    """Live on a terminal, and plain lines elsewhere."""
+class _ProgressWorkspace(CachingWorkspace):
+    """Shows the progress of any step that takes more than half a second."""
 
     def __init__(self, home: Path) -> None:
         super().__init__(Cache(home), usable_cores())
         self.live = Live(console=console(stderr=True), transient=True)
-        self.began = time.monotonic()
-        self.told_at = self.began
+        self.started_at = time.monotonic()
+        self.printed_at = self.started_at
 
     def progress(self, fraction: float, note: str = "") -> None:
         now = time.monotonic()
-        if now - self.began < _QUIET_SECONDS:
+        if now - self.started_at < _QUIET_SECONDS:
             return
         if sys.stderr.isatty():
             self.live.update(Text(f"{note.capitalize()} {bar(fraction, 30)} {fraction:4.0%}"))
             self.live.start()
-        elif now - self.told_at > _PREPARING_INTERVAL:
+        elif now - self.printed_at > _PREPARING_INTERVAL:
             say(f"{note.capitalize()}: {fraction:.0%}")
-            self.told_at = now
+            self.printed_at = now
 
 
 @contextmanager
 def preparing(home: Path | None = None) -> Iterator[CachingWorkspace]:
-    """A workspace with the cache that runs read."""
-    workspace = _ShowingWorkspace(home or home_dir())
+    """A workspace that shows its progress, and fills the cache that runs will read."""
+    workspace = _ProgressWorkspace(home or home_dir())
     try:
         yield workspace
     finally:
@@ -61,6 +64,7 @@ def preparing(home: Path | None = None) -> Iterator[CachingWorkspace]:
 
 @contextmanager
 def progress_line(label: str) -> Iterator[Callable[[float], None]]:
+    """Yields a callback that takes the fraction done."""
     if not sys.stderr.isatty():
         say(label)
         yield lambda _: None
@@ -71,7 +75,7 @@ def progress_line(label: str) -> Iterator[Callable[[float], None]]:
 
 @contextmanager
 def showing_progress(runs: Sequence[Run]) -> Iterator[Callable[[list[Run]], None]]:
-    """Yields what to call with the runs as they now are."""
+    """Yields a callback that takes the runs' current records."""
     if not sys.stderr.isatty():
         yield _PlainLines(runs).show
         return
@@ -79,31 +83,31 @@ def showing_progress(runs: Sequence[Run]) -> Iterator[Callable[[list[Run]], None
         yield _LiveLines(runs, live).show
 
 
-class _Told(NamedTuple):
+class _Printed(NamedTuple):
     state: str = "queued"
     stage: str | None = None
     when: float = 0.0
 
 
 class _PlainLines:
-    """A line for each change of stage, and now and then one for a run that goes on."""
+    """Prints a line when a run changes stage, and every ten seconds while it is active."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        self.told = {run.id: _Told(run.state, run.stage) for run in runs}
+        self.printed = {run.id: _Printed(run.state, run.stage) for run in runs}
 
     def show(self, runs: list[Run]) -> None:
         now = time.monotonic()
         for run in runs:
-            told = self.told.get(run.id, _Told())
-            has_moved = (run.state, run.stage) != (told.state, told.stage)
-            goes_on = run.state == "running" or run.waiting_for
-            if has_moved or (goes_on and now - told.when > _PLAIN_INTERVAL):
-                self.told[run.id] = _Told(run.state, run.stage, now)
+            printed = self.printed.get(run.id, _Printed())
+            has_changed = (run.state, run.stage) != (printed.state, printed.stage)
+            is_ongoing = run.state == "running" or run.waiting_for
+            if has_changed or (is_ongoing and now - printed.when > _PLAIN_INTERVAL):
+                self.printed[run.id] = _Printed(run.state, run.stage, now)
                 console(stderr=True).print(_line(run), soft_wrap=True)
 
 
 class _LiveLines:
-    """A line that stays for each run that ends, above a bar for each that is running."""
+    """Prints a permanent line for each finished run, above a live bar for each running one."""
 
     def __init__(self, runs: Sequence[Run], live: Live) -> None:
         self.live = live
@@ -112,13 +116,13 @@ class _LiveLines:
     def show(self, runs: list[Run]) -> None:
         for run in runs:
             if run.is_active:
-                self.ended.discard(run.id)  # a search starts a run again that was cut off
+                self.ended.discard(run.id)  # a search restarts an interrupted run
             elif run.id not in self.ended:
                 self.ended.add(run.id)
                 self.live.console.print(_line(run), soft_wrap=True)
         active = [run for run in runs if run.is_active]
         shown = [run for run in active if run.state == "running"] or active[:1]
-        lines = [_line(run, with_bar=True) for run in shown[:_MOST_LIVE_LINES]]
+        lines = [_line(run, with_bar=True) for run in shown[:_MAX_LIVE_LINES]]
         if len(runs) > 1 and active:
             lines.append(Text(_summary(runs), "dim"))
         self.live.update(Group(*lines), refresh=True)

@@ -1,4 +1,4 @@
-"""Commands that compute in this process, and store no run."""
+"""Commands that compute in this process and store no run: inspect, generate and bench."""
 
 import math
 import sys
@@ -36,16 +36,13 @@ def inspect(
         print_line(printable(part.opening, one_line=True))
 
 
-bench = typer.Typer(help="Time parts of agpt.", no_args_is_help=True, rich_markup_mode=None)
-
-
 def generate(
     model: Model,
     prompt: Annotated[str, Option(help="The text to continue.")] = "",
-    tokens: Annotated[int, Option(min=0, max=10**8, help="How many to add.")] = 400,
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
+    tokens: Annotated[int, Option(min=0, max=10**8, help="How many tokens to generate.")] = 400,
+    temperature: Annotated[float, Option(help="0 is greedy decoding.")] = 0.8,
     top_k: Annotated[
-        int | None, Option(min=1, help="Draw from this many likeliest tokens.")
+        int | None, Option(min=1, help="Sample from the k most likely tokens.")
     ] = None,
     seed: Seed = 42,
     vocab: Vocab = None,
@@ -63,12 +60,15 @@ def generate(
     pieces = generation.generate(
         loaded, tokenizer, prompt, tokens, temperature=temperature, top_k=top_k, seed=seed
     )
-    # A terminal would obey the text's control codes. A file or a pipe gets them as they are.
+    # A terminal would interpret control codes. A file or a pipe gets them unchanged.
     shown = printable if sys.stdout.isatty() else str
     print(shown(prompt), end="")
     for piece in pieces:
         print(shown(piece), end="", flush=True)
     print()
+
+
+bench = typer.Typer(help="Time parts of agpt.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @bench.command()

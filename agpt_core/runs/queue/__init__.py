@@ -1,1 +1,1 @@
-"""The queue: a supervisor that schedules runs, and the workers that carry them out."""
+"""The queue: a supervisor that schedules runs, and the workers that execute them."""

@@ -1,8 +1,8 @@
-"""A process that has loaded the kernels, and forks a worker for each run that it is sent.
+"""A fork server: it imports the kernels once, and forks a worker for each run that it is sent.
 
-A fork takes milliseconds where a new interpreter takes over a second. This process runs no plugin,
-opens no store and compiles nothing, so all that a run does stays in the run's own process. It ends
-once its supervisor has hung up and its workers have ended.
+A fork takes milliseconds, where a new interpreter takes over a second. The server runs no plugin,
+opens no store and compiles nothing, so a run's side effects stay in its own process. It exits once
+the supervisor has closed the pipe and its workers have exited.
 """
 
 import contextlib
@@ -63,35 +63,35 @@ class ForkServer:
         _load_code(StoredConfig.from_json(request.config))
         if psutil.Process().num_threads() > 1:
             sys.exit("A library has started a thread, so it is not safe to fork.")
-        gc.freeze()  # or a worker's collector would touch, and so copy, every page
+        gc.freeze()  # or a worker's GC would touch, and so copy, every page
         process = multiprocessing.get_context("fork").Process(target=self._work, args=[request])
         process.start()
         self.workers[request.run] = process
 
     def _work(self, request: ForkWorker) -> None:
-        """In the fork: become what a worker that was started afresh would be."""
+        """In the child: set up the state that a newly started worker would have, and run."""
         self.supervisor.close()
         os.setsid()
         with Path(request.log).open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         os.environ.update(request.environment)
-        np.random.seed()  # unlike `random`, it would repeat itself in every fork
+        np.random.seed()  # unlike `random`, numpy does not reseed after a fork
         worker.main(request.run)
 
 
 def _load_code(config: StoredConfig) -> None:
-    """Whatever fails here is left to the worker, which compiles it or says what is wrong."""
+    """Import the run's built-in code. Failures are left for the worker to compile or report."""
     with contextlib.suppress(AgptError, OSError), without_compiling():
         paths = built_in_code(config)
         for path in paths:
             with contextlib.suppress(NotCompiledError):
                 pkgutil.resolve_name(path)
-        code_fingerprint(built_in_code.__module__, *paths)  # which remembers what imports what
+        code_fingerprint(built_in_code.__module__, *paths)  # caches the import graph
 
 
 def _build_schemas(model: type[BaseModel] = BaseModel) -> None:
-    """They are put off for the sake of `--help`, and would cost every worker the same work."""
+    """Build the pydantic schemas that are deferred for `--help`, once for all workers."""
     for subclass in model.__subclasses__():
         if subclass.__module__.startswith(_WORKERS_SCHEMAS):
             subclass.model_rebuild()

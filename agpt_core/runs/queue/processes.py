@@ -1,4 +1,8 @@
-"""Starting the queue's processes, and noticing those that have died or do not answer."""
+"""Starting and monitoring the queue's detached processes.
+
+Nothing restarts them by itself. Each reader of the store calls `check_queue`, which marks dead runs
+as interrupted, and starts a supervisor or a search's driver if one is needed.
+"""
 
 import os
 import re
@@ -26,7 +30,7 @@ from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import ExperimentChanges, Launcher, Run
 
 SILENT_SECONDS = 10
-"""A worker reports five times a second, even while it saves. One so long silent is stuck."""
+"""A worker reports five times a second, even while saving. One silent for this long is hung."""
 KILLED = Outcome("stopped", f"It did not answer for {SILENT_SECONDS} s, and was killed.")
 _WORKER_MODULE = re.compile(r"agpt_core\.runs\.queue\.(?!supervisor)")
 """On the command line of a worker, a fork of a fork server, or a relay, of any version."""
@@ -45,13 +49,13 @@ _driver_started: dict[tuple[Path, str], float] = {}
 
 
 def this_install() -> Launcher:
-    """What it takes for another process, in any folder, to run the code that this one runs."""
+    """The interpreter and variables with which another process imports this same code."""
     given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     folders = [str(Path(folder).absolute()) for folder in given if folder]
-    ours = str(PACKAGE_DIR.parent)
+    package_root = str(PACKAGE_DIR.parent)
     # A site folder is found anyway, and must not come before the standard library.
-    if ours not in [*site.getsitepackages(), site.getusersitepackages(), *folders[:1]]:
-        folders.insert(0, ours)
+    if package_root not in [*site.getsitepackages(), site.getusersitepackages(), *folders[:1]]:
+        folders.insert(0, package_root)
     environment = {
         "PYTHONPATH": os.pathsep.join(folders),
         "AGPT_DATA": str(data_dir()),
@@ -69,7 +73,7 @@ def start_module(
     environment: Mapping[str, str] | None = None,
     **options: Any,
 ) -> "subprocess.Popen[bytes]":
-    """A child in a session of its own, which a terminal's signals do not reach."""
+    """Run `python -m module` in a new session, out of reach of the terminal's signals."""
     launcher = launcher or this_install()
     # -P keeps a user's numpy.py in the current folder from being imported.
     command = [launcher.python, "-P", "-X", "utf8", "-m", module, *arguments]
@@ -96,6 +100,7 @@ def start_logged(
     environment: Mapping[str, str] | None = None,
     piped: bool = False,
 ) -> "subprocess.Popen[bytes]":
+    """`start_module` for a store, with output to `log`. `piped` keeps stdio for a `Pipe`."""
     log.parent.mkdir(parents=True, exist_ok=True)
     variables = {**(environment or {}), "AGPT_HOME": str(home)}
     with log.open("ab") as file:
@@ -116,12 +121,13 @@ def supervisor_lock_name(store: Store) -> str:
 
 
 def wake_supervisor(store: Store) -> None:
+    """Start the store's supervisor, unless one is running."""
     if is_held(store.home, supervisor_lock_name(store)):
         return
     _supervisor_started[store.home] = time.monotonic()
     log = store.home / "supervisor.log"
     child = start_logged("agpt_core.runs.queue.supervisor", log=log, home=store.home)
-    threading.Thread(target=child.wait, daemon=True).start()  # leaves no zombie
+    threading.Thread(target=child.wait, daemon=True).start()  # reaps it
 
 
 def _supervisor_is_starting(store: Store) -> bool:
@@ -130,7 +136,7 @@ def _supervisor_is_starting(store: Store) -> bool:
 
 
 def _wake_driver(store: Store, experiment: str) -> None:
-    """A search has a process of its own, which queues its runs."""
+    """Start the process that queues a search's trials, unless it is running."""
     started = _driver_started.get((store.home, experiment))
     is_starting = started is not None and time.monotonic() - started < _DRIVER_START_SECONDS
     if is_starting or is_held(store.home, f"search-{experiment}"):
@@ -141,14 +147,14 @@ def _wake_driver(store: Store, experiment: str) -> None:
         return
     log = store.home / "search.log"
 
-    def give_up(cause: str) -> None:
+    def fail_search(cause: str) -> None:
         failed = ExperimentChanges(search_state="failed", search_error=cause)
         with suppress(sqlite3.Error):  # the store may be closed by now
             store.update_experiment(experiment, failed)
 
     def watch(child: "subprocess.Popen[bytes]") -> None:
         if child.wait() > 0:
-            give_up(f"Its process failed. See {log}.")
+            fail_search(f"Its process failed. See {log}.")
 
     try:
         child = start_logged(
@@ -159,13 +165,13 @@ def _wake_driver(store: Store, experiment: str) -> None:
             launcher=latest.launcher,
         )
     except FileNotFoundError as error:  # the install that launched it is gone
-        give_up(f"Cannot start its process: {error}.")
+        fail_search(f"Cannot start its process: {error}.")
     else:
         threading.Thread(target=watch, args=(child,), daemon=True).start()
 
 
 def process_of(store: Store, run: Run) -> psutil.Process | None:
-    """The process that carries a run out, unless another program has its id by now."""
+    """The live process that executes a run. None if it exited or its pid was reused."""
     if not (run.pid and store.is_local(run)):
         return None
     with suppress(psutil.Error, OSError):
@@ -177,10 +183,11 @@ def process_of(store: Store, run: Run) -> psutil.Process | None:
 
 
 def mark_interrupted(store: Store) -> None:
+    """Mark as interrupted each running run whose process has died."""
     vanished = Outcome("interrupted", "Its process vanished.")
     for run_id in store.ids("running"):
         lock = process_lock(store.home, f"run-{run_id}")
-        # While we hold its lock, the run cannot end and start again behind our back.
+        # While we hold its lock, the run cannot end and restart.
         with suppress(Timeout), lock.acquire(blocking=False):
             run = store.run(run_id)
             # A live worker's lock looks free if its file has been deleted.
@@ -189,7 +196,7 @@ def mark_interrupted(store: Store) -> None:
 
 
 def wake_suspended(store: Store, runs: Iterable[Run]) -> None:
-    """So that they can save before they stop. One may even hold the store's lock."""
+    """Resume suspended workers, so that they can save and release the store's lock."""
     for run in runs:
         with suppress(psutil.Error):
             process = process_of(store, run)
@@ -203,7 +210,7 @@ class _Silence(NamedTuple):
 
 
 class StopWatchdog:
-    """Kills the workers that are told to stop, and do not answer."""
+    """Kills workers that were asked to stop and have stopped reporting."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -211,14 +218,14 @@ class StopWatchdog:
         self._checked_at = time.monotonic()
 
     def check(self, runs: Iterable[Run]) -> None:
-        # After a long gap, the whole machine or job was paused, and the workers with it.
-        passed = min(1.0, time.monotonic() - self._checked_at)
+        # Capped, since a long gap means that the whole machine or job was paused.
+        elapsed = min(1.0, time.monotonic() - self._checked_at)
         self._checked_at = time.monotonic()
         earlier = self._silences
         self._silences = {}
         for run in (run for run in runs if run.state == "running" and run.stop_wanted):
             before = earlier.get(run.id)
-            seconds = before.seconds + passed if before and before.revision == run.revision else 0
+            seconds = before.seconds + elapsed if before and before.revision == run.revision else 0
             self._silences[run.id] = _Silence(run.revision, seconds)
             if seconds > SILENT_SECONDS:
                 self._kill(run)
@@ -231,7 +238,7 @@ class StopWatchdog:
 
 
 def check_queue(store: Store) -> None:
-    """What every reader does first: notice dead runs, and restart what serves the queue."""
+    """Mark dead runs as interrupted, and start whichever queue processes are needed."""
     if store.is_lost:
         store.reopen()
     if not store.is_writable:
@@ -245,6 +252,7 @@ def check_queue(store: Store) -> None:
 
 
 def open_store(home: Path | None = None) -> Store:
+    """Open a store and run `check_queue` on it."""
     store = Store(home)
     check_queue(store)
     return store

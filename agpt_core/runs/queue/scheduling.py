@@ -1,4 +1,8 @@
-"""Which queued runs start, on which GPU, and with how many threads."""
+"""Scheduling: which queued runs start, on which GPU and with how many threads, and which wait.
+
+`GpuPlan` and `MemoryWait` serve both the local supervisor and a cluster's tasks. `choose` and
+`share_threads` are the local queue's policy.
+"""
 
 import os
 import time
@@ -12,7 +16,8 @@ from agpt_core.base.gpus import VISIBLE_GPUS, Gpu, machine_gpus, visible_gpus
 from agpt_core.base.machine import memory_timeout
 from agpt_core.runs.store.records import Run, Wait
 
-_NEARLY_FREE = 0.75  # of a GPU's memory. A desktop may hold the rest.
+_IDLE_GPU_SHARE = 0.75
+"""A GPU with this share of its memory free counts as idle: a desktop may hold the rest."""
 
 
 class Shortage(NamedTuple):
@@ -49,17 +54,17 @@ class MemoryWait:
 
 
 class Need(NamedTuple):
-    """What a run asks for."""
+    """A run's request for a device and its memory, in bytes."""
 
     device: str
     """A value of `train.device`."""
     memory: int
     visible: str | None
-    """CUDA_VISIBLE_DEVICES, where it was launched."""
+    """CUDA_VISIBLE_DEVICES of the shell that launched the run."""
 
 
 class Claim(NamedTuple):
-    """What a run that has been placed may take of its GPU, and has taken so far."""
+    """A placed run's reservation on a GPU, and how much of it the run has allocated."""
 
     gpu: str
     estimate: int
@@ -67,38 +72,42 @@ class Claim(NamedTuple):
 
 
 class GpuPlan:
+    """Places runs on a machine's GPUs, given the claims of the runs already there."""
+
     def __init__(self, gpus: Sequence[Gpu], claims: Iterable[Claim]) -> None:
         self.gpus = gpus
         self.claims = list(claims)
 
     def choices(self, need: Need) -> list[Gpu]:
-        """With none, the run starts unplaced: PyTorch may know the device, or else says why not."""
+        """The GPUs that the run may use. With none it starts unplaced, and PyTorch decides."""
         kind, _, number = need.device.partition(":")
         visible = visible_gpus(self.gpus, need.visible) if kind == "cuda" else []
         return visible[int(number) : int(number) + 1] if number else visible
 
     def place(self, need: Need) -> Claim | None:
-        """Runs on one GPU take turns at it, so the one with the fewest is the fastest."""
-        with_room = self._with_room(need)
+        """Claim the GPU with the fewest runs among those that fit, since runs share its time."""
+        with_room = self._with_memory(need)
         if not with_room:
             return None
-        best = min(with_room, key=lambda gpu: (len(self._claims_on(gpu)), -self.room(gpu)))
+        best = min(
+            with_room, key=lambda gpu: (len(self._claims_on(gpu)), -self.unclaimed_memory(gpu))
+        )
         self.claims.append(Claim(best.uuid, need.memory))
         return self.claims[-1]
 
     def environment(self, need: Need, gpu: str | None) -> dict[str, str]:
-        """It makes `need.device` mean that GPU."""
+        """The variables that make `need.device` refer to `gpu`."""
         if gpu is None:
             return {}
         if need.device == "cuda":
             return {VISIBLE_GPUS: gpu}
-        # By name, since CUDA would number them fastest first, and not as nvidia-smi does.
+        # By UUID, since CUDA numbers GPUs fastest first, and not as nvidia-smi does.
         return {VISIBLE_GPUS: ",".join(each.uuid for each in visible_gpus(self.gpus, need.visible))}
 
     def shortage(self, need: Need) -> Shortage | None:
         """Why the run cannot start yet, or None if it can."""
         choices = self.choices(need)
-        if not choices or self._with_room(need):
+        if not choices or self._with_memory(need):
             return None
         free = max(gpu.free_memory for gpu in choices)
         error = (
@@ -107,26 +116,26 @@ class GpuPlan:
         )
         return Shortage(Wait.DEVICE_MEMORY, error, any(map(self._claims_on, choices)))
 
-    def room(self, gpu: Gpu) -> int:
-        """A run keeps its claim to all of its estimate, though it may not use it yet."""
-        yet_to_take = sum(max(0, claim.estimate - claim.in_use) for claim in self._claims_on(gpu))
-        return gpu.free_memory - yet_to_take
+    def unclaimed_memory(self, gpu: Gpu) -> int:
+        """Free memory, less what runs have reserved and not yet allocated."""
+        unallocated = sum(max(0, claim.estimate - claim.in_use) for claim in self._claims_on(gpu))
+        return gpu.free_memory - unallocated
 
     def _claims_on(self, gpu: Gpu) -> list[Claim]:
         return [claim for claim in self.claims if claim.gpu == gpu.uuid]
 
-    def _with_room(self, need: Need) -> list[Gpu]:
-        return [gpu for gpu in self.choices(need) if self._has_room(gpu, need.memory)]
+    def _with_memory(self, need: Need) -> list[Gpu]:
+        return [gpu for gpu in self.choices(need) if self._fits(gpu, need.memory)]
 
-    def _has_room(self, gpu: Gpu, memory: int) -> bool:
+    def _fits(self, gpu: Gpu, memory: int) -> bool:
         if self._claims_on(gpu):
-            return gpu.is_shareable and memory <= self.room(gpu)
-        # Estimates err on the high side, so a run that seems too large still gets a try, alone.
-        return min(memory, _NEARLY_FREE * gpu.total_memory) <= gpu.free_memory
+            return gpu.is_shareable and memory <= self.unclaimed_memory(gpu)
+        # Estimates err high, so a run that seems too large is still tried on an idle GPU.
+        return min(memory, _IDLE_GPU_SHARE * gpu.total_memory) <= gpu.free_memory
 
 
 def check_devices(devices: Iterable[str]) -> None:
-    """Before a launch. Where the driver lists no GPU, only the run's own PyTorch can tell."""
+    """Refuse a `cuda:N` that does not exist. If NVML lists no GPU, that is left to PyTorch."""
     numbered = {device for device in devices if ":" in device}
     gpus = visible_gpus(machine_gpus(), os.environ.get(VISIBLE_GPUS)) if numbered else []
     present = [f"cuda:{number}" for number in range(len(gpus))]
@@ -143,24 +152,24 @@ class Capacity:
     gpus: Sequence[Gpu] = ()
 
 
-class HeldBack(NamedTuple):
+class Blocked(NamedTuple):
     run: Run
     shortage: Shortage
 
 
 class Choice(NamedTuple):
     starting: list[Run]
-    """Each with the GPU that it is to have."""
-    held_back: list[HeldBack]
-    """Those that lack only memory."""
+    """Each with its assigned `gpu`."""
+    blocked: list[Blocked]
+    """The runs that lack only memory."""
 
 
-def _least_threads(run: Run, cores: int) -> int:
+def _min_threads(run: Run, cores: int) -> int:
     return min(run.config.threads or 1, cores)
 
 
 def host_memory(run: Run) -> int:
-    """An Apple GPU has no memory of its own."""
+    """The run's estimate for RAM. An Apple GPU's memory is part of it."""
     on_host = run.device_memory_estimate if run.config.device == "mps" else 0
     return run.memory_estimate + on_host
 
@@ -170,14 +179,14 @@ def need_of(run: Run) -> Need:
     return Need(run.config.device, run.device_memory_estimate, visible)
 
 
-class _Room:
-    """The memory that no run has been promised, on the host and on each GPU."""
+class _MemoryBudget:
+    """The memory that no run has reserved, on the host and on each GPU."""
 
     def __init__(self, running: Sequence[Run], capacity: Capacity) -> None:
-        # A running run keeps its claim to all of its estimate, though it may not use it yet.
-        promised = sum(map(host_memory, running))
+        # A running run reserves its whole estimate, though it may not use it yet.
+        reserved = sum(map(host_memory, running))
         in_use = sum(min((run.metrics.rss_mb or 0) * 1e6, host_memory(run)) for run in running)
-        self.memory = min(capacity.total_memory, capacity.free_memory + in_use) - promised
+        self.memory = min(capacity.total_memory, capacity.free_memory + in_use) - reserved
         claims = [
             Claim(run.gpu, run.device_memory_estimate, int((run.metrics.device_mb or 0) * 1e6))
             for run in running
@@ -198,7 +207,7 @@ class _Room:
         error = f"{needs}, and other programs leave {free} free. End some, then resume."
         return Shortage(Wait.MEMORY, error, self.has_runs)
 
-    def take(self, run: Run) -> Run:
+    def reserve(self, run: Run) -> Run:
         self.memory -= host_memory(run)
         self.has_runs = True
         claim = self.gpus.place(need_of(run))
@@ -211,37 +220,37 @@ def choose(
     jobs: Mapping[str, int | None],
     capacity: Capacity,
 ) -> Choice:
-    """Experiments take turns, so that a quick run does not wait out a long sweep."""
-    cores = capacity.cores - sum(_least_threads(run, capacity.cores) for run in running)
-    room = _Room(running, capacity)
+    """Pick the runs to start. Experiments take turns, so a long sweep starves no quick run."""
+    cores = capacity.cores - sum(_min_threads(run, capacity.cores) for run in running)
+    budget = _MemoryBudget(running, capacity)
     busy = Counter(run.experiment for run in running)
 
-    def is_below_its_jobs(run: Run) -> bool:
-        most = jobs[run.experiment]
-        return most is None or busy[run.experiment] < most
+    def is_below_job_limit(run: Run) -> bool:
+        limit = jobs[run.experiment]
+        return limit is None or busy[run.experiment] < limit
 
     choice = Choice([], [])
     waiting = list(queued)
     while cores > 0:
-        checked = [(run, room.shortage(run)) for run in waiting if is_below_its_jobs(run)]
-        choice.held_back.extend(HeldBack(run, shortage) for run, shortage in checked if shortage)
+        checked = [(run, budget.shortage(run)) for run in waiting if is_below_job_limit(run)]
+        choice.blocked.extend(Blocked(run, shortage) for run, shortage in checked if shortage)
         waiting = [run for run, shortage in checked if not shortage]
         if not waiting:
             break
         run = min(waiting, key=lambda run: (busy[run.experiment], run.number))
-        threads = _least_threads(run, capacity.cores)
+        threads = _min_threads(run, capacity.cores)
         if threads > cores:
-            break  # smaller runs must not keep taking the cores that it waits for
+            break  # or smaller runs would starve it of cores
         waiting.remove(run)
-        choice.starting.append(room.take(run))
+        choice.starting.append(budget.reserve(run))
         busy[run.experiment] += 1
         cores -= threads
     return choice
 
 
 def share_threads(running: Sequence[Run], cores: int) -> dict[str, int]:
-    """Spare cores go to the runs that name no count, and are taken back when another starts."""
-    threads = {run.id: _least_threads(run, cores) for run in running}
+    """Threads by run id. Spare cores go round-robin to runs that set no `train.threads`."""
+    threads = {run.id: _min_threads(run, cores) for run in running}
     flexible = [run.id for run in running if not run.config.threads]
     if flexible:
         for turn in range(cores - sum(threads.values())):

@@ -1,6 +1,6 @@
-"""The queue's one detached process for a store. It starts workers, and exits when idle.
+"""The supervisor: one detached process for each store, which starts workers and exits when idle.
 
-Workers write to the store themselves, so they outlive it, and its successor counts them in.
+Workers write to the store themselves, so they outlive it, and the next supervisor adopts them.
 """
 
 import contextlib
@@ -21,9 +21,9 @@ from agpt_core.runs.queue.processes import (
     supervisor_lock_name,
 )
 from agpt_core.runs.queue.scheduling import (
+    Blocked,
     Capacity,
     GpuPlan,
-    HeldBack,
     MemoryWait,
     choose,
     need_of,
@@ -46,7 +46,7 @@ class Supervisor:
         self.pool = WorkerPool(store.home)
         self.watchdog = StopWatchdog(store)
         self.workers: dict[str, int] = {}
-        """The runs whose workers it has started, with the attempts that each had had."""
+        """The runs whose workers it started, each with its attempt count before that start."""
         self.exits: list[WorkerExit] = []
         self.relays: dict[str, subprocess.Popen[bytes]] = {}
         self.experiments: dict[str, Experiment] = {}
@@ -89,7 +89,7 @@ class Supervisor:
 
     def _collect_workers(self) -> None:
         self.exits += self.pool.poll()
-        while self.exits:  # each stays listed until the store has taken it
+        while self.exits:  # each stays listed until the store has recorded it
             exited = self.exits[0]
             if exited.status and (run := self.store.run(exited.run)):
                 self._record_death(run, exited.status)
@@ -97,12 +97,12 @@ class Supervisor:
 
     def _record_death(self, run: Run, status: int) -> None:
         attempts_before = self.workers[run.id]
-        never_began = run.state == "queued" and run.attempt == attempts_before
-        is_its_attempt = run.attempt == attempts_before + 1
-        was_cut_off = run.state in ("running", "interrupted") and is_its_attempt
-        if never_began or was_cut_off:
-            was_killed = status == -_KILL_SIGNAL or (status < 0 and never_began)
-            outcome = Outcome("interrupted" if was_killed else "failed", _cause(run, status))
+        never_started = run.state == "queued" and run.attempt == attempts_before
+        is_same_attempt = run.attempt == attempts_before + 1
+        died_mid_run = run.state in ("running", "interrupted") and is_same_attempt
+        if never_started or died_mid_run:
+            was_killed = status == -_KILL_SIGNAL or (status < 0 and never_started)
+            outcome = Outcome("interrupted" if was_killed else "failed", _exit_cause(run, status))
             self.store.end(run.id, outcome, if_state=[run.state])
 
     def _collect_relays(self) -> None:
@@ -142,11 +142,11 @@ class Supervisor:
         for run in running + choice.starting:
             if threads[run.id] != run.threads:
                 self.store.update(run.id, {"threads": threads[run.id]})
-        self._wait_for_memory(choice.held_back)
+        self._wait_for_memory(choice.blocked)
         for run in choice.starting:
             self._start_worker(run, GpuPlan(gpus, []).environment(need_of(run), run.gpu))
 
-    def _wait_for_memory(self, blocked: list[HeldBack]) -> None:
+    def _wait_for_memory(self, blocked: list[Blocked]) -> None:
         timed_out = self.memory_wait.timed_out({run.id: shortage for run, shortage in blocked})
         for run, shortage in blocked:
             if run.id in timed_out:
@@ -157,7 +157,7 @@ class Supervisor:
 
     def _start_worker(self, run: Run, gpu_environment: dict[str, str]) -> None:
         if run.config.device != "cpu":
-            # It holds nothing there yet, whatever an earlier attempt did.
+            # Reset the device memory that an earlier attempt reported.
             metrics = run.metrics.updated(device_mb=0)
             self.store.update(run.id, {"gpu": run.gpu, "metrics": metrics}, if_state=["queued"])
         try:
@@ -184,7 +184,7 @@ class Supervisor:
             self._fail(run, f"Cannot start its relay: {error}.")
 
 
-def _cause(run: Run, status: int) -> str:
+def _exit_cause(run: Run, status: int) -> str:
     if status < 0:
         return f"Its process was ended by signal {-status} ({signal.strsignal(-status)})."
     with contextlib.suppress(OSError, IndexError):
@@ -195,7 +195,7 @@ def _cause(run: Run, status: int) -> str:
 def main() -> None:
     store = Store()
     lock = process_lock(store.home, supervisor_lock_name(store))
-    # Whoever queued a run while we were leaving saw the lock held, and started no supervisor.
+    # Recheck after releasing the lock: a launch during our exit saw it held, and started no one.
     while store.is_writable and not store.is_lost and store.needs_supervisor():
         try:
             with lock.acquire(timeout=0.5):

@@ -1,4 +1,8 @@
-"""The process of one run, with a thread beside it that reports progress and listens for a stop."""
+"""The worker process of one run.
+
+`Execution` runs the pipeline, with a heartbeat thread that reports progress and enforces a stop. A
+cluster's worker uses it too. `Worker` connects it to the local store.
+"""
 
 import contextlib
 import errno
@@ -31,6 +35,7 @@ _HEARTBEAT_SECONDS = 0.2
 _BEATS_PER_SLOWDOWN = 1500
 _SECONDS_TO_STOP = 1.0
 _SECONDS_TO_SAVE_AND_STOP = 60.0
+_RESERVE_BYTES = 256_000
 
 
 class Execution:
@@ -43,11 +48,11 @@ class Execution:
 
     def run(self, config: StoredConfig, as_queued: StoredConfig | None = None) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._ask_to_stop)
-        threading.Thread(target=self._report_regularly, daemon=True).start()
+            signal.signal(number, self._request_stop)
+        threading.Thread(target=self._heartbeat, daemon=True).start()
         self._end(self._attempt(config, as_queued))
 
-    def _ask_to_stop(self, *_: object) -> None:
+    def _request_stop(self, *_: object) -> None:
         self.workspace.stop_wanted = True
 
     def _attempt(self, config: StoredConfig, as_queued: StoredConfig | None) -> Outcome:
@@ -68,20 +73,20 @@ class Execution:
             return Outcome("failed", f"{type(error).__name__}: {error}")
         return Outcome("done")
 
-    def _report_regularly(self) -> None:
-        asked_to_stop_at = None
+    def _heartbeat(self) -> None:
+        stop_requested_at = None
         for beat in itertools.count(1):
             # Memory is sampled ever more rarely, so that a day's run has a few thousand points.
             with_memory = beat % (1 + beat // _BEATS_PER_SLOWDOWN) == 0
             with contextlib.suppress(OSError, sqlite3.OperationalError):
                 self.workspace.flush(with_memory=with_memory)
             if self.workspace.stop_wanted:
-                asked_to_stop_at = asked_to_stop_at or time.monotonic()
-                if time.monotonic() - asked_to_stop_at > self._patience():
+                stop_requested_at = stop_requested_at or time.monotonic()
+                if time.monotonic() - stop_requested_at > self._grace_seconds():
                     self._end(Outcome("stopped"))
             time.sleep(_HEARTBEAT_SECONDS)
 
-    def _patience(self) -> float:
+    def _grace_seconds(self) -> float:
         return _SECONDS_TO_SAVE_AND_STOP if self.workspace.has_work_to_save else _SECONDS_TO_STOP
 
     def _end(self, outcome: Outcome) -> None:
@@ -97,22 +102,22 @@ class Execution:
 
 
 def storage_failure(error: Exception) -> Outcome:
+    """The outcome of a run that hit a file or database error, with a hint."""
     if isinstance(error, FileNotFoundError) and error.filename:
         path = Path(os.fsdecode(error.filename))
         missing = [path, *(folder for folder in path.parents if not folder.exists())][-1]
-        hint = "If it was deleted while the run went on, resume."
+        hint = "If it was deleted during the run, resume."
         return Outcome("failed", f"{missing} is missing. {hint}")
     if isinstance(error, AgptError):
         return Outcome("failed", str(error))
     is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-    hint = "Free some space, then resume." if is_full else "Mend that, then resume."
+    hint = "Free some space, then resume." if is_full else "Fix the error above, then resume."
     return Outcome("failed", f"A file could not be written or read: {error}. {hint}")
 
 
-_RESERVE_BYTES = 256_000
-
-
 class Worker:
+    """Executes a claimed run, and writes its updates and outcome to the store."""
+
     def __init__(self, store: Store, run: Run) -> None:
         self.store = store
         self.run = run
@@ -120,7 +125,7 @@ class Worker:
         self.workspace = RunWorkspace(run.folder, Cache(store.home), self._send, earlier)
         self.workspace.threads = run.threads
         self.reserve = run.folder / f".reserve{PARTIAL_SUFFIX}"
-        """On a full disk, giving this up leaves the store room to record why the run failed."""
+        """Ballast. On a full disk, deleting it leaves space to record why the run failed."""
 
     def work(self) -> None:
         for leftover in self.run.folder.glob(f".*{PARTIAL_SUFFIX}"):
@@ -143,12 +148,12 @@ class Worker:
         except sqlite3.OperationalError as error:
             if outcome.state != "failed":
                 outcome = storage_failure(error)
-        with self.workspace.silenced():  # or the next heartbeat would take the room
+        with self.workspace.silenced():  # or the next heartbeat would use up the freed space
             self.reserve.unlink(missing_ok=True)
             self.store.end(self.run.id, outcome, if_state=["running"])
         if not self.store.is_lost:
             check_queue(self.store)
-        elif self.store.path.exists():  # it was rebuilt before the folder had all of this run
+        elif self.store.path.exists():  # the store was rebuilt from an older record of this run
             Store(self.store.home).restore(self.run.folder)
 
 
@@ -158,7 +163,7 @@ def main(run_id: str) -> None:
     try:
         lock.acquire(timeout=2)
     except Timeout:
-        return  # a supervisor that has since died had started one already
+        return  # an earlier supervisor has already started a worker for it
     if run := store.claim(run_id, os.getpid()):
         Worker(store, run).work()
 

@@ -25,19 +25,19 @@ from agpt_core.runs.store.records import (
 )
 
 _POINT = struct.Struct("<Iff")
-_LARGEST_VALUE = 3e38  # that a float32 holds
-_LONGEST_STEM = 40
-_FROM_ITS_EXPERIMENT = {
+_FLOAT32_MAX = 3e38  # that a float32 holds
+_MAX_ID_PREFIX = 40
+_EXPERIMENT_FIELDS = {
     f"experiment_{name}": f"(SELECT {name} FROM experiments WHERE id = runs.experiment)"
     for name in ("name", "remark")
 }
 _RUN_COLUMNS = ", ".join(
-    f"{_FROM_ITS_EXPERIMENT.get(field.name, field.name)} AS {field.name}"
+    f"{_EXPERIMENT_FIELDS.get(field.name, field.name)} AS {field.name}"
     for field in fields(Run)
     if field.name != "folder"
 )
-_PASSING = {*Status.__optional_keys__, "threads", "gpu", "waiting_for", "stop_wanted"}
-"""A change of these alone does not reach the run's folder. Its next change of state brings them."""
+_TRANSIENT = {*Status.__optional_keys__, "threads", "gpu", "waiting_for", "stop_wanted"}
+"""Changing only these does not rewrite `run.json`. The next change of state saves them."""
 _TO_SERVE = """state IN ('queued', 'running')
     AND (NOT ? OR stop_wanted OR ifnull(json_extract(launcher, '$.host'), '') IN ('', ?))"""
 _EXPERIMENT_COLUMNS = ", ".join(field.name for field in fields(Experiment))
@@ -52,6 +52,20 @@ class Chunk(NamedTuple):
 
 
 class Store(Database):
+    """The database of runs, experiments and curves. Any number of processes may open it.
+
+    Records are snapshots: read a run again to see its progress. To launch, stop or remove runs,
+    use `agpt_core.runs.control`.
+
+    Args:
+        home: The store's folder, which is created if needed. By default, `AGPT_HOME`.
+
+    Example:
+        store = Store()
+        for run in store.runs("quickstart-1"):
+            print(run.id, run.arm, run.state, run.metrics.ppl)
+    """
+
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(Path(home or home_dir()))
 
@@ -62,7 +76,7 @@ class Store(Database):
 
     def add_experiment(self, experiment: NewExperiment, runs: Sequence[NewRun]) -> str:
         """Queue `runs`. Returns an id like `wormhole-3`, whose first run is `wormhole-3.1`."""
-        stem = re.sub(r"[\W_]+", "-", experiment.preset_name)[:_LONGEST_STEM].strip("-") or "run"
+        stem = re.sub(r"[\W_]+", "-", experiment.preset_name)[:_MAX_ID_PREFIX].strip("-") or "run"
         with self.writing():
             number = self._last_experiment_number() + 1
             name = f"{stem}-{number}"
@@ -72,19 +86,19 @@ class Store(Database):
         return name
 
     def _last_experiment_number(self) -> int:
-        """Even of one that has been removed, or that only the runs' folders remember."""
+        """Includes removed experiments, and those known only from run folders."""
         rows = self._query("SELECT seq FROM sqlite_sequence WHERE name = 'experiments'")
-        endings = [experiment.rpartition("-")[2] for experiment, _ in taken_ids(self.home)]
-        numbers = [int(ending) for ending in endings if ending.isdecimal()]
+        suffixes = [experiment.rpartition("-")[2] for experiment, _ in taken_ids(self.home)]
+        numbers = [int(ending) for ending in suffixes if ending.isdecimal()]
         return max([*numbers, *(row["seq"] for row in rows)], default=0)
 
     def add_runs(self, experiment: str, runs: Sequence[NewRun]) -> list[str]:
         """Queue more runs in an experiment, and return their ids."""
         with self.writing() as revision:
             rows = self._query("SELECT id FROM runs WHERE experiment = ?", experiment)
-            places = [int(row["id"].rpartition(".")[2]) for row in rows]
-            places += [place for owner, place in taken_ids(self.home) if owner == experiment]
-            last = max(places, default=0)
+            indices = [int(row["id"].rpartition(".")[2]) for row in rows]
+            indices += [place for owner, place in taken_ids(self.home) if owner == experiment]
+            last = max(indices, default=0)
             ids = [f"{experiment}.{last + place}" for place in range(1, len(runs) + 1)]
             for run_id, run in zip(ids, runs, strict=True):
                 own = {"id": run_id, "experiment": experiment, "revision": revision}
@@ -106,7 +120,7 @@ class Store(Database):
                 self._record_later(row["id"])
 
     def searching(self) -> list[str]:
-        """The experiments whose search goes on, and so will queue more runs."""
+        """The ids of experiments whose search is running, and so will queue more runs."""
         rows = self._query("SELECT id FROM experiments WHERE search_state = 'running'")
         return [row["id"] for row in rows]
 
@@ -115,9 +129,11 @@ class Store(Database):
         return [Experiment(**from_row(row)) for row in self._query(sql, *values)]
 
     def experiments(self) -> list[Experiment]:
+        """All experiments, oldest first."""
         return self._experiments("1")
 
     def experiment(self, name: str) -> Experiment | None:
+        """The experiment with this id, such as `quickstart-1`, or None."""
         return next(iter(self._experiments("id = ?", to_column("id", name))), None)
 
     def _runs(self, where: str, *values: Any) -> list[Run]:
@@ -127,11 +143,13 @@ class Store(Database):
         return [Run(**from_row(row), folder=runs_folder(self.home) / row["id"]) for row in rows]
 
     def runs(self, experiment: str | None = None, *, after_revision: int = -1) -> list[Run]:
+        """Runs in launch order: all, or one experiment's, or those changed after a revision."""
         if experiment:
             return self._runs("experiment = ? AND revision > ?", experiment, after_revision)
         return self._runs("revision > ?", after_revision)
 
     def run(self, run_id: str) -> Run | None:
+        """The run with this id, such as `quickstart-1.1`, or None."""
         return next(iter(self._runs("id = ?", to_column("id", run_id))), None)
 
     def runs_named(self, name: str) -> list[Run]:
@@ -148,7 +166,7 @@ class Store(Database):
         return [row["id"] for row in rows]
 
     def is_local(self, run: Run) -> bool:
-        """On a shared disk, a run is in the care of the host that queued it."""
+        """Whether this host manages the run. On a shared disk, the host that queued it does."""
         return not (self.is_shared and run.launcher and run.launcher.host not in ("", this_host()))
 
     def ids_to_serve(self) -> list[str]:
@@ -157,7 +175,7 @@ class Store(Database):
         return [row["id"] for row in self._query(sql, self.is_shared, this_host())]
 
     def needs_supervisor(self) -> bool:
-        """Runs that are under way do without one, until they are told to stop."""
+        """Running runs need no supervisor until they are asked to stop."""
         sql = f"SELECT 1 FROM runs WHERE {_TO_SERVE} AND (state = 'queued' OR stop_wanted) LIMIT 1"
         return bool(self._query(sql, self.is_shared, this_host()))
 
@@ -173,7 +191,7 @@ class Store(Database):
         columns = [to_column(name, value) for name, value in changes.items()]
         with self.writing() as revision:
             is_changed = self._db.execute(sql, [*columns, revision, run_id, *if_state]).rowcount > 0
-            if is_changed and changes.keys() - _PASSING:
+            if is_changed and changes.keys() - _TRANSIENT:
                 has_ended = changes.get("state") not in (None, "queued", "running")
                 self._record_later(run_id, curves=has_ended)
             return is_changed
@@ -226,7 +244,7 @@ class Store(Database):
         return [Chunk(*row) for row in self._query(sql, run_id, after)]
 
     def add_curve(self, run_id: str, name: str, points: bytes) -> None:
-        """A curve that was drawn elsewhere, packed as a chunk's points are."""
+        """Add a curve copied from another run or a bundle, packed like `Chunk.points`."""
         first_step = _POINT.unpack_from(points)[0]
         with self.writing():
             chunk = {"name": name, "first_step": first_step, "points": points}
@@ -238,7 +256,7 @@ class Store(Database):
         return self._query(sql, run_id, through)[0][0]
 
     def delete(self, run_id: str) -> bool:
-        """False if it is queued or running. An experiment goes with its last run."""
+        """False if the run is active. An experiment is deleted with its last run."""
         with self.writing():
             sql = "DELETE FROM runs WHERE id = ? AND state NOT IN ('queued', 'running')"
             deleted = self._db.execute(sql, (run_id,)).rowcount > 0
@@ -253,6 +271,5 @@ def _placeholders(count: int) -> str:
 
 def _packed(points: Sequence[Point]) -> bytes:
     return b"".join(
-        _POINT.pack(int(step), min(value, _LARGEST_VALUE), seconds)
-        for step, value, seconds in points
+        _POINT.pack(int(step), min(value, _FLOAT32_MAX), seconds) for step, value, seconds in points
     )

@@ -1,4 +1,8 @@
-"""The store's SQLite file: opening, upgrading and rebuilding it, and surviving its loss."""
+"""The store's SQLite file: connections, transactions, upgrades and recovery.
+
+`Database`, at the end, is the base of `Store`. It rebuilds a lost or damaged file from the runs'
+folders, and falls back to a copy in memory when the disk is full or read-only.
+"""
 
 import logging
 import sqlite3
@@ -18,9 +22,9 @@ from agpt_core.base.machine import is_on_network
 from agpt_core.runs.store import folders
 from agpt_core.runs.store.migrations import MIGRATIONS
 
-_COMPANIONS = ("-wal", "-shm", "-journal")
+_SIDECAR_SUFFIXES = ("-wal", "-shm", "-journal")
 _AFTER_REBUILDING = [
-    # Nothing starts by itself: whoever deleted the store may have meant to empty the queue.
+    # Nothing restarts by itself: whoever deleted the store may have meant to empty the queue.
     """UPDATE runs SET state = 'interrupted', error = 'The store was lost before it began.'
         WHERE state = 'queued'""",
     "UPDATE experiments SET search_state = 'stopped' WHERE search_state = 'running'",
@@ -44,19 +48,19 @@ def _open(name: Path | str) -> sqlite3.Connection:
     return connection
 
 
-def _upkeep_lock(path: Path) -> FileLock:
+def _maintenance_lock(path: Path) -> FileLock:
     return FileLock(path.with_suffix(".lock"))
 
 
 def connect(path: Path) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not _has_content(path):
-        with _upkeep_lock(path):
+        with _maintenance_lock(path):
             _create(path)
     connection = _open(path)
     try:
         if _version(connection, path) < len(MIGRATIONS):
-            with _upkeep_lock(path):
+            with _maintenance_lock(path):
                 _upgrade(connection, path)
         _choose_journal(connection, path)
         connection.execute("PRAGMA foreign_keys = ON")
@@ -74,7 +78,7 @@ def _create(path: Path) -> None:
     if _has_content(path):  # another process was first
         return
     # Processes that still hold the lost file must share none of these with the new one.
-    for suffix in ("", *_COMPANIONS):
+    for suffix in ("", *_SIDECAR_SUFFIXES):
         Path(f"{path}{suffix}").unlink(missing_ok=True)
     with closing(_open(path)) as connection:
         if not is_on_network(path.parent):
@@ -82,16 +86,16 @@ def _create(path: Path) -> None:
         _upgrade(connection, path)
 
 
-def uses_wal(connection: sqlite3.Connection) -> bool:
+def _uses_wal(connection: sqlite3.Connection) -> bool:
     return connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
 
 
 def _choose_journal(connection: sqlite3.Connection, path: Path) -> None:
     """WAL keeps its index in shared memory, which a second host would not see."""
-    if uses_wal(connection) and is_on_network(path.parent):
+    if _uses_wal(connection) and is_on_network(path.parent):
         with suppress(sqlite3.OperationalError):  # it is in use, so the next opening tries again
             connection.execute("PRAGMA journal_mode = DELETE")
-    if uses_wal(connection):
+    if _uses_wal(connection):
         connection.execute("PRAGMA synchronous = NORMAL")
 
 
@@ -128,7 +132,7 @@ def _upgrade(connection: sqlite3.Connection, path: Path) -> None:
 def _migrate(
     connection: sqlite3.Connection, version: int, records: Sequence[folders.Record] = ()
 ) -> None:
-    """Each record goes in when the tables have its format, and is migrated with them."""
+    """Apply the migrations. Each record is inserted at its own format, then migrated too."""
     for reached, steps in enumerate(MIGRATIONS[version:], version + 1):
         for step in steps:
             if isinstance(step, str):
@@ -144,7 +148,7 @@ def _migrate(
     connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
 
-def copy_in_memory(path: Path) -> sqlite3.Connection:
+def _copy_in_memory(path: Path) -> sqlite3.Connection:
     """For a store on a full or read-only disk, where WAL cannot make its index."""
     try:
         copy = _copied(path, "mode=ro")
@@ -158,70 +162,70 @@ def copy_in_memory(path: Path) -> sqlite3.Connection:
 def _copied(path: Path, mode: str) -> sqlite3.Connection:
     copy = _open(":memory:")
     with closing(_open(f"{path.absolute().as_uri()}?{mode}")) as source:
-        _version(source, path)  # which fails at once, where a backup would try for ever
+        _version(source, path)  # fails at once on a bad file, where a backup would retry forever
         source.backup(copy)
     return copy
 
 
-def is_damage(error: Exception) -> bool:
+def _is_corruption(error: Exception) -> bool:
     primary_code = (getattr(error, "sqlite_errorcode", None) or 0) & 0xFF
     return primary_code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-def set_aside(path: Path, damaged: tuple[int, int] | None) -> None:
-    """The next `connect` then rebuilds it. `damaged` is the identity of the file that failed."""
-    with _upkeep_lock(path):
+def _quarantine(path: Path, damaged: tuple[int, int] | None) -> None:
+    """Move a corrupt file aside, if it is still `damaged`. The next `connect` rebuilds it."""
+    with _maintenance_lock(path):
         if damaged is None or file_identity(path) != damaged:  # another process was first
             return
         kept = path.with_name(f"damaged-{time.strftime('%Y%m%d-%H%M%S')}-{path.name}")
-        for suffix in (*_COMPANIONS, ""):
+        for suffix in (*_SIDECAR_SUFFIXES, ""):
             with suppress(FileNotFoundError):
                 Path(f"{path}{suffix}").rename(f"{kept}{suffix}")
     _log.warning("The store was damaged, and is kept as %s.", kept)
 
 
 class StoreError(AgptError, sqlite3.OperationalError):
-    """A change that the store could not take. A later try may succeed."""
+    """A write to the store failed. A retry may succeed."""
 
 
 class Database:
-    """Threads may share one."""
+    """A connection to the store, which threads may share."""
 
     def __init__(self, home: Path) -> None:
         self.home = home
         self.path = home / "store.sqlite"
         self._lock = threading.RLock()
-        self._to_record: dict[str, bool] = {}
-        """The runs whose folders are behind, and whether in their curves too."""
+        self._dirty_records: dict[str, bool] = {}
+        """The runs whose `run.json` is out of date, and whether their curves are too."""
         self._open()
 
     def _open(self) -> None:
         self.is_writable = True
-        """If not, this is a copy of the store as it was when it was opened."""
+        """If False, this is an in-memory copy of the store as it was when opened."""
         try:
             self._db = self._connect()
         except (OSError, sqlite3.Error) as error:
             self._db = self._copy(error)
             self.is_writable = False
         self._identity = file_identity(self.path)
-        self.is_shared = self.is_writable and not uses_wal(self._db)
-        """Whether it was made for a network's disk, where other hosts may use it too."""
+        self.is_shared = self.is_writable and not _uses_wal(self._db)
+        """Whether it is on a network file system, where other hosts may use it too."""
 
     def _connect(self) -> sqlite3.Connection:
         identity = file_identity(self.path)
         try:
             return connect(self.path)
         except sqlite3.DatabaseError as error:
-            if not is_damage(error):
+            if not _is_corruption(error):
                 raise
-        set_aside(self.path, identity)
+        _quarantine(self.path, identity)
         return connect(self.path)
 
     def _copy(self, error: Exception) -> sqlite3.Connection:
         cause = why_unwritable(self.home)
         if cause:
             with suppress(sqlite3.Error):
-                return copy_in_memory(self.path)
+                return _copy_in_memory(self.path)
         hint = "Check that folder and its disk, or set AGPT_HOME to another."
         raise InputError(f"Cannot open the store {self.path}: {cause or error}.", hint) from None
 
@@ -242,7 +246,7 @@ class Database:
     def _rebuild(self) -> None:
         self._db.close()
         try:
-            set_aside(self.path, self._identity)
+            _quarantine(self.path, self._identity)
         finally:
             self._open()
 
@@ -251,13 +255,13 @@ class Database:
             try:
                 return self._db.execute(sql, values).fetchall()
             except sqlite3.DatabaseError as error:
-                if self._db.in_transaction or not is_damage(error):
+                if self._db.in_transaction or not _is_corruption(error):
                     raise
             self._rebuild()
             return self._db.execute(sql, values).fetchall()
 
     def revision(self) -> int:
-        """Goes up with every change."""
+        """A counter that increases with every write."""
         return self._query("SELECT revision FROM clock")[0][0]
 
     @contextmanager
@@ -267,45 +271,45 @@ class Database:
             if self._db.in_transaction:
                 yield self.revision()
                 return
-            with self._explaining_errors(), transaction(self._db):
+            with self._translating_errors(), transaction(self._db):
                 self._db.execute("UPDATE clock SET revision = revision + 1")
                 yield self.revision()
             self._write_records()
 
     @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         if not self.is_writable:
-            raise self._refusal(why_unwritable(self.home) or "it could not be opened to write")
+            raise self._write_error(why_unwritable(self.home) or "it could not be opened to write")
         try:
             yield
         except sqlite3.DatabaseError as error:
-            if is_damage(error):
+            if _is_corruption(error):
                 self._rebuild()
                 raise StoreError("The store was damaged, and is rebuilt.", "Try again.") from error
             if isinstance(error, sqlite3.OperationalError):
-                raise self._refusal(why_unwritable(self.home) or str(error)) from error
+                raise self._write_error(why_unwritable(self.home) or str(error)) from error
             raise
 
-    def _refusal(self, cause: str) -> StoreError:
-        hint = "Free some space there, or mend its permissions."
+    def _write_error(self, cause: str) -> StoreError:
+        hint = "Free some space there, or fix its permissions."
         return StoreError(f"Cannot write to {self.home}: {cause}.", hint)
 
     def _record_later(self, run_id: str, *, curves: bool = False) -> None:
-        self._to_record[run_id] = curves or self._to_record.get(run_id, False)
+        self._dirty_records[run_id] = curves or self._dirty_records.get(run_id, False)
 
     def _write_records(self) -> None:
-        """After the commit, which has first call on a disk's last room.
+        """Update the runs' folders after the commit, which gets a full disk's last space.
 
-        It takes the store's lock again, so that no writer leaves an older record over a newer.
+        It takes the write lock again, so that no writer leaves an older record over a newer one.
         """
-        if self._to_record:
+        if self._dirty_records:
             with suppress(sqlite3.DatabaseError), transaction(self._db):
-                while self._to_record:
-                    run_id, curves = self._to_record.popitem()
+                while self._dirty_records:
+                    run_id, curves = self._dirty_records.popitem()
                     folders.write_record(self._db, self.home, run_id, curves=curves)
 
     def restore(self, folder: Path) -> None:
-        """Take a run's record from its folder, where a worker of a lost store has left it."""
+        """Import the record that a worker of a lost store has left in its run's folder."""
         record = folders.read_record(folder)
         if record and record.format == self._query("PRAGMA user_version")[0][0]:
             with self.writing():

@@ -1,7 +1,7 @@
-"""What each run's folder says of it, so that a lost store can be rebuilt.
+"""A backup of each run's record in its folder, from which a lost store is rebuilt.
 
-`run.json` holds the run's row and its experiment's, as they stand in a given format of the store.
-So a new column needs no code here, and the store's own migrations bring an old record up to date.
+`run.json` holds the run's row and its experiment's, with the store's format number. So a new column
+needs no code here, and the store's own migrations bring an old record up to date.
 """
 
 import base64
@@ -43,7 +43,7 @@ def write_record(connection: sqlite3.Connection, home: Path, run_id: str, *, cur
         "run": dict(run),
     }
     folder = runs_folder(home) / run_id
-    with suppress(OSError):  # the store is what counts, and a worker reports a bad disk
+    with suppress(OSError):  # this is only a backup, and a worker reports a bad disk
         folder.parent.mkdir(exist_ok=True)  # but not a home that has been deleted
         folder.mkdir(exist_ok=True)
         if curves and (chunks := _chunks(connection, run_id)):
@@ -71,8 +71,8 @@ def read_records(home: Path) -> list[Record]:
 
 
 def restore(connection: sqlite3.Connection, record: Record) -> None:
-    """Into tables of the record's format. It takes the place of any row of that run."""
-    # Above any revision of the lost store, up to which an open view believes that it has read.
+    """Insert a record into tables of its format, replacing any row of that run."""
+    # Jump past every revision of the lost store, so that open views reload.
     microseconds = time.time_ns() // 1000
     connection.execute("UPDATE clock SET revision = max(revision + 1, ?)", (microseconds,))
     (revision,) = connection.execute("SELECT revision FROM clock").fetchone()
@@ -98,7 +98,7 @@ def _stored_chunks(record: Record) -> Iterator[tuple[str, str, int, bytes]]:
 
 
 def taken_ids(home: Path) -> list[tuple[str, int]]:
-    """Each folder's experiment and place. A new run never gets one, even if the store lacks it."""
+    """The experiment and index of each run folder. None is reused, even if the store lacks it."""
     with suppress(OSError):
         parts = [folder.name.rpartition(".") for folder in runs_folder(home).iterdir()]
         return [(experiment, int(place)) for experiment, _, place in parts if place.isdecimal()]

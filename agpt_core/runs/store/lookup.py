@@ -1,4 +1,4 @@
-"""From the names that people type to runs and their checkpoints."""
+"""Resolving ids and names to runs, experiments and checkpoints."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -20,11 +20,11 @@ _SUGGESTED_EXPERIMENTS = 8
 class FoundModel(NamedTuple):
     path: Path
     plugins: tuple[str, ...] = ()
-    """Those of the run that made it. A file alone never names any."""
+    """The plugins of the run that trained it. A checkpoint file never names any."""
 
 
 def select(store: Store, targets: Sequence[str]) -> list[Run]:
-    """The runs that ids or names stand for."""
+    """The runs that these ids or names refer to. An experiment expands to all its runs."""
     found: dict[str, Run] = {}
     for target in targets:
         named = find_target(store, target)
@@ -34,7 +34,7 @@ def select(store: Store, targets: Sequence[str]) -> list[Run]:
 
 
 def find_target(store: Store, target: str) -> Run | Experiment:
-    """By id, or else the latest that was given this name, or else a preset's latest experiment."""
+    """Look up by id, then by name, then by preset name. Of several matches, the latest wins."""
     if found := store.run(target) or store.experiment(target):
         return found
     name = composed(target).strip()
@@ -51,7 +51,7 @@ def find_target(store: Store, target: str) -> Run | Experiment:
 
 
 def select_experiment(store: Store, target: str) -> Experiment:
-    """A run stands for its experiment."""
+    """The experiment that `target` names, or that its run belongs to."""
     found = find_target(store, target)
     if isinstance(found, Experiment):
         return found
@@ -68,7 +68,7 @@ def select_one(store: Store, target: str) -> Run:
 
 
 def latest_runs(store: Store) -> list[Run]:
-    """Those of the latest `agpt run` or `agpt tune`, or else of whatever came last."""
+    """The runs of the latest `agpt run` or `agpt tune`, or else of the latest experiment."""
     experiments = store.experiments()
     if not experiments:
         raise InputError("There are no runs yet.", "Start with: agpt run quickstart")
@@ -89,7 +89,7 @@ def find_model(store: Store, name: str) -> FoundModel:
 
 
 def locate_model(name: str) -> FoundModel:
-    """As `find_model`, in the usual store. For a file, it opens none."""
+    """`find_model` in the default store, which is not opened if `name` is a file."""
     path = Path(absolute_path(name, Path.cwd()))
     if path.is_file():
         return FoundModel(path)
@@ -103,6 +103,6 @@ def model_of(run: Run) -> FoundModel:
     if own.is_file():
         return FoundModel(own, plugins)
     init = located_config(run).init
-    if init and run.state == "done":  # it only scored that one
+    if init and run.state == "done":  # an `eval` run: its model is the one that it scored
         return FoundModel(Path(init), plugins)
     raise InputError(f"{run.id} has no checkpoint.", "Name a run that has trained a model.")

@@ -1,4 +1,4 @@
-"""Runs and experiments, as the store takes and gives them."""
+"""The store's records, `Experiment` and `Run`, and their conversion to and from SQLite rows."""
 
 import json
 import secrets
@@ -38,7 +38,7 @@ def _new_uid() -> str:
 
 
 class Wait(StrEnum):
-    """What holds a queued run back, other than its turn."""
+    """Why a queued run cannot start, other than a lack of free cores."""
 
     MEMORY = "memory"
     DEVICE_MEMORY = "device memory"
@@ -48,7 +48,7 @@ class Wait(StrEnum):
 
 @dataclass(frozen=True)
 class Launcher:
-    """The install that queued a run, and so carries it out. One supervisor serves many."""
+    """The install that queued a run, and that executes it. One supervisor serves many."""
 
     python: str
     environment: dict[str, str]
@@ -74,10 +74,10 @@ class NewExperiment:
     jobs: int | None = None
     scheduler: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
-    """What it takes to reach its scheduler."""
+    """The variables needed to connect to its scheduler."""
     name: str = ""
     remark: str = ""
-    """Its user's note."""
+    """The user's note."""
     uid: str = field(default_factory=_new_uid)
     """Unlike its id, this stays the same in every store that imports it."""
     search: dict[str, Any] | None = None
@@ -126,20 +126,22 @@ class NewRun:
     launcher: Launcher | None
     device_memory_estimate: int = 0
     trial: int | None = None
-    """Its place among a search's trials, from 1."""
+    """Its trial number in a search, from 1."""
     uid: str = field(default_factory=_new_uid)
     """Unlike its id, this stays the same in every store that imports it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run(NewRun):
+    """A snapshot of one run: its config, state, progress and results."""
+
     id: str
     number: int
-    """Its place among all runs, in order of launch."""
+    """Its position among all runs, in launch order."""
     experiment: str
     name: str
     remark: str
-    """Its user's note."""
+    """The user's note."""
     experiment_name: str
     experiment_remark: str
     state: State
@@ -174,7 +176,7 @@ class Run(NewRun):
 
     @property
     def place(self) -> int:
-        """Among its experiment's runs, from 1."""
+        """Its index in its experiment, from 1."""
         return int(self.id.rpartition(".")[2])
 
     @property
@@ -226,7 +228,7 @@ class RunChanges(Status, total=False):
 
 
 class _AsJson(NamedTuple):
-    """Between a field's type and plain JSON."""
+    """Converts a field to and from plain JSON."""
 
     dump: Callable[[Any], Any]
     load: Callable[[Any], Any]

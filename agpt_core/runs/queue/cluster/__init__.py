@@ -1,5 +1,5 @@
 """Runs on a Dask cluster, with no shared disk.
 
-A local relay submits one task for each run, and writes what comes back to the store. The task
-starts the same pipeline in a process of its own, on copies of the run's inputs.
+A local relay submits one Dask task for each run, and writes its reports to the store. The task
+starts a remote worker process, which runs the usual pipeline on copies of the run's inputs.
 """

@@ -1,4 +1,4 @@
-"""Reaching a scheduler, and making sure that its workers run this code."""
+"""Connecting to a Dask scheduler, and probing its workers for their agpt version and devices."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ def package_version() -> str:
 
 
 def _version_probe() -> Callable[[], str]:
-    # A nested function travels by value, so a worker without the package can still run it.
+    # A nested function is pickled by value, so a worker without agpt can still run it.
     def probe() -> str:
         try:
             from agpt_core.runs.queue.cluster.connection import package_version as installed
@@ -53,9 +53,9 @@ def connect(address: str) -> Any:
         ) from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
-        with ThreadPoolExecutor(1) as executor:  # from a notebook's running event loop
+        with ThreadPoolExecutor(1) as executor:  # a notebook already runs an event loop
             executor.submit(asyncio.run, _check_reachable(address)).result()
-        with warnings.catch_warnings(action="ignore"):  # of library versions, at length
+        with warnings.catch_warnings(action="ignore"):  # about mismatched library versions
             return Client(address, timeout=_TIMEOUT, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         hint = "Check that `dask scheduler` runs there, and the TLS settings if it has any."
@@ -63,7 +63,7 @@ def connect(address: str) -> Any:
 
 
 def available_devices(dask_worker: Any) -> list[str]:
-    """On a worker: the values of `train.device`, other than cpu, that it can carry out."""
+    """Runs on a Dask worker: the values of `train.device` that it supports, other than cpu."""
     if find_spec("torch") is None:
         return []
     if sys.platform == "darwin" and platform.machine() == "arm64":
@@ -74,7 +74,7 @@ def available_devices(dask_worker: Any) -> list[str]:
 
 
 def check_cluster(address: str) -> None:
-    """Workers that join later are checked as each task starts."""
+    """Refuse workers that have other code. Those that join later are checked by each task."""
     with connect(address) as client:
         for worker, version in client.run(_version_probe(), on_error="ignore").items():
             if version != f"agpt {package_version()}":

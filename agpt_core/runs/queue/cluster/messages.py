@@ -1,7 +1,7 @@
-"""What passes between the relay, a run's Dask task and the run's process, inputs included.
+"""The messages between the relay, a run's Dask task and its remote worker, and its packed inputs.
 
-Each message travels as bytes of JSON, and is checked against its type on arrival. So what a cluster
-sends can set a run's own status and files, and nothing else.
+Messages use the encoding of `base.pipes`, over Dask queues or a pipe. They are validated on
+arrival, so a cluster can set a run's own status and files, and nothing else.
 """
 
 from dataclasses import dataclass, field
@@ -23,6 +23,8 @@ _SPLIT_KEYS = ("corpus.source", "corpus.valid", "corpus.test")
 
 @dataclass(frozen=True)
 class RemoteUpdate:
+    """An `Update` as plain JSON."""
+
     status: dict[str, Any]
     points: dict[str, list[Point]]
     rewind: dict[str, int]
@@ -40,7 +42,7 @@ class RemoteUpdate:
 
 @dataclass(frozen=True)
 class RemoteJob:
-    """From the task to the run's process."""
+    """From the task to the remote worker."""
 
     config: dict[str, Any]
     as_queued: dict[str, Any]
@@ -59,7 +61,7 @@ class TaskStarted:
 
 @dataclass(frozen=True)
 class TaskReport:
-    """From a task to the relay. The outcome comes only with or after all else."""
+    """From a task to the relay. The outcome comes only in the last report."""
 
     run: str
     attempt: str
@@ -71,7 +73,7 @@ class TaskReport:
 
 @dataclass(frozen=True)
 class Control:
-    """From the relay to a task. The first also brings what the run resumes from."""
+    """A heartbeat or a stop, from the relay to a task. The first carries the state to resume."""
 
     stop: bool = False
     earlier: Earlier = field(default_factory=Earlier)
@@ -79,14 +81,14 @@ class Control:
 
 
 class PackedInput(TypedDict):
-    """One input. Its paths mirror the launcher's, so that a file in a folder stays in it."""
+    """One input's files. Paths mirror the launcher's, so a file in a folder stays in it."""
 
     place: str
     files: dict[str, bytes]
 
 
 class InputSpec(NamedTuple):
-    """One input, with all that decides how it is packed."""
+    """One input, with the settings that decide which of its files are sent."""
 
     source: str
     include: tuple[str, ...]
@@ -108,7 +110,7 @@ def input_specs(config: StoredConfig) -> list[InputSpec]:
 
 
 def pack(spec: InputSpec) -> PackedInput:
-    """Files travel as they are, and a named corpus as its text, so a worker needs no network."""
+    """Files are sent as they are, and a named corpus as its text, so a worker needs no network."""
     source = spec.source
     if source in NAMED:
         place = f"named/{source}"

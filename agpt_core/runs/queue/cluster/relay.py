@@ -38,16 +38,16 @@ _SPARE_TASKS = 2
 
 @dataclass
 class Submission:
-    """A run that Dask has been given. It stays queued until a worker takes it."""
+    """A run that has been submitted to Dask. It stays queued until a worker starts it."""
 
     future: Any
     lock: BaseFileLock
     device: str
     workers: list[str] | None
-    """Those that it may go to, if it needs a GPU."""
+    """The Dask workers that it is restricted to, if it needs a GPU."""
     attempt: str = ""
     controls: Any = None
-    """The Dask queue to its task, once that has said started."""
+    """The Dask queue to its task, once that has started."""
     last_sent_at: float = 0.0
     stop_sent: bool = False
 
@@ -58,7 +58,7 @@ class Submission:
 
 
 class _DaskWorkers:
-    """The relay's list of the workers, with their threads and devices."""
+    """The cluster's workers, with their threads and devices."""
 
     def __init__(self, client: Any) -> None:
         self.client = client
@@ -69,7 +69,7 @@ class _DaskWorkers:
         self.threads = self.client.nthreads()
 
     def workers_with(self, device: str) -> list[str]:
-        """Each worker is asked once, when a GPU is first wanted."""
+        """Each worker is probed once, when a GPU is first needed."""
         if new := [worker for worker in self.threads if worker not in self._devices]:
             self._devices |= self.client.run(available_devices, workers=new, on_error="ignore")
         return [worker for worker in self.threads if device in self._devices.get(worker, ())]
@@ -87,7 +87,7 @@ class Relay:
         self.inbox = self.open_queue(self.inbox_name)
         self.workers = _DaskWorkers(client)
         self.devices: dict[str, str] = {}
-        """Of the runs that wait to be submitted."""
+        """The device of each run that waits to be submitted."""
         self.submissions: dict[str, Submission] = {}
         self.inputs: dict[InputSpec, Any] = {}
 
@@ -115,10 +115,10 @@ class Relay:
         return [run_id for run_id in ours if run_id not in self.submissions]
 
     def _submit_some(self, waiting: list[str]) -> None:
-        """Enough to keep the workers busy."""
-        most = self.experiment.jobs or sum(self.workers.threads.values()) + _SPARE_TASKS
+        """Submit enough runs to keep the workers busy."""
+        limit = self.experiment.jobs or sum(self.workers.threads.values()) + _SPARE_TASKS
         for run_id in waiting:
-            if len(self.submissions) >= most:
+            if len(self.submissions) >= limit:
                 return
             device = self.devices.get(run_id) or self._look_up_device(run_id)
             if self._has_thread_for(device) and (run := self.store.run(run_id)):
@@ -135,7 +135,7 @@ class Relay:
         return None if device == "cpu" else self.workers.workers_with(device)
 
     def _has_thread_for(self, device: str) -> bool:
-        """A task for a GPU is tied to the workers of its time, so none is sent ahead."""
+        """A GPU task is pinned to the current workers, so none is submitted in advance."""
         workers = self._workers_for(device)
         if workers is None:
             return True
@@ -212,7 +212,7 @@ class Relay:
         run = self.store.run(report.run)
         submission = self.submissions.get(report.run)
         if not (run and submission and submission.attempt == report.attempt):
-            return  # from a worker that was given up for lost
+            return  # from an earlier attempt, whose worker was presumed lost
         for sent in report.updates:
             self.store.report(run.id, sent.update())
         run.folder.mkdir(parents=True, exist_ok=True)  # one deleted folder must not end them all
@@ -248,7 +248,7 @@ class Relay:
 
 
 def _without_outcome(future: Any) -> Outcome:
-    """For a task that ended before it could say how its run did."""
+    """The outcome of a run whose task ended without reporting one."""
     if future.status == "error":
         return Outcome("failed", f"The cluster lost it: {future.exception()}.")
     return Outcome("interrupted", "The cluster lost it: its task was cancelled.")
@@ -263,7 +263,7 @@ def _relay(store: Store, experiment: Experiment, scheduler: str, lock: BaseFileL
     except AgptError as error:
         cause = str(error)
     except (OSError, RuntimeError) as error:
-        cause = f"The relay to {scheduler} broke off: {error}"
+        cause = f"The relay to {scheduler} lost its connection: {error}"
     for run in store.runs(experiment.id):
         store.end(run.id, Outcome("interrupted", cause), if_state=["queued", "running"])
 
@@ -279,4 +279,4 @@ def main(name: str) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1])
-    os._exit(0)  # a client whose scheduler is gone is slow to send up
+    os._exit(0)  # a client whose scheduler is gone is slow to give up

@@ -1,4 +1,4 @@
-"""The Dask task of one run. It passes messages between the run's process and the relay."""
+"""The Dask task of one run: it reserves a GPU, starts the remote worker, and forwards messages."""
 
 import contextlib
 import json
@@ -37,7 +37,7 @@ from agpt_core.text.files import RECORD_SUFFIX
 
 RETURNED_FILES = (CHECKPOINT_FILE, SAMPLE_FILE + RECORD_SUFFIX, SAMPLE_FILE)
 _RELAY_TIMEOUT_SECONDS = 90
-"""Without a word from the relay for this long, nobody is taken to want the run."""
+"""After this long without a heartbeat from the relay, the run is abandoned."""
 _REPORT_SECONDS = 0.4
 _CLAIM_FILE = "gpu.json"
 
@@ -47,14 +47,14 @@ class RemoteRun(NamedTuple):
 
     id: str
     config: StoredConfig
-    """Pointed at the inputs that are sent with it."""
+    """With the paths of the inputs that are sent with it."""
     as_queued: StoredConfig
     device_memory: int
 
 
 def run_task(run: RemoteRun, inputs: dict[str, PackedInput], inbox: str, version: str) -> None:
     with contextlib.closing(_Attempt(run, inbox)) as attempt:
-        # A retry on another worker goes on from the last checkpoint that reached the relay.
+        # A retry on another worker resumes from the last checkpoint that reached the relay.
         start = attempt.announce()
         if version != package_version():
             has = f"{socket.gethostname()} has agpt {package_version()}, not {version}."
@@ -71,6 +71,8 @@ def _remove_abandoned_jobs() -> None:
 
 
 class _Attempt:
+    """One execution of the task, with its own job folder and control queue."""
+
     def __init__(self, run: RemoteRun, inbox: str) -> None:
         from distributed import Queue
 
@@ -121,7 +123,7 @@ class _Attempt:
         return any(control.stop for control in controls)
 
     def _wait_for_gpu(self) -> Outcome | None:
-        """Returns how the run ends, if it never gets one."""
+        """None once the run may start, or else its outcome."""
         wait = MemoryWait()
         while shortage := self.reservation.try_reserve():
             if self._stop_requested() or not self._relay_is_alive():
@@ -150,7 +152,11 @@ class _Attempt:
 
 
 class _GpuReservation:
-    """One task's claim. It lapses with the lock of its job."""
+    """One task's claim on a GPU, valid while its job's lock is held.
+
+    Several Dask workers and experiments may share a machine's GPUs, so each task writes its claim
+    to its job's folder, where the others read it.
+    """
 
     def __init__(self, job_folder: Path, device: str, memory: int) -> None:
         self.path = job_folder / _CLAIM_FILE
@@ -196,6 +202,8 @@ def _live_claims() -> list[Claim]:
 
 
 class _RunProcess:
+    """The task's end of the remote worker."""
+
     def __init__(self, job: RemoteJob, environment: dict[str, str]) -> None:
         self.folder = Path(job.folder)
         self.returned = _stamps(self.folder)
@@ -245,9 +253,9 @@ class _RunProcess:
             self.pipe.send(message)
 
     def poll(self, run_id: str, attempt: str) -> TaskReport:
-        """What the next moment brings."""
+        """Wait briefly, then collect the new updates, files and log."""
         self.reader.join(_REPORT_SECONDS)
-        outcome = self.outcome  # before the rest, so that nothing comes after it
+        outcome = self.outcome  # read first, so that no update can follow it
         files = self._changed_files()
         if files:  # a checkpoint must not arrive before the points that lead up to it
             self.reader.join(0.05)
