@@ -123,7 +123,7 @@ def test_clearing_the_cache_spares_live_runs_and_foreign_files(store, runs):
 
 def test_scheduling_keeps_to_cores_jobs_and_memory(runs):
     def ids(chosen):
-        held_back = [held.run.number for held in chosen.held_back]
+        held_back = [held.run.number for held in chosen.blocked]
         return [[run.number for run in chosen.starting], held_back]
 
     roomy, late = Capacity(4, 100, 100), replace(runs[5], experiment="late")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import pkgutil
 import platform
 import sys
 import warnings
@@ -26,10 +27,12 @@ def package_version() -> str:
 
 def _version_probe() -> Callable[[], str]:
     # A nested function is pickled by value, so a worker without agpt can still run it.
+    module = __name__
+
     def probe() -> str:
         try:
-            from agpt_core.runs.queue.cluster.connection import package_version as installed
-        except ImportError:
+            installed = pkgutil.resolve_name(f"{module}:package_version")
+        except (ImportError, AttributeError):
             return "no agpt, or an older one"
         return f"agpt {installed()}"
 
