@@ -14,16 +14,17 @@ __version__ = VERSION
 def load(
     run_or_path: "AnyPath", *, plugins: "Sequence[AnyPath]" = (), vocab: "AnyPath | None" = None
 ) -> "TrainedModel":
-    """Open a trained model, to score text or generate.
+    """Open a trained model, to score, generate or export with it.
 
     Args:
-        run_or_path: A run's id or name, or the path of a checkpoint file.
-        plugins: Python files that define the model. A run loads its own, but a file needs them.
-        vocab: The corpus that an MGPT file from another tool was trained on.
+        run_or_path: A run's id or name, or a checkpoint file.
+        plugins: The plugin files that a checkpoint file needs. A run brings its own.
+        vocab: The corpus of an MGPT file from elsewhere, which holds no vocabulary.
 
     Example:
-        model = agpt_core.load("quickstart-1.1")
-        print(model.generate("ROMEO:"))
+        >>> model = load("model.safetensors")
+        >>> model.score("The cat sat.").ppl > 1
+        True
     """
     from agpt_core.trained import TrainedModel  # imports numpy and numba
 

@@ -32,7 +32,7 @@ AnyPath = str | PathLike[str]
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TokenScores:
-    """Iterating gives each token's text with its loss."""
+    """What `TrainedModel.score` returns. Iterating gives each token's text with its loss."""
 
     tokens: list[str]
     """A character that takes several tokens stands in the last, and the others are empty."""
@@ -44,10 +44,12 @@ class TokenScores:
 
     @property
     def ppl(self) -> float:
+        """Perplexity: exp(mean loss). Lower is better."""
         return math.exp(self.nll.mean())
 
     @property
     def bpc(self) -> float:
+        """Bits per scored character."""
         return float(self.nll.sum()) / math.log(2) / self.characters
 
     def __len__(self) -> int:
@@ -63,6 +65,15 @@ class TokenScores:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TrainedModel:
+    """A trained model with its tokenizer. It takes and returns text.
+
+    Example:
+        >>> import agpt_core
+        >>> model = agpt_core.load("model.safetensors")
+        >>> model.decode(model.encode("The cat"))
+        'The cat'
+    """
+
     checkpoint: Checkpoint
     model: LanguageModel
     tokenizer: Tokenizer
@@ -79,22 +90,32 @@ class TrainedModel:
         return cls(checkpoint, *restore_model(checkpoint, named, fspath(vocab) if vocab else None))
 
     def encode(self, text: str) -> list[int]:
-        """The text's tokens. It raises if the vocabulary lacks one of its characters."""
-        return self.tokenizer.encode(_as_a_corpus_is_read(text)).tolist()
+        """The token ids of `text`. Raises InputError if the vocabulary lacks a character."""
+        return self.tokenizer.encode(_normalize(text)).tolist()
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """The text of these token ids."""
         return self.tokenizer.decode(map(int, tokens))
 
     def score(self, text: str) -> TokenScores:
-        """The loss of every token of a text of any length. The first follows a line's end."""
-        text = _as_a_corpus_is_read(text)
+        """The loss of every token of a text. The first is predicted as after a line's end.
+
+        Args:
+            text: Of any length. Characters that the vocabulary lacks are left out.
+
+        Example:
+            >>> scores = TrainedModel.open("model.safetensors").score("The cat")
+            >>> scores.tokens[:3], scores.nll.shape
+            (['T', 'h', 'e'], (7,))
+        """
+        text = _normalize(text)
         tokens = self.tokenizer.encode_known(text)
         if not len(tokens):
             raise InputError("That text has no token that the model knows.")
         left_out = int(self.tokenizer.lacks(text).sum())
         text_of = codecs.getincrementaldecoder("utf-8")("replace").decode
-        spelled = [text_of(self.tokenizer.pieces[token]) for token in tokens.tolist()]
-        return TokenScores(spelled, self._losses(tokens), len(text) - left_out, left_out)
+        token_texts = [text_of(self.tokenizer.pieces[token]) for token in tokens.tolist()]
+        return TokenScores(token_texts, self._losses(tokens), len(text) - left_out, left_out)
 
     def _losses(self, tokens: Tokens) -> Doubles:
         symbols = self.tokenizer.size
@@ -115,7 +136,19 @@ class TrainedModel:
         top_k: int | None = None,
         seed: int = 42,
     ) -> str:
-        """What follows the prompt. At temperature 0 each token is the likeliest."""
+        """The text that follows a prompt.
+
+        Args:
+            prompt: The text to continue.
+            tokens: How many tokens to generate.
+            temperature: Divides the logits. 0 is greedy decoding.
+            top_k: Sample from this many of the likeliest tokens only.
+            seed: The same seed gives the same text.
+
+        Example:
+            >>> len(TrainedModel.open("model.safetensors").generate("The ", tokens=20))
+            20
+        """
         pieces = generate(
             self.model,
             self.tokenizer,
@@ -128,13 +161,27 @@ class TrainedModel:
         return "".join(pieces)
 
     def to_torch(self) -> "nn.Module":
-        """A copy on the CPU, in eval mode. It takes [batch, length] tokens to their logits."""
+        """A copy as an `nn.Module`, on the CPU and in eval mode.
+
+        It takes [batch, length] tokens to [batch, length, vocab_size] logits. It needs the `torch`
+        extra, and a transformer or a `torch_model`.
+        """
         from agpt_core.models.pytorch.model import to_module
 
         return to_module(self.checkpoint)
 
     def export_hf(self, folder: AnyPath, *, force: bool = False) -> None:
-        """For `transformers`, as `agpt export --format hf` does."""
+        """Write a folder that `transformers` loads. The model must have Llama's shape.
+
+        Args:
+            folder: Where to write.
+            force: Write into a folder that is not empty.
+
+        Example:
+            >>> TrainedModel.open("model.safetensors").export_hf("my-model")
+            >>> Path("my-model/config.json").exists()
+            True
+        """
         save_huggingface(self.checkpoint, Path(folder).expanduser(), force=force)
 
     def __repr__(self) -> str:
@@ -143,6 +190,7 @@ class TrainedModel:
         return f"TrainedModel({kind}, {vocabulary}, from {self.checkpoint.path})"
 
 
-def _as_a_corpus_is_read(text: str) -> str:
+def _normalize(text: str) -> str:
+    """As a corpus is read: composed accents, no byte order mark, and plain newlines."""
     lines = composed(text).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return lines.replace(SEPARATOR, END)

@@ -22,7 +22,7 @@ def twin_of(model: Transformer, device: str = "cpu") -> TorchTransformer:
 
 def optimizers_for(model: TorchTransformer, options: TrainOptions) -> list[torch.optim.Optimizer]:
     """PyTorch's own, fused where it offers that."""
-    groups = model.treatments()
+    groups = model.param_groups()
     decaying = groups["table"]
     optimizers: list[torch.optim.Optimizer] = []
     if options.optimizer == "muon":

@@ -1,1 +1,1 @@
-"""What a text's counts say of its next token: n-gram tables, priors and recent followers."""
+"""Count-based predictions of the next token: n-gram tables, the prior and the n-gram cache."""

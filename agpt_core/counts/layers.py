@@ -25,12 +25,12 @@ from agpt_core.nn.layers import Linear
 from agpt_core.nn.parameters import Parameter
 from agpt_core.nn.tape import Tape
 
-_SPREAD = 0.1
-_FOLLOWERS_TRUST = 1.2  # what their gates add up to at first
+_INIT_STD = 0.1
+_CACHE_GATE_SUM = 1.2  # the sum of the cache's initial gates
 
 
 class CountLayers:
-    """The gates are the prior's, if there is one, and then those of each context's strengths."""
+    """The gates are the prior's, if there is one, and then one for each context's strength."""
 
     def __init__(self, name: str, counts: Counts, width: int) -> None:
         self.name = name
@@ -39,21 +39,21 @@ class CountLayers:
         self.summary = f"{name}.summary"
         self.followers = f"{name}.followers"
         shapes = {self.summary: (counts.summary_size, width)}
-        trust = []
+        gate_biases = []
         if counts.order:
             shapes[self.prior] = counts.vocab_size, width
-            trust.append(1.0)
-        self.first_gate = len(trust)
+            gate_biases.append(1.0)
+        self.first_gate = len(gate_biases)
         if counts.recent:
             shapes[self.followers] = counts.vocab_size, len(counts.contexts) * width
-            strengths = len(counts.contexts) * counts.design.strengths
-            trust += [_FOLLOWERS_TRUST / strengths] * strengths
-        self.gates = Linear(f"{name}.gates", width, len(trust), "output")
+            strengths = len(counts.contexts) * counts.cache_spec.strengths
+            gate_biases += [_CACHE_GATE_SUM / strengths] * strengths
+        self.gates = Linear(f"{name}.gates", width, len(gate_biases), "output")
         weight, bias = self.gates.parameters
         self.parameters = [
-            *(Parameter(part, shape, "embedding", _SPREAD) for part, shape in shapes.items()),
+            *(Parameter(part, shape, "embedding", _INIT_STD) for part, shape in shapes.items()),
             replace(weight, fill=0.0),
-            replace(bias, fill=tuple(trust)),
+            replace(bias, fill=tuple(gate_biases)),
         ]
 
     def add_to_input(self, tape: Tape, x: Matrix) -> None:
@@ -61,44 +61,44 @@ class CountLayers:
         assert tape.batch is not None, "counts need to know where the windows stand"
         features = self.counts.features(tape.batch, tape)
         tape.saved[self.name] = features
-        roots, summary, followers = features
+        sqrt_probs, summary, followers = features
         product(summary, tape.weights[self.summary], x, ADD, summary)
-        if roots is not None:
-            product(roots, tape.weights[self.prior], x, ADD, roots)
+        if sqrt_probs is not None:
+            product(sqrt_probs, tape.weights[self.prior], x, ADD, sqrt_probs)
         if followers is not None:
             rows, contexts, symbols, shares, _ = followers
             embed_followers(rows, contexts, symbols, shares, tape.weights[self.followers], x)
 
     def input_backward(self, tape: Tape, d_x: Matrix) -> None:
-        roots, summary, followers = self._features(tape)
+        sqrt_probs, summary, followers = self._features(tape)
         product(summary, d_x, tape.gradients[self.summary], TRANSPOSE_A, d_x)
-        if roots is not None:
-            product(roots, d_x, tape.gradients[self.prior], TRANSPOSE_A, d_x)
+        if sqrt_probs is not None:
+            product(sqrt_probs, d_x, tape.gradients[self.prior], TRANSPOSE_A, d_x)
         if followers is not None:
             rows, contexts, symbols, shares, _ = followers
             d_table = tape.gradients[self.followers]
             d_table.fill(0)
             embed_followers_backward(rows, contexts, symbols, shares, d_x, d_table)
 
-    def add_to_logits(self, tape: Tape, h: Matrix, wanted: Ints, logits: Matrix) -> None:
-        """`h` and `logits` hold the `wanted` rows of the input."""
-        roots, summary, followers = self._features(tape)
+    def add_to_logits(self, tape: Tape, h: Matrix, output_rows: Ints, logits: Matrix) -> None:
+        """`h` and `logits` hold the `output_rows` rows of the input."""
+        sqrt_probs, summary, followers = self._features(tape)
         gates = self.gates.forward(tape, h)
-        if roots is not None:
-            add_prior(roots, wanted, gates, logits)
+        if sqrt_probs is not None:
+            add_prior(sqrt_probs, output_rows, gates, logits)
         if followers is not None:
             rows, contexts, symbols, _, strengths = followers
-            outputs = _places_among(wanted, len(summary))
+            outputs = _output_indices(output_rows, len(summary))
             add_followers(
                 rows, contexts, symbols, strengths, outputs, gates, self.first_gate, logits
             )
 
     def logits_backward(self, tape: Tape, d_logits: Matrix, d_h: Matrix) -> None:
         """Adds to `d_h`."""
-        roots, _, followers = self._features(tape)
+        sqrt_probs, _, followers = self._features(tape)
         d_gates = tape.zeros(f"{self.name}.d_gates", len(d_logits), self.gates.fan_out)
-        if roots is not None:
-            add_prior_backward(roots, d_logits, d_gates)
+        if sqrt_probs is not None:
+            add_prior_backward(sqrt_probs, d_logits, d_gates)
         if followers is not None:
             rows, contexts, symbols, _, strengths = followers
             add_followers_backward(
@@ -111,10 +111,10 @@ class CountLayers:
         return features
 
 
-def _places_among(wanted: Ints, rows: int) -> Ints:
-    """Each row's place among the `wanted` ones, which are in order, or -1."""
-    if len(wanted) == rows:
-        return wanted
-    places = np.full(rows, -1, np.int32)
-    places[wanted] = np.arange(len(wanted))
-    return places
+def _output_indices(output_rows: Ints, rows: int) -> Ints:
+    """[rows]: each row's index among the sorted `output_rows`, or -1."""
+    if len(output_rows) == rows:
+        return output_rows
+    indices = np.full(rows, -1, np.int32)
+    indices[output_rows] = np.arange(len(output_rows))
+    return indices

@@ -1,14 +1,14 @@
-"""The n-gram prior: a cross-fitted Kneser-Ney distribution of the next token.
+"""The n-gram prior (`model.prior`): a cross-fitted Kneser-Ney distribution of the next token.
 
-A position of the text that was counted gets the counts of the other nine folds, and any other
-position gets them all. So the prior is as unsure in training as it will be on new text.
+The training text is cut into ten folds. A position in one gets the counts of the other nine, and
+any other position gets them all. So the prior is as uncertain in training as on new text.
 
-A gram keeps its whole count, and how much of that each fold would take away. An occurrence goes
-with every fold that it touches, so no token of a fold has a say in that fold's counts, not even as
-context. Most grams lie in one fold, so this takes a fraction of the room that ten tables would.
+Each n-gram stores its total count, and how much of it each fold accounts for. An occurrence belongs
+to every fold that it touches, so no token of a fold affects that fold's counts, even as context.
+Most n-grams lie in one fold, so this is far smaller than ten tables.
 
-Most of their time would go to waiting on memory. So they find the contexts of many rows first,
-and ask for each row's counts a few rows before they are needed.
+`Prior` holds the tables, and `count_prior` makes them. The prediction kernels at the end are bound
+by memory latency, so they find the contexts of all rows first and prefetch a few rows ahead.
 """
 
 from collections.abc import Iterator
@@ -30,324 +30,59 @@ from agpt_core.base.arrays import (
     Matrix,
     MatrixOut,
     Tokens,
-    Words,
+    UInt64s,
 )
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Arrays, Workspace, digest
-from agpt_core.counts.ngrams import Level, Tree, TreeBuilder, child, list_levels
-from agpt_core.counts.smoothing import discounts
+from agpt_core.counts.ngrams import (
+    Level,
+    NgramTree,
+    NgramTreeBuilder,
+    child,
+    kneser_ney_discounts,
+    list_levels,
+)
 from agpt_core.kernels.emit import LANES
 from agpt_core.kernels.jit import kernel, routine
-from agpt_core.kernels.vector import Pointer, load, maximum, pointer, splat, sqrt, store
+from agpt_core.kernels.vector import Pointer, load, maximum, pointer, prefetch, splat, sqrt, store
 from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import checked_tensor
-from agpt_core.trie.prefetch import prefetch
 
 FOLDS = 10
-WHOLE = FOLDS
-"""Stands for the fold of a position outside the counted text. Nothing is left out for it."""
+_NO_FOLD = FOLDS
+"""The fold of a position outside the counted text, for which nothing is held out."""
 
-FoldSets = Annotated[NDArray[np.uint16], Layout("uint16")]
-"""Sets of folds, with a bit for each."""
-FoldSetsOut = Annotated[NDArray[np.uint16], Layout("uint16", writable=True)]
+_FoldSets = Annotated[NDArray[np.uint16], Layout("uint16")]
+"""Bit masks, with one bit for each fold."""
+_FoldSetsOut = Annotated[NDArray[np.uint16], Layout("uint16", writable=True)]
 
-_SIZES = np.bitwise_count(np.arange(1 << FOLDS))
-_TALLIED = 6  # counts from 0 to 4, and all the higher ones
-
-
-class Tally(NamedTuple):
-    counts: Ints
-    folds: FoldSets
-    """The folds that would take something from each count."""
-    inside: Ints
-    """What they would take: gram by gram, and within a gram fold by fold."""
+_POPCOUNTS = np.bitwise_count(np.arange(1 << FOLDS))
+_COUNT_BINS = 6  # counts from 0 to 4, and all the higher ones
 
 
-@routine
-def fold_of(position: int, counted: int) -> int:
-    """`counted` is how many of this text's first tokens the counts came from."""
-    return position * FOLDS // counted if position < counted else WHOLE
-
-
-@routine
-def size_of(folds: int | np.int64) -> int:
-    return _SIZES[np.uintp(folds)]
-
-
-def folds_touched(length: int, size: int) -> FoldSets:
-    """By the gram of `size` tokens that starts at each position of a text."""
-    edges = -(-np.arange(FOLDS + 1) * length // FOLDS)
-    own = np.repeat((1 << np.arange(FOLDS)).astype(np.uint16), np.diff(edges))
-    of_last = own[size - 1 :]
-    return of_last * np.uint16(2) - own[: len(of_last)]
-
-
-def folds_needed(places: Ints, touched: FoldSets, grams: int) -> FoldSets:
-    """The folds without which each gram would not occur at all."""
-    needed = np.full(grams, (1 << FOLDS) - 1, np.uint16)
-    _intersect(places, touched, needed)
-    return needed
-
-
-def tally(owners: Ints, needed: FoldSets, grams: int) -> Tally:
-    """Count items by the gram that owns them. An item goes if any fold that it needs goes."""
-    counts = np.zeros(grams, np.int32)
-    folds = np.zeros(grams, np.uint16)
-    _count(owners, needed, counts, folds)
-    firsts = first_amounts(folds)
-    inside = np.zeros(firsts[-1], np.int32)
-    _count_inside(owners, needed, folds, firsts, inside)
-    return Tally(counts, folds, inside)
-
-
-def first_amounts(folds: FoldSets) -> Longs:
-    """Where each gram's part of `inside` starts, and where the last one ends."""
-    firsts = np.zeros(len(folds) + 1, np.int64)
-    np.cumsum(np.bitwise_count(folds), dtype=np.int64, out=firsts[1:])
-    return firsts
-
-
-def fold_discounts(level: Tally) -> Floats:
-    """[fold, count]: one level's discounts without each fold, and then with none left out."""
-    changes = np.zeros((FOLDS + 1, _TALLIED), np.int64)
-    _tally_changes(*level, changes.reshape(-1))
-    whole = np.bincount(np.minimum(level.counts, _TALLIED - 1), minlength=_TALLIED)
-    return np.array([discounts(row[1:5].tolist()) for row in whole + changes], np.float32)
-
-
-@kernel
-def _intersect(places: Ints, touched: FoldSets, needed: FoldSetsOut) -> None:
-    for at in range(len(places)):
-        needed[places[at]] &= touched[at]
-
-
-@kernel
-def _count(owners: Ints, needed: FoldSets, counts: IntsOut, folds: FoldSetsOut) -> None:
-    for item in range(len(owners)):
-        counts[owners[item]] += 1
-        folds[owners[item]] |= needed[item]
-
-
-@kernel
-def _count_inside(
-    owners: Ints, needed: FoldSets, folds: FoldSets, firsts: Longs, inside: IntsOut
-) -> None:
-    for item in range(len(owners)):
-        gram = owners[item]
-        left = np.int64(needed[item])
-        while left:
-            lowest = left & -left
-            inside[firsts[gram] + size_of(folds[gram] & (lowest - 1))] += 1
-            left -= lowest
-
-
-@kernel
-def _tally_changes(counts: Ints, folds: FoldSets, inside: Ints, changes: LongsOut) -> None:
-    """[fold, count]: how many more grams have that count once the fold is left out."""
-    amount = 0
-    for gram in range(len(counts)):
-        left = np.int64(folds[gram])
-        while left:
-            lowest = left & -left
-            row = size_of(lowest - 1) * _TALLIED
-            changes[row + min(counts[gram], _TALLIED - 1)] -= 1
-            changes[row + min(counts[gram] - inside[amount], _TALLIED - 1)] += 1
-            amount += 1
-            left -= lowest
-
-
-_LEAST = 1e-30  # keeps a logarithm finite, and products clear of denormals
+_MIN_PROB = 1e-30  # keeps a logarithm finite, and products clear of denormals
 _EVIDENCE_SCALE = np.float32(1 / 5)
-_AHEAD = 4
-
-
-@kernel
-def find_contexts(
-    children: Longs, symbols: Tokens, tokens: Tokens, starts: Longs, length: int, found: LongsOut
-) -> None:
-    """[size, row]: the gram of the `size` tokens up to each token of some windows, or -1."""
-    rows = len(starts) * length
-    for row in range(rows):
-        found[row] = 0
-    for size in range(1, len(found) // rows):
-        shorter = (size - 1) * rows
-        for window in range(len(starts)):
-            start = starts[window]
-            before = 0 if start >= size - 1 else -1
-            for at in range(max(0, start - size + 1), start):
-                before = child(children, symbols, before, tokens[at])
-            for offset in range(length):
-                row = window * length + offset
-                soon = max(0, found[shorter + min(row + 2 * _AHEAD, rows - 1)])
-                prefetch(symbols, children[soon])
-                context = child(children, symbols, before, tokens[start + offset])
-                prefetch(children, max(0, context))
-                found[shorter + rows + row] = context
-                before = found[shorter + row]
-
-
-@routine
-def _smooth(
-    counts: Ints,
-    folds: FoldSets,
-    inside: Ints,
-    amount: int,
-    grams: range,
-    fold: int,
-    discounts: Pointer,
-    kept: Pointer,
-) -> tuple[int, float]:
-    """Write each gram's count without `fold`, less its discount.
-
-    The grams' amounts start at `inside[amount]`. Returns the counts' sum, and the discounts'.
-    """
-    total = 0
-    taken = 0.0
-    own = 1 << fold
-    for gram in grams:
-        count = counts[np.uintp(gram)]
-        holders = folds[np.uintp(gram)]
-        if holders & own:
-            count = max(0, count - inside[np.uintp(amount + size_of(holders & (own - 1)))])
-        amount += size_of(holders)
-        discount = discounts[min(count, 3)]
-        kept[gram - grams.start] = np.float32(count) - discount
-        total += count
-        taken += discount
-    return total, taken
-
-
-@kernel
-def smooth_ahead(
-    children: Longs,
-    counts: Ints,
-    folds: FoldSets,
-    firsts: Longs,
-    inside: Ints,
-    discounts: Matrix,
-    kept: MatrixOut,
-    totals: MatrixOut,
-    taken: MatrixOut,
-) -> None:
-    """For every fold, what `mix` would work out for the first contexts: a column each."""
-    for fold in range(len(kept)):
-        size = 0
-        level_stop = 1
-        for context in range(totals.shape[1]):
-            if context == level_stop:
-                size += 1
-                level_stop = children[level_stop]
-            grams = range(children[context], children[context + 1])
-            own = pointer(discounts) + (fold * discounts.shape[1] + 4 * size)
-            out = pointer(kept) + (fold * kept.shape[1] + grams.start)
-            sums = _smooth(counts, folds, inside, firsts[context], grams, fold, own, out)
-            totals[fold, context] = sums[0]
-            taken[fold, context] = sums[1]
-
-
-@routine
-def _evidence(total: float) -> float:
-    return np.log(np.float32(1 + total)) * _EVIDENCE_SCALE
-
-
-@routine
-def _finish(p: Floats, weight: float, lowest: Pointer, roots: Pointer) -> None:
-    """roots = √(p + weight·lowest), and p = 0"""
-    for j in range(0, len(p), LANES):
-        left = len(p) - j
-        mixed = load(pointer(p) + j, left) + splat(weight) * load(lowest + j, left)
-        store(roots + j, left, sqrt(maximum(mixed, splat(_LEAST))))
-        store(pointer(p) + j, left, splat(0.0))
-
-
-@kernel
-def mix(
-    children: Longs,
-    symbols: Tokens,
-    counts: Ints,
-    folds: FoldSets,
-    firsts: Longs,
-    inside: Ints,
-    discounts: Matrix,
-    ready_kept: Matrix,
-    ready_totals: Matrix,
-    ready_taken: Matrix,
-    unigrams: Matrix,
-    contexts: Longs,
-    positions: Longs,
-    counted: int,
-    spare: FloatsOut,
-    p: FloatsOut,
-    roots: MatrixOut,
-    evidence: MatrixOut,
-) -> None:
-    """From the longest context down, each hands what it discounted to the next shorter one.
-
-    The `ready` tables are `smooth_ahead`'s. `p` starts and ends as zeros.
-    """
-    rows = len(positions)
-    ready = ready_totals.shape[1]
-    for row in range(rows):
-        fold = fold_of(positions[row], counted)
-        weight = 1.0
-        for size in range(len(contexts) // rows - 1, 0, -1):
-            level = size * rows
-            later = contexts[level + min(row + 2 * _AHEAD, rows - 1)]
-            if later >= ready:
-                prefetch(firsts, later)
-                prefetch(symbols, children[later])
-                prefetch(counts, children[later])
-                prefetch(folds, children[later])
-            soon = contexts[level + min(row + _AHEAD, rows - 1)]
-            if soon >= ready:
-                prefetch(inside, firsts[soon])
-            elif soon >= 0:
-                prefetch(ready_kept, fold * ready_kept.shape[1] + children[soon])
-                prefetch(ready_totals, fold * ready + soon)
-                prefetch(ready_taken, fold * ready + soon)
-            context = contexts[level + row]
-            evidence[row, size] = 0
-            if context < 0:
-                continue
-            grams = range(children[context], children[context + 1])
-            if context < ready:
-                kept = pointer(ready_kept) + (fold * ready_kept.shape[1] + grams.start)
-                total = ready_totals[fold, context]
-                taken = ready_taken[fold, context]
-            else:
-                kept = pointer(spare)
-                own = pointer(discounts) + (fold * discounts.shape[1] + 4 * size)
-                total, taken = _smooth(
-                    counts, folds, inside, firsts[context], grams, fold, own, kept
-                )
-            if total:
-                scale = np.float32(weight / total)
-                for gram in grams:
-                    p[np.uintp(symbols[np.uintp(gram)])] += scale * kept[gram - grams.start]
-                weight = max(weight * taken / total, _LEAST)
-                evidence[row, size] = _evidence(total)
-        evidence[row, 0] = _evidence(ready_totals[fold, 0])
-        lowest = pointer(unigrams) + fold * len(p)
-        _finish(p, weight, lowest, pointer(roots) + row * len(p))
-
-
-# The shortest contexts are few, and have most of a position's followers. So this many grams are
-# smoothed ahead for every fold: all the bigrams, as far as they lie between the two.
-_FEWEST_READY = 1 << 16
-_MOST_READY = 1 << 21
+_PREFETCH_ROWS = 4
+# The shortest contexts are few, and have most of a position's followers. So their discounted
+# counts are precomputed for every fold: as many n-grams as there are bigrams, within these limits.
+_MIN_PRECOMPUTED = 1 << 16
+_MAX_PRECOMPUTED = 1 << 21
+_PASSAGE = 64
+_TOLERATED_OVERLAP = 0.01  # unrelated texts share some passages, as a text's own folds do
+_TOKENS = int(np.iinfo(TOKEN).max) + 1
 
 
 class Prior:
-    """Made from `count_prior`'s tensors or a checkpoint's, which it checks for its kernel."""
+    """The tables of `count_prior` or of a checkpoint, validated since kernels check no bounds."""
 
     def __init__(self, tensors: Arrays, order: int, vocab_size: int) -> None:
         self.order = order
         self.vocab_size = vocab_size
-        self.tree = Tree.load(tensors, vocab_size)
-        grams = self.tree.symbols.shape
-        self.counts = checked_tensor(tensors, "counts", grams, np.int32)
-        self.folds = checked_tensor(tensors, "folds", grams, np.uint16)
-        firsts = first_amounts(self.folds)
+        self.tree = NgramTree.load(tensors, vocab_size)
+        ngrams = self.tree.symbols.shape
+        self.counts = checked_tensor(tensors, "counts", ngrams, np.int32)
+        self.folds = checked_tensor(tensors, "folds", ngrams, np.uint16)
+        firsts = _inside_offsets(self.folds)
         self.inside = checked_tensor(tensors, "inside", (int(firsts[-1]),), np.int32)
         self.discounts = checked_tensor(tensors, "discounts", (FOLDS + 1, order, 4), np.float32)
         self.text_length = checked_tensor(tensors, "text_length", (1,), np.int64)
@@ -358,7 +93,7 @@ class Prior:
         by_context = firsts[self.tree.children]
         by_fold = self.discounts.reshape(FOLDS + 1, -1)
         self._tables = self.counts, self.folds, by_context, self.inside, by_fold
-        self._ready = self._smooth_ahead()
+        self._precomputed = self._precompute_short_contexts()
         self._unigrams = self._lowest_order()
 
     def _check(self) -> None:
@@ -366,8 +101,8 @@ class Prior:
         contexts = 1
         for _ in range(self.order - 1):
             contexts = children[min(contexts, len(children) - 1)]
-        taken = self.discounts[..., 1:]
-        sound = (
+        discounts = self.discounts[..., 1:]
+        is_valid = (
             contexts == len(children) - 1
             and np.diff(children).max() <= self.vocab_size
             and self.folds.max() < 1 << FOLDS
@@ -375,29 +110,29 @@ class Prior:
             and self.inside.min(initial=0) >= 0
             and self.text_length[0] >= 0
             and not self.discounts[..., 0].any()
-            and ((taken > 0) & (taken <= (1, 2, 3))).all()
+            and ((discounts > 0) & (discounts <= (1, 2, 3))).all()
         )
-        if not sound:
+        if not is_valid:
             raise InputError("Its prior's counts are impossible.")
 
-    def _smooth_ahead(self) -> tuple[Matrix, Matrix, Matrix]:
+    def _precompute_short_contexts(self) -> tuple[Matrix, Matrix, Matrix]:
         children = self.tree.children
         bigrams = children[min(children[1], len(children) - 1)]
-        wanted = np.clip(bigrams, _FEWEST_READY, _MOST_READY)
+        wanted = np.clip(bigrams, _MIN_PRECOMPUTED, _MAX_PRECOMPUTED)
         contexts = np.searchsorted(children, wanted, "right") - 1
-        kept = np.zeros((FOLDS + 1, children[contexts]), np.float32)
-        totals, taken = np.zeros((2, FOLDS + 1, contexts), np.float32)
-        smooth_ahead(children, *self._tables, kept, totals, taken)
-        return kept, totals, taken
+        discounted = np.zeros((FOLDS + 1, children[contexts]), np.float32)
+        totals, backoff_mass = np.zeros((2, FOLDS + 1, contexts), np.float32)
+        _precompute(children, *self._tables, discounted, totals, backoff_mass)
+        return discounted, totals, backoff_mass
 
     def _lowest_order(self) -> Matrix:
-        """For each fold, the distribution after the empty context."""
-        kept, totals, taken = self._ready
-        grams = slice(1, self.tree.children[1])
-        odds = np.repeat(taken[:, :1] / self.vocab_size, self.vocab_size, axis=1)
-        odds[:, self.tree.symbols[grams]] += kept[:, grams]
-        odds[totals[:, 0] == 0] = 1
-        return odds / odds.sum(axis=1, keepdims=True)
+        """[folds + 1, vocabulary]: the unigram distribution, interpolated with the uniform one."""
+        discounted, totals, backoff_mass = self._precomputed
+        ngrams = slice(1, self.tree.children[1])
+        probs = np.repeat(backoff_mass[:, :1] / self.vocab_size, self.vocab_size, axis=1)
+        probs[:, self.tree.symbols[ngrams]] += discounted[:, ngrams]
+        probs[totals[:, 0] == 0] = 1
+        return probs / probs.sum(axis=1, keepdims=True)
 
     def tensors(self) -> Arrays:
         own = ("counts", "folds", "inside", "discounts", "text_length", "text_sha256", "passages")
@@ -409,46 +144,42 @@ class Prior:
         is_same = length <= len(tokens) and digest(tokens[:length]) == self.text_sha256.data.hex()
         return length if is_same else 0
 
-    def predict(self, batch: Batch, positions: Longs, roots: Matrix, evidence: Matrix) -> None:
-        """Fill a row for each of the `positions` that `batch` predicts.
+    def predict(self, batch: Batch, positions: Longs, sqrt_probs: Matrix, evidence: Matrix) -> None:
+        """Fill one row for each of the `positions` that `batch` predicts.
 
-        `roots` gets √p. The first `order` columns of `evidence` get log(1 + the context's total
-        count) / 5, from the shortest context up. The text's `trained` is its `counted_in`.
+        `sqrt_probs`, [rows, vocabulary], gets √p. The first `order` columns of `evidence` get log(1
+        + the context's total count) / 5, from the shortest context up. `batch.text.trained` must be
+        the text's `counted_in`.
         """
         children = self.tree.children
         symbols = self.tree.symbols
-        contexts = np.empty(self.order * len(roots), np.int64)
-        find_contexts(children, symbols, batch.text.tokens, batch.starts, batch.length, contexts)
-        spare = np.empty(self.vocab_size, np.float32)
-        p = np.zeros(self.vocab_size, np.float32)
-        mix(
+        contexts = np.empty(self.order * len(sqrt_probs), np.int64)
+        _find_contexts(children, symbols, batch.text.tokens, batch.starts, batch.length, contexts)
+        scratch = np.empty(self.vocab_size, np.float32)
+        probs = np.zeros(self.vocab_size, np.float32)
+        _interpolate(
             children,
             symbols,
             *self._tables,
-            *self._ready,
+            *self._precomputed,
             self._unigrams,
             contexts,
             positions,
             batch.text.trained,
-            spare,
-            p,
-            roots,
+            scratch,
+            probs,
+            sqrt_probs,
             evidence,
         )
-
-
-_PASSAGE = 64
-_TOLERATED_OVERLAP = 0.01  # unrelated texts share some passages, as a text's own folds do
-_TOKENS = int(np.iinfo(TOKEN).max) + 1
 
 
 def count_prior(
     tokens: Tokens, order: int, vocab_size: int, workspace: Workspace, earlier: Prior | None = None
 ) -> Prior:
-    """The prior for training on `tokens`.
+    """Count the prior for training on `tokens`.
 
-    It keeps the counts of `earlier`, unless that has counted some of this text already. Those
-    could not be left out fold by fold, and would tell the model its answers.
+    It adds to the counts of `earlier`, unless those overlap this text: they could not be held out
+    by fold, and would leak the targets.
     """
     if earlier and earlier.counted_in(tokens) == len(tokens):
         return earlier
@@ -467,27 +198,27 @@ def count_prior(
 
 def _count_text(tokens: Tokens, order: int, workspace: Workspace, earlier: Prior | None) -> Arrays:
     levels = list_levels(tokens, order, workspace)
-    merged = _merged(levels, earlier) if earlier else _alone(levels)
-    builder = TreeBuilder()
-    tallies = []
+    merged = _merge_with_earlier(levels, earlier) if earlier else _without_earlier(levels)
+    builder = NgramTreeBuilder()
+    orders = []
     for level, known in merged:
         builder.add(level)
-        touched = folds_touched(len(tokens), level.size)
+        touched = _folds_touched(len(tokens), level.size)
         if level.size > 1:
-            # Below the top order, a gram counts the distinct tokens that come before it.
-            needed = folds_needed(level.places, touched, len(known))
+            # Below the top order, Kneser-Ney uses continuation counts: distinct preceding tokens.
+            needed = _folds_needed(level.places, touched, len(known))
             needed[known > 0] = 0
-            tallies.append(tally(level.suffixes, needed, level.contexts))
+            orders.append(_count_by_fold(level.suffixes, needed, level.contexts))
         if level.size == order:
-            top = tally(level.places, touched, len(known))
-            tallies.append(top._replace(counts=top.counts + known))
-    discounts = np.stack([fold_discounts(level) for level in tallies], axis=1)
-    empty_gram = Tally(np.zeros(1, np.int32), np.zeros(1, np.uint16), np.zeros(0, np.int32))
-    columns = map(np.concatenate, zip(empty_gram, *tallies, strict=True))
-    passages = _passage_codes(tokens, _PASSAGE)
+            top = _count_by_fold(level.places, touched, len(known))
+            orders.append(top._replace(counts=top.counts + known))
+    discounts = np.stack([_fold_discounts(level) for level in orders], axis=1)
+    empty_ngram = _FoldCounts(np.zeros(1, np.int32), np.zeros(1, np.uint16), np.zeros(0, np.int32))
+    columns = map(np.concatenate, zip(empty_ngram, *orders, strict=True))
+    passages = _passage_hashes(tokens, _PASSAGE)
     return {
         **builder.tree().tensors(),
-        **dict(zip(Tally._fields, columns, strict=True)),
+        **dict(zip(_FoldCounts._fields, columns, strict=True)),
         "discounts": discounts,
         "text_length": np.array([len(tokens)], np.int64),
         "text_sha256": np.frombuffer(bytes.fromhex(digest(tokens)), np.uint8),
@@ -495,19 +226,19 @@ def _count_text(tokens: Tokens, order: int, workspace: Workspace, earlier: Prior
     }
 
 
-def _alone(levels: Iterator[Level]) -> Iterator[tuple[Level, Ints]]:
+def _without_earlier(levels: Iterator[Level]) -> Iterator[tuple[Level, Ints]]:
     for level in levels:
         yield level, np.zeros(len(level.symbols), np.int32)
 
 
-def _merged(levels: Iterator[Level], earlier: Prior) -> Iterator[tuple[Level, Ints]]:
-    """Each level with the earlier grams among its own, and their counts, which are 1 at least.
+def _merge_with_earlier(levels: Iterator[Level], earlier: Prior) -> Iterator[tuple[Level, Ints]]:
+    """Each level merged with the earlier n-grams, and their earlier counts (at least 1).
 
-    A gram's code is its parent's index and its last token, so sorted codes are a level's order.
+    An n-gram's code is its parent's index and its last token, so sorted codes are a level's order.
     """
     children = earlier.tree.children
     old_parents = range(1)
-    # These three describe the level below, and start as the empty gram's.
+    # These three describe the level below, and start as the empty n-gram's.
     old_index = new_index = np.zeros(1, np.int64)
     below = np.zeros(1, np.int64)
     suffixes = np.zeros(1, np.int64)
@@ -548,7 +279,7 @@ def _codes(parents: Longs, symbols: Tokens) -> Longs:
     return parents * _TOKENS + symbols
 
 
-def _passage_codes(tokens: Tokens, stride: int) -> Words:
+def _passage_hashes(tokens: Tokens, stride: int) -> UInt64s:
     """A hash of the passage that starts at every `stride`-th position."""
     if len(tokens) < _PASSAGE:
         return np.zeros(0, np.uint64)
@@ -557,12 +288,298 @@ def _passage_codes(tokens: Tokens, stride: int) -> Words:
     return np.einsum("pt,t->p", passages, powers)
 
 
-def _overlap(tokens: Tokens, passages: Words) -> float:
+def _overlap(tokens: Tokens, passages: UInt64s) -> float:
     """Roughly the share of `tokens` that lies in the text that `passages` tile."""
     if not len(passages):
         return 0.0
     # A long text is sampled. An odd stride meets the tiles as often at any offset.
     stride = len(tokens) // 1_000_000 | 1
-    codes = _passage_codes(tokens, stride)
+    codes = _passage_hashes(tokens, stride)
     nearest = passages[np.searchsorted(passages, codes) % len(passages)]
     return len(np.unique(codes[nearest == codes])) * stride * _PASSAGE / len(tokens)
+
+
+# Counts by fold.
+
+
+class _FoldCounts(NamedTuple):
+    counts: Ints
+    folds: _FoldSets
+    """[n-grams]: the folds whose removal would lower the count."""
+    inside: Ints
+    """By how much: n-gram by n-gram, and within one fold by fold."""
+
+
+def _folds_touched(length: int, size: int) -> _FoldSets:
+    """[positions]: the folds that the n-gram of `size` tokens at each position touches."""
+    edges = -(-np.arange(FOLDS + 1) * length // FOLDS)
+    own = np.repeat((1 << np.arange(FOLDS)).astype(np.uint16), np.diff(edges))
+    of_last = own[size - 1 :]
+    return of_last * np.uint16(2) - own[: len(of_last)]
+
+
+def _folds_needed(places: Ints, touched: _FoldSets, ngrams: int) -> _FoldSets:
+    """[n-grams]: the folds that every occurrence of each n-gram touches."""
+    needed = np.full(ngrams, (1 << FOLDS) - 1, np.uint16)
+    _intersect(places, touched, needed)
+    return needed
+
+
+def _count_by_fold(owners: Ints, needed: _FoldSets, ngrams: int) -> _FoldCounts:
+    """Count items by their n-gram, `owners`. Holding out any `needed` fold removes an item."""
+    counts = np.zeros(ngrams, np.int32)
+    folds = np.zeros(ngrams, np.uint16)
+    _count(owners, needed, counts, folds)
+    firsts = _inside_offsets(folds)
+    inside = np.zeros(firsts[-1], np.int32)
+    _count_inside(owners, needed, folds, firsts, inside)
+    return _FoldCounts(counts, folds, inside)
+
+
+def _inside_offsets(folds: _FoldSets) -> Longs:
+    """Where each n-gram's part of `inside` starts, and where the last one ends."""
+    firsts = np.zeros(len(folds) + 1, np.int64)
+    np.cumsum(np.bitwise_count(folds), dtype=np.int64, out=firsts[1:])
+    return firsts
+
+
+def _fold_discounts(level: _FoldCounts) -> Floats:
+    """[folds + 1, 4]: one order's discounts with each fold held out, and then with none."""
+    changes = np.zeros((FOLDS + 1, _COUNT_BINS), np.int64)
+    _count_of_counts_changes(*level, changes.reshape(-1))
+    whole = np.bincount(np.minimum(level.counts, _COUNT_BINS - 1), minlength=_COUNT_BINS)
+    return np.array(
+        [kneser_ney_discounts(row[1:5].tolist()) for row in whole + changes], np.float32
+    )
+
+
+@routine
+def _popcount(folds: int | np.int64) -> int:
+    return _POPCOUNTS[np.uintp(folds)]
+
+
+@kernel
+def _intersect(places: Ints, touched: _FoldSets, needed: _FoldSetsOut) -> None:
+    for at in range(len(places)):
+        needed[places[at]] &= touched[at]
+
+
+@kernel
+def _count(owners: Ints, needed: _FoldSets, counts: IntsOut, folds: _FoldSetsOut) -> None:
+    for item in range(len(owners)):
+        counts[owners[item]] += 1
+        folds[owners[item]] |= needed[item]
+
+
+@kernel
+def _count_inside(
+    owners: Ints, needed: _FoldSets, folds: _FoldSets, firsts: Longs, inside: IntsOut
+) -> None:
+    for item in range(len(owners)):
+        ngram = owners[item]
+        left = np.int64(needed[item])
+        while left:
+            lowest = left & -left
+            inside[firsts[ngram] + _popcount(folds[ngram] & (lowest - 1))] += 1
+            left -= lowest
+
+
+@kernel
+def _count_of_counts_changes(
+    counts: Ints, folds: _FoldSets, inside: Ints, changes: LongsOut
+) -> None:
+    """[folds, count]: how the number of n-grams with that count changes without the fold."""
+    inside_at = 0
+    for ngram in range(len(counts)):
+        left = np.int64(folds[ngram])
+        while left:
+            lowest = left & -left
+            row = _popcount(lowest - 1) * _COUNT_BINS
+            changes[row + min(counts[ngram], _COUNT_BINS - 1)] -= 1
+            changes[row + min(counts[ngram] - inside[inside_at], _COUNT_BINS - 1)] += 1
+            inside_at += 1
+            left -= lowest
+
+
+# Prediction.
+
+
+@routine
+def _fold_of(position: int, counted: int) -> int:
+    """`counted` is how many of this text's first tokens the counts came from."""
+    return position * FOLDS // counted if position < counted else _NO_FOLD
+
+
+@kernel
+def _find_contexts(
+    children: Longs, symbols: Tokens, tokens: Tokens, starts: Longs, length: int, found: LongsOut
+) -> None:
+    """[order, rows]: the n-gram of each size that ends at each token of the windows, or -1."""
+    rows = len(starts) * length
+    for row in range(rows):
+        found[row] = 0
+    for size in range(1, len(found) // rows):
+        shorter = (size - 1) * rows
+        for window in range(len(starts)):
+            start = starts[window]
+            before = 0 if start >= size - 1 else -1
+            for at in range(max(0, start - size + 1), start):
+                before = child(children, symbols, before, tokens[at])
+            for offset in range(length):
+                row = window * length + offset
+                soon = max(0, found[shorter + min(row + 2 * _PREFETCH_ROWS, rows - 1)])
+                prefetch(symbols, children[soon])
+                context = child(children, symbols, before, tokens[start + offset])
+                prefetch(children, max(0, context))
+                found[shorter + rows + row] = context
+                before = found[shorter + row]
+
+
+@routine
+def _discount(
+    counts: Ints,
+    folds: _FoldSets,
+    inside: Ints,
+    inside_at: int,
+    ngrams: range,
+    fold: int,
+    discounts: Pointer,
+    discounted: Pointer,
+) -> tuple[int, float]:
+    """Write max(count − D, 0) for each n-gram, with `fold` held out.
+
+    The n-grams' entries start at `inside[inside_at]`. Returns the sum of the counts and the sum of
+    the discounts, whose ratio is the backoff weight.
+    """
+    total = 0
+    backoff_mass = 0.0
+    own = 1 << fold
+    for ngram in ngrams:
+        count = counts[np.uintp(ngram)]
+        ngram_folds = folds[np.uintp(ngram)]
+        if ngram_folds & own:
+            count = max(0, count - inside[np.uintp(inside_at + _popcount(ngram_folds & (own - 1)))])
+        inside_at += _popcount(ngram_folds)
+        discount = discounts[min(count, 3)]
+        discounted[ngram - ngrams.start] = np.float32(count) - discount
+        total += count
+        backoff_mass += discount
+    return total, backoff_mass
+
+
+@kernel
+def _precompute(
+    children: Longs,
+    counts: Ints,
+    folds: _FoldSets,
+    firsts: Longs,
+    inside: Ints,
+    discounts: Matrix,
+    discounted: MatrixOut,
+    totals: MatrixOut,
+    backoff_mass: MatrixOut,
+) -> None:
+    """[folds + 1, …]: `_discount` of the first contexts, for every fold."""
+    for fold in range(len(discounted)):
+        size = 0
+        level_stop = 1
+        for context in range(totals.shape[1]):
+            if context == level_stop:
+                size += 1
+                level_stop = children[level_stop]
+            ngrams = range(children[context], children[context + 1])
+            own = pointer(discounts) + (fold * discounts.shape[1] + 4 * size)
+            out = pointer(discounted) + (fold * discounted.shape[1] + ngrams.start)
+            sums = _discount(counts, folds, inside, firsts[context], ngrams, fold, own, out)
+            totals[fold, context] = sums[0]
+            backoff_mass[fold, context] = sums[1]
+
+
+@routine
+def _evidence(total: float) -> float:
+    return np.log(np.float32(1 + total)) * _EVIDENCE_SCALE
+
+
+@routine
+def _finish(probs: Floats, weight: float, lowest: Pointer, sqrt_probs: Pointer) -> None:
+    """sqrt_probs = √(probs + weight·lowest), and probs = 0"""
+    for j in range(0, len(probs), LANES):
+        left = len(probs) - j
+        mixed = load(pointer(probs) + j, left) + splat(weight) * load(lowest + j, left)
+        store(sqrt_probs + j, left, sqrt(maximum(mixed, splat(_MIN_PROB))))
+        store(pointer(probs) + j, left, splat(0.0))
+
+
+@kernel
+def _interpolate(
+    children: Longs,
+    symbols: Tokens,
+    counts: Ints,
+    folds: _FoldSets,
+    firsts: Longs,
+    inside: Ints,
+    discounts: Matrix,
+    pre_discounted: Matrix,
+    pre_totals: Matrix,
+    pre_backoff_mass: Matrix,
+    unigrams: Matrix,
+    contexts: Longs,
+    positions: Longs,
+    counted: int,
+    scratch: FloatsOut,
+    probs: FloatsOut,
+    sqrt_probs: MatrixOut,
+    evidence: MatrixOut,
+) -> None:
+    """Interpolated Kneser-Ney, from the longest context down, each scaled by the backoffs above.
+
+    The `pre_` tables are from `_precompute`. `probs` starts and ends as zeros.
+    """
+    rows = len(positions)
+    precomputed = pre_totals.shape[1]
+    for row in range(rows):
+        fold = _fold_of(positions[row], counted)
+        weight = 1.0
+        for size in range(len(contexts) // rows - 1, 0, -1):
+            level = size * rows
+            later = contexts[level + min(row + 2 * _PREFETCH_ROWS, rows - 1)]
+            if later >= precomputed:
+                prefetch(firsts, later)
+                prefetch(symbols, children[later])
+                prefetch(counts, children[later])
+                prefetch(folds, children[later])
+            soon = contexts[level + min(row + _PREFETCH_ROWS, rows - 1)]
+            if soon >= precomputed:
+                prefetch(inside, firsts[soon])
+            elif soon >= 0:
+                prefetch(pre_discounted, fold * pre_discounted.shape[1] + children[soon])
+                prefetch(pre_totals, fold * precomputed + soon)
+                prefetch(pre_backoff_mass, fold * precomputed + soon)
+            context = contexts[level + row]
+            evidence[row, size] = 0
+            if context < 0:
+                continue
+            ngrams = range(children[context], children[context + 1])
+            if context < precomputed:
+                discounted = pointer(pre_discounted) + (
+                    fold * pre_discounted.shape[1] + ngrams.start
+                )
+                total = pre_totals[fold, context]
+                backoff_mass = pre_backoff_mass[fold, context]
+            else:
+                discounted = pointer(scratch)
+                own = pointer(discounts) + (fold * discounts.shape[1] + 4 * size)
+                total, backoff_mass = _discount(
+                    counts, folds, inside, firsts[context], ngrams, fold, own, discounted
+                )
+            if total:
+                scale = np.float32(weight / total)
+                for ngram in ngrams:
+                    probs[np.uintp(symbols[np.uintp(ngram)])] += (
+                        scale * discounted[ngram - ngrams.start]
+                    )
+                weight = max(weight * backoff_mass / total, _MIN_PROB)
+                evidence[row, size] = _evidence(total)
+        evidence[row, 0] = _evidence(pre_totals[fold, 0])
+        lowest = pointer(unigrams) + fold * len(probs)
+        _finish(probs, weight, lowest, pointer(sqrt_probs) + row * len(probs))

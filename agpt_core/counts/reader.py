@@ -1,4 +1,4 @@
-"""A model's counts, and what they say at each position of a batch."""
+"""A model's prior and n-gram cache, and the features that they give for a batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ import numpy as np
 from agpt_core.base.arrays import Matrix, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Arrays, Workspace, digest
-from agpt_core.counts.contexts import Design
+from agpt_core.counts.contexts import CacheSpec
 from agpt_core.counts.prior import Prior, count_prior
 from agpt_core.counts.recent import (
-    FollowerLister,
     Followers,
     Gaps,
-    GrowingIndex,
-    Spelling,
+    IncrementalIndex,
+    NgramCache,
+    TokenTraits,
     find_gaps,
 )
 from agpt_core.nn.batch import Batch, Text, check_tokens
@@ -27,17 +27,19 @@ _NOT_BUILT = "Call the model's `build` with its training text first."
 
 
 class Features(NamedTuple):
-    """A row for each token of a batch, about the token after it."""
+    """One row for each input token of a batch, describing the token after it."""
 
-    roots: Matrix | None
+    sqrt_probs: Matrix | None
     """[rows, vocabulary]: the square root of the prior."""
     summary: Matrix
-    """[rows, summary_size]: the prior's evidence, then how much each context has seen."""
+    """[rows, summary_size]: log-counts of the prior's contexts, then of the cache's matches."""
     followers: Followers | None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class IndexedText(Text):
+    """A text with the n-gram cache's index of it."""
+
     span: range
     """Where windows may lie."""
     origin: int
@@ -46,23 +48,20 @@ class IndexedText(Text):
 
 
 class Counts:
-    """A prior of `order`, and the followers of `design`'s contexts within `recent` tokens.
+    """A prior of `order`, and an n-gram cache over the last `recent` tokens. 0 turns either off."""
 
-    Either is left out at 0.
-    """
-
-    def __init__(self, order: int, recent: int, design: Design, vocab_size: int) -> None:
+    def __init__(self, order: int, recent: int, cache_spec: CacheSpec, vocab_size: int) -> None:
         self.order = order
         self.recent = recent
-        self.design = design
-        self.contexts = design.contexts if recent else ()
+        self.cache_spec = cache_spec
+        self.contexts = cache_spec.contexts if recent else ()
         self.vocab_size = vocab_size
-        self.summary_size = order + len(self.contexts) * design.summaries
-        self.lookback = max(1, order - 1, recent + design.span if recent else 0)
+        self.summary_size = order + len(self.contexts) * cache_spec.summary_width
+        self.lookback = max(1, order - 1, recent + cache_spec.span if recent else 0)
         """The most tokens before a position that its features depend on."""
-        self._lister = FollowerLister(design, recent, vocab_size)
+        self._cache = NgramCache(cache_spec, recent, vocab_size)
         self._prior: Prior | None = None
-        self._spelling: Spelling | None = None
+        self._traits: TokenTraits | None = None
         self._built_gaps: dict[str, Gaps] = {}
 
     @property
@@ -72,19 +71,19 @@ class Counts:
         return self._prior
 
     @property
-    def spelling(self) -> Spelling:
-        if not (self.recent and self.design.needs_spelling):
-            return Spelling.blank(self.vocab_size)
-        if self._spelling is None:
+    def traits(self) -> TokenTraits:
+        if not (self.recent and self.cache_spec.needs_token_bytes):
+            return TokenTraits.blank(self.vocab_size)
+        if self._traits is None:
             raise InputError(
-                "The model reads words, and does not know what its tokens spell.",
-                "Call its `spell` with the tokenizer's pieces first.",
+                "The model reads words, and has not been given its tokens' bytes.",
+                "Call its `set_token_bytes` with the tokenizer's pieces first.",
             )
-        return self._spelling
+        return self._traits
 
-    def spell(self, pieces: Sequence[bytes]) -> None:
-        if self.recent and self.design.needs_spelling:
-            self._spelling = Spelling.of([pieces[token] for token in range(self.vocab_size)])
+    def set_token_bytes(self, pieces: Sequence[bytes]) -> None:
+        if self.recent and self.cache_spec.needs_token_bytes:
+            self._traits = TokenTraits.of([pieces[token] for token in range(self.vocab_size)])
 
     def build(self, tokens: Tokens, workspace: Workspace) -> None:
         """Count and index the text that the model is about to be trained on."""
@@ -96,7 +95,7 @@ class Counts:
             inputs = {
                 "tokens": checksum,
                 "contexts": [[int(kind), size] for kind, size, _ in self.contexts],
-                "spelling": [digest(table) for table in self.spelling],
+                "spelling": [digest(table) for table in self.traits],
                 "reach": min(self.recent, len(tokens)),
             }
             cached = workspace.cached(
@@ -105,7 +104,7 @@ class Counts:
             self._built_gaps = {checksum: cached["gaps"]}
 
     def _gaps(self, tokens: Tokens, workspace: Workspace) -> Gaps:
-        return find_gaps(tokens, self.contexts, self.spelling, self.recent, workspace)
+        return find_gaps(tokens, self.contexts, self.traits, self.recent, workspace)
 
     def read(self, tokens: Tokens, span: range | None, *, training: bool) -> IndexedText:
         """Index as much of a text as windows within `span` can reach."""
@@ -130,57 +129,57 @@ class Counts:
         return IndexedText(tokens, trained, span=span, origin=origin, gaps=gaps)
 
     def features(self, batch: Batch, tape: Tape | None = None) -> Features:
-        """They lie in the buffers of `tape`, if one is given, until its next pass."""
+        """With a `tape`, the arrays are its buffers, and are valid until its next pass."""
         text = batch.text
         starts = np.ascontiguousarray(batch.starts, np.int64)
         batch = Batch(text, starts, batch.length)
         if not isinstance(text, IndexedText):
             raise InputError("This text has no index.", "Prepare it with the model's `read`.")
-        listed = starts.tolist()  # quicker than numpy on so few
+        listed = starts.tolist()  # faster than numpy on a few values
         if min(listed) < text.span.start or max(listed) + batch.length > text.span.stop:
             raise InputError("A window lies outside the part of the text that was read.")
         tape = tape or Tape({})
         positions = batch.positions().reshape(-1)
         rows = len(positions)
         summary = tape.buffer("counts.summary", rows, self.summary_size)
-        roots = tape.buffer("counts.roots", rows if self.order else 0, self.vocab_size)
+        sqrt_probs = tape.buffer("counts.roots", rows if self.order else 0, self.vocab_size)
         followers = None
         if self.order:
-            self.prior.predict(batch, positions, roots, summary)
+            self.prior.predict(batch, positions, sqrt_probs, summary)
         if self.recent:
             tokens = text.tokens[text.origin :]
             places = positions - text.origin if text.origin else positions
-            followers = self._lister.list(tokens, text.gaps, places, roots, summary, tape)
-        return Features(roots if self.order else None, summary, followers)
+            followers = self._cache.lookup(tokens, text.gaps, places, sqrt_probs, summary, tape)
+        return Features(sqrt_probs if self.order else None, summary, followers)
 
-    def writing(self, window: int) -> "Writing":
+    def generated_text(self, window: int) -> "GeneratedText":
         """An empty text, for windows of at most `window` tokens."""
-        index = GrowingIndex(self.contexts, self.spelling, self.recent)
-        return Writing(index, self.lookback + window)
+        index = IncrementalIndex(self.contexts, self.traits, self.recent)
+        return GeneratedText(index, self.lookback + window)
 
     def tensors(self) -> Arrays:
         tensors = dict(self.prior.tensors()) if self.order else {}
-        if self.recent and self.design.needs_spelling:
-            tensors |= self.spelling._asdict()
+        if self.recent and self.cache_spec.needs_token_bytes:
+            tensors |= self.traits._asdict()
         return {_PREFIX + name: tensor for name, tensor in tensors.items()}
 
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors that grow with the vocabulary."""
-        return {_PREFIX + name: (self.vocab_size,) for name in Spelling._fields}
+        """The shapes of the tensors that grow with the vocabulary."""
+        return {_PREFIX + name: (self.vocab_size,) for name in TokenTraits._fields}
 
     def load(self, tensors: Arrays) -> None:
         names = [name for name in tensors if name.startswith(_PREFIX)]
         own = {name.removeprefix(_PREFIX): tensors[name] for name in names}
         if self.order:
             self._prior = Prior(own, self.order, self.vocab_size)
-        if self.recent and self.design.needs_spelling:
-            self._spelling = Spelling.load(own, self.vocab_size)
+        if self.recent and self.cache_spec.needs_token_bytes:
+            self._traits = TokenTraits.load(own, self.vocab_size)
 
 
-class Writing:
+class GeneratedText:
     """A text that a decoder extends, indexed as it grows."""
 
-    def __init__(self, index: GrowingIndex, reach: int) -> None:
+    def __init__(self, index: IncrementalIndex, reach: int) -> None:
         self._index = index
         self._reach = reach
 

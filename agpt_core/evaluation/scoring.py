@@ -1,4 +1,4 @@
-"""The loss of a model on a range of tokens."""
+"""Per-token losses on a text of any length, by a sliding window."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from agpt_core.nn.batch import Batch, Text
 from agpt_core.text.spans import NO_SPANS, Spans, holds
 
 
-class _Call(NamedTuple):
+class _Windows(NamedTuple):
     """Windows of one length, whose `last` final tokens are scored."""
 
     starts: Longs
@@ -31,31 +31,53 @@ def token_losses(
     threads: int = 1,
     progress: Callable[[float], None] | None = None,
 ) -> Doubles:
-    """The loss of each token in `scored`, which starts at 1 or later.
+    """The loss in nats of each token in `scored`.
 
-    Windows advance by `stride`, half a context unless given, and reach back before the range.
+    Args:
+        model: Any language model.
+        tokens: The text. Windows read back into it before `scored`.
+        scored: The positions to score, from 1 or later.
+        symbols: The tokenizer's size. The softmax leaves out any token beyond it.
+        stride: How far a window advances. Unset, it is half a context.
+        threads: They change no bit of the result.
+        progress: Is called with the fraction that is done.
+
+    Example:
+        >>> from agpt_core.models.checkpoint import read_checkpoint
+        >>> model = read_checkpoint("model.safetensors").model()
+        >>> token_losses(model, np.uint16([3, 1, 4, 1]), range(1, 4), model.vocab_size).shape
+        (3,)
     """
     text = model.read(tokens, _span(scored, model.context))
-    calls = _calls(model, scored, stride or max(1, model.context // 2))
-
-    def losses(call: _Call) -> Doubles:
-        batch = Batch(text, call.starts, call.length)
-        return model.batch_nll(batch, call.last, symbols).reshape(-1)
-
-    return np.concatenate(
-        parallel_map(losses, calls, threads if model.thread_safe else 1, progress)
-    )
+    return _losses(model, text, _plan_windows(model, scored, stride), symbols, threads, progress)
 
 
 def logits_at(
     model: LanguageModel, tokens: Tokens, scored: range, position: int, stride: int | None = None
 ) -> Floats:
     """The prediction of one token, from the window that `token_losses` reads for it."""
-    calls = _calls(model, scored, stride or max(1, model.context // 2))
-    call = next(call for call in calls if call.starts[-1] + call.length >= position)
-    start = int(call.starts[np.searchsorted(call.starts + call.length, position)])
+    groups = _plan_windows(model, scored, stride)
+    group = next(group for group in groups if group.starts[-1] + group.length >= position)
+    start = int(group.starts[np.searchsorted(group.starts + group.length, position)])
     text = model.read(tokens, range(start, position + 1))
     return model.batch_logits(Batch(text, np.array([start]), position - start), 1)[0, 0]
+
+
+def _losses(
+    model: LanguageModel,
+    text: Text,
+    groups: list[_Windows],
+    symbols: int,
+    threads: int,
+    progress: Callable[[float], None] | None = None,
+) -> Doubles:
+    """The losses of the groups' scored tokens, in order. Each group is one batch."""
+
+    def nll(group: _Windows) -> Doubles:
+        batch = Batch(text, group.starts, group.length)
+        return model.batch_nll(batch, group.last, symbols).reshape(-1)
+
+    return np.concatenate(parallel_map(nll, groups, threads if model.thread_safe else 1, progress))
 
 
 def _span(scored: range, context: int) -> range:
@@ -63,25 +85,27 @@ def _span(scored: range, context: int) -> range:
     return range(max(0, scored.start - context - 1), scored.stop)
 
 
-def _calls(model: LanguageModel, scored: range, stride: int) -> list[_Call]:
+def _plan_windows(model: LanguageModel, scored: range, stride: int | None) -> list[_Windows]:
     context = model.context
-    calls = []
+    stride = stride or max(1, context // 2)
+    groups = []
     # Tokens with less than a whole context before them share the text's first window.
     start = min(max(scored.start, context + 1), scored.stop)
     if start > scored.start:
-        calls.append(_Call(np.array([0]), start - 1, start - scored.start))
+        groups.append(_Windows(np.array([0]), start - 1, start - scored.start))
     whole, rest = divmod(scored.stop - start, stride)
     starts = start - context - 1 + stride * np.arange(1, whole + 1)
-    calls += _in_batches(model, _Call(starts, context, stride))
+    groups += _split(model, _Windows(starts, context, stride))
     if rest:
-        calls.append(_Call(np.array([scored.stop - context - 1]), context, rest))
-    return calls
+        groups.append(_Windows(np.array([scored.stop - context - 1]), context, rest))
+    return groups
 
 
-def _in_batches(model: LanguageModel, call: _Call) -> list[_Call]:
-    size = max(1, model.rows_per_call // call.length)
-    firsts = range(0, len(call.starts), size)
-    return [call._replace(starts=call.starts[first : first + size]) for first in firsts]
+def _split(model: LanguageModel, group: _Windows) -> list[_Windows]:
+    """The windows in batches of about `rows_per_call` positions."""
+    size = max(1, model.rows_per_call // group.length)
+    firsts = range(0, len(group.starts), size)
+    return [group._replace(starts=group.starts[first : first + size]) for first in firsts]
 
 
 class Probe:
@@ -98,9 +122,9 @@ class Probe:
         first_stop = min(scored.start + length, scored.stop)
         stops = np.linspace(first_stop, scored.stop, count).astype(np.int64)
         last = min(max(1, length // 2), len(scored))
-        self._call = _Call(np.maximum(stops - length - 1, 0), length, last)
-        places = self._call.starts[:, None] + np.arange(length - last + 1, length + 1)
-        self._is_scored = ~holds(skipped, places)
+        self._windows = _Windows(np.maximum(stops - length - 1, 0), length, last)
+        targets = self._windows.starts[:, None] + np.arange(length - last + 1, length + 1)
+        self._is_scored = ~holds(skipped, targets).reshape(-1)
         self._tokens = tokens
         self._span = _span(scored, context)
         self._texts: dict[LanguageModel, Text] = {}
@@ -108,17 +132,12 @@ class Probe:
     @property
     def windows(self) -> Windows:
         """[count, context + 1]"""
-        return Batch(Text(self._tokens), self._call.starts, self._call.length).windows()
+        return Batch(Text(self._tokens), self._windows.starts, self._windows.length).windows()
 
     def loss(self, model: LanguageModel, symbols: int, threads: int = 1) -> float:
+        """The mean loss in nats, or NaN if every token is skipped."""
         if model not in self._texts:
             self._texts[model] = model.read(self._tokens, self._span)
-
-        def losses_of(call: _Call) -> Doubles:
-            batch = Batch(self._texts[model], call.starts, call.length)
-            return model.batch_nll(batch, call.last, symbols)
-
-        calls = _in_batches(model, self._call)
-        parts = parallel_map(losses_of, calls, threads if model.thread_safe else 1)
-        losses = np.concatenate(parts)[self._is_scored]
+        groups = _split(model, self._windows)
+        losses = _losses(model, self._texts[model], groups, symbols, threads)[self._is_scored]
         return float(losses.mean()) if len(losses) else math.nan

@@ -1,6 +1,7 @@
-"""An MLP's activations, but for ReLU, which the matrix product applies itself.
+"""MLP activations, forward and backward. ReLU is fused into the matrix product instead.
 
-Each backward kernel takes the activation's input again, and sets `d_x`.
+Squared ReLU is from So et al. (2021), GELU from Hendrycks and Gimpel (2016), and SwiGLU from
+Shazeer (2020). Each backward kernel takes the activation's input again, and sets `d_x`.
 """
 
 import math
@@ -26,7 +27,7 @@ _CUBIC = 0.044715 * _LINEAR
 
 @routine
 def _sigmoid(x: Vector) -> Vector:
-    """The floor keeps the power finite, and later products from denormals."""
+    """Clamped at −30, which avoids overflow here and denormals in later products."""
     return splat(1.0) / (splat(1.0) + exp2(maximum(splat(-30.0), x) * splat(-LOG2_E)))
 
 
@@ -66,8 +67,8 @@ def gelu_backward(x: Matrix, d_out: Matrix, d_x: MatrixOut) -> None:
         value = load(pointer(x) + j, left)
         square = value * value
         gate = _sigmoid(value * (splat(_LINEAR) + splat(_CUBIC) * square))
-        slope = splat(_LINEAR) + splat(3 * _CUBIC) * square
-        derivative = gate * (splat(1.0) + value * (splat(1.0) - gate) * slope)
+        du_dx = splat(_LINEAR) + splat(3 * _CUBIC) * square
+        derivative = gate * (splat(1.0) + value * (splat(1.0) - gate) * du_dx)
         store(pointer(d_x) + j, left, load(pointer(d_out) + j, left) * derivative)
 
 

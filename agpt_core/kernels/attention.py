@@ -1,13 +1,13 @@
-"""Causal attention whose memory grows linearly with the context.
+"""Causal attention in memory linear in the context, as in FlashAttention (Dao et al., 2022).
 
-Queries go a panel's width at a time. Their scores are held as [key, query], so a softmax runs down
-the columns and needs no sums across a vector. The forward pass keeps only each query's log-sum,
-from which the backward pass rebuilds the weights.
+Queries go a panel's width at a time. Their scores are held as [keys, queries], so a softmax runs
+down the columns and needs no horizontal sums. The forward pass keeps only each query's logsumexp,
+from which the backward pass recomputes the weights.
 
 Both kernels read the queries from the first `width` columns of `q`, and the keys and values from
 the last 2 × `width` columns of `kv`, so one [rows, 3 × width] matrix serves as both. `kv` holds
-windows of `length` rows. Query i stands at row `at[i]` (ascending), and attends to that row and
-the `reach` rows before it in its window.
+windows of `length` rows. Query i is at row `at[i]` (ascending), and attends to that row and the
+`reach` rows before it in its window.
 """
 
 import numpy as np
@@ -40,11 +40,11 @@ def scratch_size(length: int, head_size: int) -> int:
 
 @routine
 def _next_block(
-    at: Ints, first: int, length: int, reach: int, places: Pointer
+    at: Ints, first: int, length: int, reach: int, positions: Pointer
 ) -> tuple[int, int, int]:
-    """How many queries from `first` go together, their first key's row, and their number of keys.
+    """The size of the block of queries from `first`, its first key's row, and its number of keys.
 
-    `places` gets each query's place among those keys.
+    `positions` gets each query's position among those keys.
     """
     window = at[first] - at[first] % length
     count = 1
@@ -52,38 +52,39 @@ def _next_block(
         count += 1
     low = max(window, at[first] - reach)
     for lane in range(WIDTH):
-        places[lane] = np.float32(at[first + min(lane, count - 1)] - low)
+        positions[lane] = np.float32(at[first + min(lane, count - 1)] - low)
     return count, low, at[first + count - 1] + 1 - low
 
 
 @routine
-def _mask(scores: Pointer, keys: int, places: Pointer, reach: int) -> None:
+def _mask(scores: Pointer, keys: int, positions: Pointer, reach: int) -> None:
+    """Mask the keys after each query, and those more than `reach` before it."""
     for half in range(0, WIDTH, LANES):
-        place = load(places + half, LANES)
-        for key in range(int(places[half]) + 1, keys):
+        position = load(positions + half, LANES)
+        for key in range(int(positions[half]) + 1, keys):
             cell = scores + (key * WIDTH + half)
-            store(cell, LANES, where_less(place, splat(key), splat(LOWEST), load(cell, LANES)))
+            store(cell, LANES, where_less(position, splat(key), splat(LOWEST), load(cell, LANES)))
         for key in range(keys - 1 - reach):
             cell = scores + (key * WIDTH + half)
-            beyond = where_less(splat(key + reach), place, splat(LOWEST), load(cell, LANES))
-            store(cell, LANES, beyond)
+            masked = where_less(splat(key + reach), position, splat(LOWEST), load(cell, LANES))
+            store(cell, LANES, masked)
 
 
 @routine
 def _exponentiate(
-    scores: Pointer, keys: int, scale: np.float32, tops: Pointer, sums: Pointer
+    scores: Pointer, keys: int, scale: np.float32, maxima: Pointer, sums: Pointer
 ) -> None:
-    """scores = 2^((scores − tops)·scale), for one vector of queries. Sets `tops` and `sums`."""
-    top = splat(LOWEST)
+    """scores = 2^((scores − maxima)·scale), for one vector of queries. Sets `maxima` and `sums`."""
+    max_score = splat(LOWEST)
     for cell in range(0, keys * WIDTH, WIDTH):
-        top = maximum(top, load(scores + cell, LANES))
-    mass = splat(0.0)
+        max_score = maximum(max_score, load(scores + cell, LANES))
+    exp_sum = splat(0.0)
     for cell in range(0, keys * WIDTH, WIDTH):
-        weight = exp2((load(scores + cell, LANES) - top) * splat(scale))
+        weight = exp2((load(scores + cell, LANES) - max_score) * splat(scale))
         store(scores + cell, LANES, weight)
-        mass += weight
-    store(tops, LANES, top)
-    store(sums, LANES, mass)
+        exp_sum += weight
+    store(maxima, LANES, max_score)
+    store(sums, LANES, exp_sum)
 
 
 @kernel
@@ -94,42 +95,42 @@ def attend(
     length: int,
     reach: int,
     out: MatrixOut,
-    log_sums: MatrixOut,
+    logsumexp: MatrixOut,
     scratch: FloatsOut,
 ) -> None:
-    """out = softmax(q·k / √head) @ v. `log_sums` is [heads, queries], in base 2."""
-    heads = len(log_sums)
+    """out = softmax(q·k / √head) @ v. `logsumexp` is [heads, queries], in base 2."""
+    heads = len(logsumexp)
     width = out.shape[1]
     q_stride = q.shape[1]
     stride = kv.shape[1]
-    size = width // heads
-    scale = np.float32(LOG2_E / np.sqrt(size))
-    places = _one_per_query()
-    tops = _one_per_query()
+    head_size = width // heads
+    scale = np.float32(LOG2_E / np.sqrt(head_size))
+    positions = _one_per_query()
+    maxima = _one_per_query()
     sums = _one_per_query()
     panel = pointer(scratch)
-    scores = panel + size * WIDTH
+    scores = panel + head_size * WIDTH
     first = 0
     while first < len(at):
-        count, low, keys = _next_block(at, first, length, reach, places)
+        count, low, keys = _next_block(at, first, length, reach, positions)
         lanes = WIDTH if count > LANES else LANES
         for head in range(heads):
-            k = pointer(kv) + ((low + 1) * stride - 2 * width + head * size)
-            query = pointer(q) + (first * q_stride + head * size)
-            pack_transposed(query, q_stride, size, count, panel)
-            multiply(k, stride, 1, keys, size, panel, scores, WIDTH, lanes, 0, panel)
-            _mask(scores, keys, places, reach)
+            k = pointer(kv) + ((low + 1) * stride - 2 * width + head * head_size)
+            query = pointer(q) + (first * q_stride + head * head_size)
+            pack_transposed(query, q_stride, head_size, count, panel)
+            multiply(k, stride, 1, keys, head_size, panel, scores, WIDTH, lanes, 0, panel)
+            _mask(scores, keys, positions, reach)
             for half in range(0, lanes, LANES):
-                _exponentiate(scores + half, keys, scale, tops + half, sums + half)
-            multiply(k + width, 1, stride, size, keys, scores, panel, WIDTH, lanes, 0, panel)
+                _exponentiate(scores + half, keys, scale, maxima + half, sums + half)
+            multiply(k + width, 1, stride, head_size, keys, scores, panel, WIDTH, lanes, 0, panel)
             for half in range(0, lanes, LANES):
-                share = splat(1.0) / load(sums + half, LANES)
-                for cell in range(half, size * WIDTH, WIDTH):
-                    store(panel + cell, LANES, load(panel + cell, LANES) * share)
-            mixed = pointer(out) + (first * width + head * size)
-            transpose(panel, WIDTH, size, count, mixed, width)
+                inv_sum = splat(1.0) / load(sums + half, LANES)
+                for cell in range(half, head_size * WIDTH, WIDTH):
+                    store(panel + cell, LANES, load(panel + cell, LANES) * inv_sum)
+            mixed = pointer(out) + (first * width + head * head_size)
+            transpose(panel, WIDTH, head_size, count, mixed, width)
             for lane in range(count):
-                log_sums[head, first + lane] = tops[lane] * scale + np.log2(sums[lane])
+                logsumexp[head, first + lane] = maxima[lane] * scale + np.log2(sums[lane])
         first += count
 
 
@@ -141,7 +142,7 @@ def attend_backward(
     length: int,
     reach: int,
     out: Matrix,
-    log_sums: Matrix,
+    logsumexp: Matrix,
     d_out: Matrix,
     d_q: MatrixOut,
     d_kv: MatrixOut,
@@ -149,53 +150,53 @@ def attend_backward(
 ) -> None:
     """With weights p: d_score = p·(d_out·v − d_out·out). Sets `d_q` and adds to `d_kv`.
 
-    `out` and `log_sums` may cover further entries that shared the softmax.
+    `out` and `logsumexp` may cover further entries that shared the softmax.
     """
-    heads = len(log_sums)
+    heads = len(logsumexp)
     width = out.shape[1]
     q_stride = q.shape[1]
     stride = kv.shape[1]
-    size = width // heads
-    scale = splat(LOG2_E / np.sqrt(size))
-    slope = splat(1 / np.sqrt(size))
-    places = _one_per_query()
+    head_size = width // heads
+    scale = splat(LOG2_E / np.sqrt(head_size))
+    d_scale = splat(1 / np.sqrt(head_size))
+    positions = _one_per_query()
     means = _one_per_query()
     weights = pointer(scratch)
     d_scores = weights + length * WIDTH
     panel = d_scores + length * WIDTH
     first = 0
     while first < len(at):
-        count, low, keys = _next_block(at, first, length, reach, places)
+        count, low, keys = _next_block(at, first, length, reach, positions)
         for head in range(heads):
-            k_at = (low + 1) * stride - 2 * width + head * size
-            q_at = first * q_stride + head * size
-            out_at = first * width + head * size
+            k_at = (low + 1) * stride - 2 * width + head * head_size
+            q_at = first * q_stride + head * head_size
+            out_at = first * width + head * head_size
             k = pointer(kv) + k_at
             query = pointer(q) + q_at
             d_mixed = pointer(d_out) + out_at
-            pack_transposed(query, q_stride, size, count, panel)
-            multiply(k, stride, 1, keys, size, panel, weights, WIDTH, WIDTH, 0, panel)
-            _mask(weights, keys, places, reach)
-            pack_transposed(d_mixed, width, size, count, panel)
-            multiply(k + width, stride, 1, keys, size, panel, d_scores, WIDTH, WIDTH, 0, panel)
+            pack_transposed(query, q_stride, head_size, count, panel)
+            multiply(k, stride, 1, keys, head_size, panel, weights, WIDTH, WIDTH, 0, panel)
+            _mask(weights, keys, positions, reach)
+            pack_transposed(d_mixed, width, head_size, count, panel)
+            multiply(k + width, stride, 1, keys, head_size, panel, d_scores, WIDTH, WIDTH, 0, panel)
             for lane in range(count):
                 dot = splat(0.0)
-                for j in range(0, size, LANES):
-                    mixed = load(pointer(out) + (out_at + lane * width + j), size - j)
-                    dot += mixed * load(d_mixed + (lane * width + j), size - j)
+                for j in range(0, head_size, LANES):
+                    mixed = load(pointer(out) + (out_at + lane * width + j), head_size - j)
+                    dot += mixed * load(d_mixed + (lane * width + j), head_size - j)
                 means[lane] = total(dot)
             for half in range(0, count, LANES):
-                log_sum = load(pointer(log_sums) + (head * len(at) + first + half), count - half)
+                lse = load(pointer(logsumexp) + (head * len(at) + first + half), count - half)
                 mean = load(means + half, count - half)
                 for cell in range(half, keys * WIDTH, WIDTH):
-                    weight = exp2(load(weights + cell, LANES) * scale - log_sum)
+                    weight = exp2(load(weights + cell, LANES) * scale - lse)
                     store(weights + cell, LANES, weight)
-                    d_score = weight * ((load(d_scores + cell, LANES) - mean) * slope)
+                    d_score = weight * ((load(d_scores + cell, LANES) - mean) * d_scale)
                     store(d_scores + cell, LANES, d_score)
-            multiply(k, 1, stride, size, keys, d_scores, panel, WIDTH, WIDTH, 0, panel)
-            transpose(panel, WIDTH, size, count, pointer(d_q) + q_at, q_stride)
-            for j in range(0, size, WIDTH):
-                wide = min(WIDTH, size - j)
+            multiply(k, 1, stride, head_size, keys, d_scores, panel, WIDTH, WIDTH, 0, panel)
+            transpose(panel, WIDTH, head_size, count, pointer(d_q) + q_at, q_stride)
+            for j in range(0, head_size, WIDTH):
+                wide = min(WIDTH, head_size - j)
                 d_k = pointer(d_kv) + (k_at + j)
                 d_v = d_k + width
                 pack(query + j, q_stride, count, wide, panel)

@@ -1,7 +1,7 @@
-"""Kernels that bring counts into a model's input and its logits, and their gradients.
+"""Kernels that add count features to a model's input and logits, forward and backward.
 
-Followers come as entries, each with a row, a context and a token. Outputs may be wanted for some
-rows only: `outputs[row]` is then a row's place among them, or -1.
+The n-gram cache is sparse: `counts.recent.Followers` has one entry for each (row, context, token).
+Where only some rows get logits, `outputs[row]` is a row's index among those, or -1.
 """
 
 import math
@@ -12,10 +12,10 @@ from llvmlite import ir
 from agpt_core.base.arrays import Floats, Ints, Matrix, MatrixOut
 from agpt_core.kernels import emit
 from agpt_core.kernels.emit import FLOATS, INTS, LANES, Builder, Value
-from agpt_core.kernels.jit import kernel, routine
+from agpt_core.kernels.jit import kernel
+from agpt_core.kernels.rows import add_scaled
 from agpt_core.kernels.vector import (
     VECTOR,
-    Pointer,
     keep_first,
     load,
     pointer,
@@ -49,19 +49,12 @@ def _log_of_square(builder: Builder, x: Value) -> Value:
     return emit.fma(builder, ratio, offset, whole)
 
 
-@routine
-def _add_scaled(source: Pointer, scale: float, target: Pointer, width: int) -> None:
-    for j in range(0, width, LANES):
-        left = width - j
-        store(target + j, left, load(target + j, left) + splat(scale) * load(source + j, left))
-
-
 @kernel
-def add_prior(roots: Matrix, wanted: Ints, gates: Matrix, logits: MatrixOut) -> None:
-    """logits[i] += gates[i, 0] · log roots[wanted[i]]²"""
+def add_prior(sqrt_probs: Matrix, output_rows: Ints, gates: Matrix, logits: MatrixOut) -> None:
+    """logits[i] += gates[i, 0] · log p[output_rows[i]], where p = sqrt_probs²"""
     width = logits.shape[1]
     for i in range(len(logits)):
-        source = pointer(roots) + wanted[i] * width
+        source = pointer(sqrt_probs) + output_rows[i] * width
         target = pointer(logits) + i * width
         gate = splat(gates[i, 0])
         for j in range(0, width, LANES):
@@ -71,15 +64,15 @@ def add_prior(roots: Matrix, wanted: Ints, gates: Matrix, logits: MatrixOut) -> 
 
 
 @kernel
-def add_prior_backward(roots: Matrix, d_logits: Matrix, d_gates: MatrixOut) -> None:
-    """d_gates[i, 0] = Σ d_logits[i] · log roots[i]²"""
-    width = roots.shape[1]
-    for i in range(len(roots)):
+def add_prior_backward(sqrt_probs: Matrix, d_logits: Matrix, d_gates: MatrixOut) -> None:
+    """d_gates[i, 0] = Σ d_logits[i] · log p[i], where p = sqrt_probs²"""
+    width = sqrt_probs.shape[1]
+    for i in range(len(sqrt_probs)):
         sums = splat(0.0)
         for j in range(0, width, LANES):
             at = i * width + j
             left = width - j
-            logs = _log_of_square(keep_first(load(pointer(roots) + at, left), left, 1.0))
+            logs = _log_of_square(keep_first(load(pointer(sqrt_probs) + at, left), left, 1.0))
             sums += logs * load(pointer(d_logits) + at, left)
         d_gates[i, 0] = total(sums)
 
@@ -92,7 +85,7 @@ def embed_followers(
     width = x.shape[1]
     for entry in range(len(rows)):
         cell = symbols[entry] * table.shape[1] + contexts[entry] * width
-        _add_scaled(pointer(table) + cell, shares[entry], pointer(x) + rows[entry] * width, width)
+        add_scaled(pointer(x) + rows[entry] * width, pointer(table) + cell, shares[entry], width)
 
 
 @kernel
@@ -104,7 +97,7 @@ def embed_followers_backward(
     for entry in range(len(rows)):
         cell = symbols[entry] * d_table.shape[1] + contexts[entry] * width
         source = pointer(d_x) + rows[entry] * width
-        _add_scaled(source, shares[entry], pointer(d_table) + cell, width)
+        add_scaled(pointer(d_table) + cell, source, shares[entry], width)
 
 
 @kernel
@@ -123,11 +116,11 @@ def add_followers(
     for entry in range(len(rows)):
         i = outputs[np.uintp(rows[entry])]
         if i >= 0:
-            own = pointer(gates) + (i * gates.shape[1] + first_gate + contexts[entry] * count)
-            boost = np.float32(0)
+            row_gates = pointer(gates) + (i * gates.shape[1] + first_gate + contexts[entry] * count)
+            bonus = np.float32(0)
             for j in range(count):
-                boost += own[j] * strengths[entry, j]
-            logits[np.uintp(i), np.uintp(symbols[entry])] += boost
+                bonus += row_gates[j] * strengths[entry, j]
+            logits[np.uintp(i), np.uintp(symbols[entry])] += bonus
 
 
 @kernel
@@ -144,7 +137,7 @@ def add_followers_backward(
     count = strengths.shape[1]
     for entry in range(len(rows)):
         i = rows[entry]
-        own = pointer(d_gates) + (i * d_gates.shape[1] + first_gate + contexts[entry] * count)
+        row_gates = pointer(d_gates) + (i * d_gates.shape[1] + first_gate + contexts[entry] * count)
         d_logit = d_logits[np.uintp(i), np.uintp(symbols[entry])]
         for j in range(count):
-            own[j] += d_logit * strengths[entry, j]
+            row_gates[j] += d_logit * strengths[entry, j]

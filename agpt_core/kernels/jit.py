@@ -97,7 +97,7 @@ class NotCompiledError(Exception):
     """Inside `without_compiling`, a kernel is not in the cache yet."""
 
 
-class _Refusal(event.Listener):
+class _CompileGuard(event.Listener):
     def on_start(self, _: event.Event) -> None:
         raise NotCompiledError
 
@@ -110,7 +110,7 @@ def without_compiling() -> Iterator[None]:
     """Inside this, a module whose kernels are not all in the cache fails to import."""
     token = _may_compile.set(False)
     try:
-        with event.install_listener("numba:compile", _Refusal()):
+        with event.install_listener("numba:compile", _CompileGuard()):
             yield
     finally:
         _may_compile.reset(token)

@@ -26,28 +26,29 @@ def cross_entropy(
 ) -> float:
     """losses[i] = −log softmax(logits[i, :symbols])[targets[i]]. Returns their sum.
 
-    It overwrites the logits: with weight·(softmax − one-hot), unless the weight is 0.
+    It overwrites `logits`, [rows, vocabulary]. Unless `weight` is 0, they become the gradient
+    weight·(softmax − one-hot).
     """
     result = 0.0
     for i in range(len(logits)):
         row = pointer(logits) + i * logits.shape[1]
-        tops = splat(LOWEST)
+        maxima = splat(LOWEST)
         sums = splat(0.0)
         for j in range(0, symbols, LANES):
-            tops = maximum(tops, keep_first(load(row + j, symbols - j), symbols - j, LOWEST))
-        top = highest(tops)
-        chosen = row[targets[i]]
+            maxima = maximum(maxima, keep_first(load(row + j, symbols - j), symbols - j, LOWEST))
+        max_logit = highest(maxima)
+        target_logit = row[targets[i]]
         for j in range(0, symbols, LANES):
-            odds = exp2((load(row + j, symbols - j) - splat(top)) * splat(LOG2_E))
-            odds = keep_first(odds, symbols - j, 0.0)
-            store(row + j, symbols - j, odds)
-            sums += odds
-        mass = total(sums)
-        losses[i] = np.float64(np.log(mass)) + np.float64(top - chosen)
+            exps = exp2((load(row + j, symbols - j) - splat(max_logit)) * splat(LOG2_E))
+            exps = keep_first(exps, symbols - j, 0.0)
+            store(row + j, symbols - j, exps)
+            sums += exps
+        partition = total(sums)
+        losses[i] = np.float64(np.log(partition)) + np.float64(max_logit - target_logit)
         result += losses[i]
         if weight:
-            row[targets[i]] -= mass
-            share = splat(weight / mass)
+            row[targets[i]] -= partition
+            scale = splat(weight / partition)
             for j in range(0, symbols, LANES):
-                store(row + j, symbols - j, load(row + j, symbols - j) * share)
+                store(row + j, symbols - j, load(row + j, symbols - j) * scale)
     return result

@@ -1,12 +1,13 @@
-"""The register-tiled matrix product under dense layers and attention.
+"""Matrix multiplication (GEMM) for dense layers and attention, with a fused epilogue.
 
-A panel is a contiguous [depth, WIDTH] block, two vectors wide. `multiply` takes a matrix with any
-strides times a panel, six rows at a time, with the sums held in twelve registers. Where one vector
-holds all the columns, as it does a small head's, it takes eight rows and skips the other. It is
-written as LLVM because numba takes seconds to type the unrolled form.
+The layout follows Goto and van de Geijn (2008). `pack` copies a panel of b: a contiguous [depth,
+WIDTH] block, two vectors wide. The micro-kernel `multiply` takes a matrix with any strides times a
+panel, six rows at a time, with twelve accumulators in registers. Where one vector holds all the
+columns, as for a small head, it takes eight rows. It is written as LLVM because numba takes seconds
+to type the unrolled form. `product` blocks a whole product for the caches.
 
-On a small model's layers this beats BLAS, which packs both operands and makes one more pass for
-each of those steps. Its bits also depend on no thread count.
+On a small model's layers this beats BLAS, which packs both operands and needs another pass for the
+bias, the ReLU and the residual sum. Its result does not depend on the thread count.
 """
 
 from typing import NamedTuple
@@ -32,11 +33,18 @@ from agpt_core.kernels.vector import (
 
 WIDTH = 2 * LANES
 
-# What `multiply` does beside the product. `extra` is the bias row, or the gate, laid out as c is.
-ADD = 1
-BIAS = 2
+# Flags of the fused epilogue, applied in this order.
+ADD = 1  # c += a @ b
+BIAS = 2  # add the row `extra`, [1, columns]
 RELU = 4
-GATE = 8
+GATE = 8  # ReLU's backward pass: zero where `extra`, [rows, columns], is not positive
+# Flags of `product` alone.
+TRANSPOSE_A = 16
+TRANSPOSE_B = 32
+
+_DEPTH = 256  # a panel this deep stays in L1
+_BLOCK = 65_536  # and this many values of `a` in L2
+_panel_space = stack_space(_DEPTH * WIDTH)
 
 _PARAMETERS = {
     "a": POINTER,
@@ -61,7 +69,7 @@ def multiply(builder: Builder, *args: Value) -> None:
     if function.is_declaration:
         function.linkage = "linkonce_odr"
         function.attributes.add("noinline")
-        _Product(function).emit()
+        _MicroKernel(function).emit()
     builder.call(function, args)
 
 
@@ -69,14 +77,16 @@ class _Cell(NamedTuple):
     """One vector of a tile."""
 
     sum: Value
-    """Where its sum is held."""
+    """Its accumulator."""
     offset: Value
-    """Its place in c."""
+    """Its offset in c."""
     column: Value
     mask: Value
 
 
-class _Product:
+class _MicroKernel:
+    """Emits the LLVM function that `multiply` calls."""
+
     def __init__(self, function: ir.Function) -> None:
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.args = dict(zip(_PARAMETERS, function.args, strict=True))
@@ -99,12 +109,12 @@ class _Product:
         spare = b.and_(b.icmp_signed(">", count, INDEX(0)), _between(b, left, 2, 3))
         return b.mul(b.sub(count, b.zext(spare, INDEX)), INDEX(6))
 
-    def tiles(self, tallest: int, covered: Value, vectors: int) -> None:
+    def tiles(self, max_height: int, covered: Value, vectors: int) -> None:
         """The tallest tiles take the first `covered` rows, and tiles of four and one the rest."""
         b = self.builder
         rows = self.args["rows"]
         fours = b.add(covered, b.and_(b.sub(rows, covered), INDEX(-4)))
-        spans = (tallest, INDEX(0), covered), (4, covered, fours), (1, fours, rows)
+        spans = (max_height, INDEX(0), covered), (4, covered, fours), (1, fours, rows)
         for height, start, stop in spans:
             with cgutils.for_range_slice(b, start, stop, INDEX(height)) as (first, _):
                 sums = [self.sums[row * vectors :][:vectors] for row in range(height)]
@@ -134,12 +144,12 @@ class _Product:
         is_whole = b.icmp_signed(">=", columns, INDEX(len(sums[0]) * LANES))
         with b.if_else(is_whole, True) as (whole, part):
             with whole:
-                self.finish(first, sums, [None] * len(sums[0]))
+                self.epilogue(first, sums, [None] * len(sums[0]))
             with part:
                 counts = (b.sub(columns, INDEX(at)) for at in _columns(sums))
-                self.finish(first, sums, [emit.first_lanes(b, count) for count in counts])
+                self.epilogue(first, sums, [emit.first_lanes(b, count) for count in counts])
 
-    def finish(self, first: Value, sums: list[list[Value]], masks: list[Value]) -> None:
+    def epilogue(self, first: Value, sums: list[list[Value]], masks: list[Value]) -> None:
         b = self.builder
         stride = self.args["c_stride"]
         c = b.gep(self.args["c"], [b.mul(first, stride)])
@@ -152,11 +162,11 @@ class _Product:
         for flag in (ADD, BIAS, RELU, GATE):
             with b.if_then(b.icmp_signed("!=", b.and_(self.args["flags"], INDEX(flag)), INDEX(0))):
                 for cell in cells:
-                    b.store(self.amended(cell, flag, c, gates), cell.sum)
+                    b.store(self.apply_epilogue(cell, flag, c, gates), cell.sum)
         for cell in cells:
             emit.store(b, b.gep(c, [cell.offset]), b.load(cell.sum), cell.mask)
 
-    def amended(self, cell: _Cell, flag: int, c: Value, gates: Value) -> Value:
+    def apply_epilogue(self, cell: _Cell, flag: int, c: Value, gates: Value) -> Value:
         b = self.builder
         value = b.load(cell.sum)
         zero = emit.constant(0)
@@ -231,21 +241,13 @@ def pack_transposed(source: Pointer, stride: int, depth: int, columns: int, pane
     transpose(source, stride, columns, depth, panel, WIDTH)
 
 
-TRANSPOSE_A = 16
-TRANSPOSE_B = 32
-
-_DEPTH = 256  # a panel this deep stays in the first-level cache
-_BLOCK = 65_536  # and this many values of `a` in the second
-_panel_space = stack_space(_DEPTH * WIDTH)
-
-
 @routine
-def _one_row(a: Pointer, b: Pointer, depth: int, stride: int, columns: int, sums: Pointer) -> None:
-    """sums = a @ b. Packing would cost more than this product, so it reads b as it lies."""
+def _matvec(a: Pointer, b: Pointer, depth: int, stride: int, columns: int, sums: Pointer) -> None:
+    """sums = a @ b for one row. Packing would cost more than the product, so b is read in place."""
     for j in range(0, columns, LANES):
         store(sums + j, LANES, splat(0.0))
     for k in range(depth):
-        if a[k] != 0:  # as half of what a ReLU gives is
+        if a[k] != 0:  # half of a ReLU's outputs are 0
             for j in range(0, columns, LANES):
                 term = splat(a[k]) * load(b + (k * stride + j), columns - j)
                 store(sums + j, LANES, load(sums + j, LANES) + term)
@@ -253,45 +255,51 @@ def _one_row(a: Pointer, b: Pointer, depth: int, stride: int, columns: int, sums
 
 @kernel
 def product(a: Matrix, b: Matrix, c: MatrixOut, flags: int, extra: Matrix) -> None:
-    """c = a @ b, as the flags here and in `panel` amend it."""
+    """c = a @ b, with the transposes and the epilogue that `flags` select.
+
+    a is [rows, depth], b is [depth, columns] and c is [rows, columns]. Only BIAS and GATE read
+    `extra`.
+    """
     rows, columns = c.shape
     depth = a.shape[0] if flags & TRANSPOSE_A else a.shape[1]
     row_stride, depth_stride = (1, rows) if flags & TRANSPOSE_A else (depth, 1)
     panel = _panel_space()
     if rows == 1 and flags == BIAS:  # an output layer, at one position
         for j in range(0, columns, _DEPTH * WIDTH):
-            wide = min(_DEPTH * WIDTH, columns - j)
-            _one_row(pointer(a), pointer(b) + j, depth, columns, wide, panel)
-            for at in range(wide):
+            tile_columns = min(_DEPTH * WIDTH, columns - j)
+            _matvec(pointer(a), pointer(b) + j, depth, columns, tile_columns, panel)
+            for at in range(tile_columns):
                 c[0, j + at] = panel[at] + extra[0, j + at]
         return
     height = _BLOCK // min(depth, _DEPTH)
     for i in range(0, rows, height):
-        tall = min(height, rows - i)
+        tile_rows = min(height, rows - i)
         for k in range(0, depth, _DEPTH):
-            deep = min(_DEPTH, depth - k)
-            steps = (flags if k + deep == depth else flags & ADD) | (ADD if k else 0)
+            tile_depth = min(_DEPTH, depth - k)
+            tile_flags = (flags if k + tile_depth == depth else flags & ADD) | (ADD if k else 0)
             left = pointer(a) + (i * row_stride + k * depth_stride)
             for j in range(0, columns, WIDTH):
-                wide = min(WIDTH, columns - j)
+                tile_columns = min(WIDTH, columns - j)
                 if flags & TRANSPOSE_B:
-                    pack_transposed(pointer(b) + (j * depth + k), depth, deep, wide, panel)
+                    pack_transposed(
+                        pointer(b) + (j * depth + k), depth, tile_depth, tile_columns, panel
+                    )
                 else:
-                    pack(pointer(b) + (k * columns + j), columns, deep, wide, panel)
+                    pack(pointer(b) + (k * columns + j), columns, tile_depth, tile_columns, panel)
                 out = pointer(c) + (i * columns + j)
-                more = pointer(extra) + (i * columns + j if flags & GATE else j)
+                extra_at = pointer(extra) + (i * columns + j if flags & GATE else j)
                 multiply(
                     left,
                     row_stride,
                     depth_stride,
-                    tall,
-                    deep,
+                    tile_rows,
+                    tile_depth,
                     panel,
                     out,
                     columns,
-                    wide,
-                    steps,
-                    more,
+                    tile_columns,
+                    tile_flags,
+                    extra_at,
                 )
 
 

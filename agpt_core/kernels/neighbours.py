@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from agpt_core.base.arrays import Ints, Layout, Matrix, MatrixOut
 from agpt_core.kernels.emit import LANES
 from agpt_core.kernels.jit import kernel, routine
+from agpt_core.kernels.rows import add_scaled
 from agpt_core.kernels.vector import (
     LOG2_E,
     LOWEST,
@@ -29,7 +30,7 @@ from agpt_core.kernels.vector import (
 )
 
 Index = Annotated[NDArray[np.int32], Layout("int32", 2)]
-_odds_space = stack_space(256 + 2 * LANES)
+_scores_space = stack_space(256 + 2 * LANES)
 
 
 @routine
@@ -40,67 +41,60 @@ def _dot(a: Pointer, b: Pointer, size: int) -> np.float32:
     return total(sums)
 
 
-@routine
-def _add_scaled(target: Pointer, source: Pointer, factor: float, size: int) -> None:
-    for j in range(0, size, LANES):
-        value = load(target + j, size - j) + splat(factor) * load(source + j, size - j)
-        store(target + j, size - j, value)
-
-
 @kernel
 def attend_neighbours(
     table: Matrix,
     index: Index,
     slot: Ints,
     context: MatrixOut,
-    log_sums: MatrixOut,
+    logsumexp: MatrixOut,
     weights: MatrixOut,
     out: MatrixOut,
 ) -> None:
-    """`weights` comes in as each entry's bias, and leaves as its share of the softmax.
+    """`weights`, [rows, entries], comes in as each entry's bias and leaves as its softmax weight.
 
-    `context` and `log_sums` are rewritten to cover the whole softmax, for the backward pass.
+    `context` and `logsumexp` are rewritten to cover the whole softmax, for the backward pass.
     """
     entries = index.shape[1]
     width = out.shape[1]
     scale = np.float32(1 / np.sqrt(width))
-    odds = _odds_space()
+    scores = _scores_space()
     for i in range(len(index)):
         query = pointer(table) + index[i, 0] * 3 * width
-        looks_back = slot[i] >= 0
-        top = odds[entries] = log_sums[0, slot[i]] if looks_back else np.float32(LOWEST)
-        odds[0] = np.float32(LOWEST)
-        for e in range(np.intp(looks_back), entries):
-            # The table is too large for the near caches, so the next position's rows start early.
-            coming = pointer(table) + index[min(i + 1, len(index) - 1), e] * 3 * width
+        has_context = slot[i] >= 0
+        max_score = scores[entries] = logsumexp[0, slot[i]] if has_context else np.float32(LOWEST)
+        scores[0] = np.float32(LOWEST)
+        for e in range(np.intp(has_context), entries):
+            # The table does not fit in L2, so prefetch the next position's rows.
+            next_row = index[min(i + 1, len(index) - 1), e] * 3 * width
             for j in range(width if e else 0, 3 * width, 16):
-                prefetch(coming + j)
+                prefetch(table, next_row + j)
             key = pointer(table) + (index[i, e] * 3 + 1) * width
-            odds[e] = (_dot(query, key, width) * scale + weights[i, e]) * np.float32(LOG2_E)
-            top = max(top, odds[e])
+            scores[e] = (_dot(query, key, width) * scale + weights[i, e]) * np.float32(LOG2_E)
+            max_score = max(max_score, scores[e])
         sums = splat(0.0)
         for e in range(entries + 1, entries + LANES):
-            odds[e] = np.float32(LOWEST)
+            scores[e] = np.float32(LOWEST)
         for e in range(0, entries + 1, LANES):
-            store(odds + e, LANES, exp2(load(odds + e, LANES) - splat(top)))
-            sums += load(odds + e, LANES)
-        share = np.float32(1) / total(sums)
+            store(scores + e, LANES, exp2(load(scores + e, LANES) - splat(max_score)))
+            sums += load(scores + e, LANES)
+        inv_sum = np.float32(1) / total(sums)
         for e in range(entries):
-            weights[i, e] = odds[e] * share
+            weights[i, e] = scores[e] * inv_sum
         for j in range(0, width, LANES):
             left = width - j
             mixed = splat(0.0)
             for e in range(entries):
-                mixed += splat(odds[e]) * load(
+                mixed += splat(scores[e]) * load(
                     pointer(table) + ((index[i, e] * 3 + 2) * width + j), left
                 )
-            if looks_back:
+            if has_context:
                 earlier = pointer(context) + (slot[i] * width + j)
-                mixed += splat(odds[entries]) * load(earlier, left)
-                store(earlier, left, mixed * splat(share))
-            store(pointer(out) + (i * width + j), left, mixed * splat(share))
-        if looks_back:
-            log_sums[0, slot[i]] = top - np.log2(share)
+                mixed += splat(scores[entries]) * load(earlier, left)
+                store(earlier, left, mixed * splat(inv_sum))
+            store(pointer(out) + (i * width + j), left, mixed * splat(inv_sum))
+        if has_context:
+            logsumexp[0, slot[i]] = max_score - np.log2(inv_sum)
 
 
 @kernel
@@ -120,6 +114,6 @@ def attend_neighbours_backward(
             d_score = weights[i, e] = weight * (
                 _dot(d_mixed, pointer(table) + (k_at + width), width) - mean
             )
-            _add_scaled(pointer(d_table) + q_at, pointer(table) + k_at, d_score * scale, width)
-            _add_scaled(pointer(d_table) + k_at, pointer(table) + q_at, d_score * scale, width)
-            _add_scaled(pointer(d_table) + (k_at + width), d_mixed, weight, width)
+            add_scaled(pointer(d_table) + q_at, pointer(table) + k_at, d_score * scale, width)
+            add_scaled(pointer(d_table) + k_at, pointer(table) + q_at, d_score * scale, width)
+            add_scaled(pointer(d_table) + (k_at + width), d_mixed, weight, width)

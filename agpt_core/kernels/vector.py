@@ -22,7 +22,7 @@ Vector = Any
 Pointer = Any
 LOG2_E = float(np.log2(np.e))
 LOWEST = -1e30
-"""Stands for minus infinity, without the NaN that a difference of two would give."""
+"""A finite stand-in for −inf, since −inf − (−inf) is NaN."""
 
 
 class VectorType(types.Type):
@@ -173,10 +173,19 @@ def exp2(builder: Builder, x: Value) -> Value:
     return builder.select(builder.fcmp_ordered("<", x, emit.constant(-60)), emit.constant(0), power)
 
 
-@primitive(types.void, ADDRESS)
-def prefetch(builder: Builder, at: Value) -> None:
-    """Start reading a cache line that is wanted soon."""
-    emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), at, INT(0), INT(3), INT(1))
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading `array.flat[index]` into the cache. It is harmless past the array's end."""
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> Value:
+        data = context.make_array(array)(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(8).as_pointer())
+        for_reading, in_all_caches, as_data = INT(0), INT(3), INT(1)
+        hints = for_reading, in_all_caches, as_data
+        emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate
 
 
 def stack_space(size: int) -> Any:

@@ -145,7 +145,7 @@ class Reading:
     @cached_property
     def model(self) -> LanguageModel:
         model = self.subject.checkpoint.model()
-        model.spell(self.corpus.tokenizer.pieces)
+        model.set_token_bytes(self.corpus.tokenizer.pieces)
         return model
 
     @property

@@ -1,7 +1,9 @@
-"""What scoring, generation, checkpoints and the pipeline ask of any model.
+"""The interface of every language model.
 
-A model that reads only its window writes `logits`. One that reads further back sets `reach`,
-indexes a text in `read`, and writes `batch_logits` and `batch_nll`, whose batches know their text.
+A model is scored in one way: `read` prepares a text, and `batch_logits` predicts a `Batch` of
+windows in it. The losses (`batch_nll`) and generation (`decoder`) follow from that, and a model
+overrides them only for speed. One that reads beyond its window sets `reach`, and indexes the text
+in `read`.
 """
 
 from abc import ABC, abstractmethod
@@ -21,39 +23,44 @@ from agpt_core.nn.batch import Batch, Text, check_tokens
 
 
 @dataclass(frozen=True)
-class Growth:
-    """`count` new tokens go in after the first `kept`, and push a marker's token along."""
+class VocabularyGrowth:
+    """`added` new tokens go after the first `old_size`, and before any transition marker."""
 
-    kept: int
-    count: int
+    old_size: int
+    added: int
 
-    def widened(self, name: str, tensor: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-        """`tensor` in its new shape. An axis that grows is one that runs over the tokens.
+    def resize(self, name: str, tensor: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+        """`tensor`, grown to `shape` along its vocabulary axes.
 
-        A new token starts at the mean of the old ones, which disturbs the model least.
+        A new token starts at the mean of the old ones, which changes the predictions least.
         """
         if tensor.ndim != len(shape):
-            raise InputError(f"Its tensor {name!r} is misshapen.")
+            raise InputError(f"Its tensor {name!r} has the wrong shape.")
         for axis, size in enumerate(shape):
             if tensor.shape[axis] == size:
                 continue
-            if tensor.shape[axis] + self.count != size or tensor.shape[axis] < self.kept:
+            if tensor.shape[axis] + self.added != size or tensor.shape[axis] < self.old_size:
                 raise InputError(
-                    f"Its tensor {name!r} cannot take on {self.count:,} more tokens.",
+                    f"Its tensor {name!r} cannot take on {self.added:,} more tokens.",
                     "Train on text that its vocabulary covers.",
                 )
-            old, rest = np.split(tensor, [self.kept], axis)
-            new = old.mean(axis, keepdims=True).astype(tensor.dtype).repeat(self.count, axis)
+            old, rest = np.split(tensor, [self.old_size], axis)
+            new = old.mean(axis, keepdims=True).astype(tensor.dtype).repeat(self.added, axis)
             tensor = np.concatenate((old, new, rest), axis)
         return tensor
 
-    def renumbered(self, tokens: NDArray[Any]) -> NDArray[Any]:
-        """Old tokens under their new numbers."""
-        return np.where(tokens < self.kept, tokens, tokens + self.count)
+    def renumber(self, tokens: NDArray[Any]) -> NDArray[Any]:
+        """The new ids of old tokens."""
+        return np.where(tokens < self.old_size, tokens, tokens + self.added)
 
 
 class LanguageModel(ABC):
-    """A registered model is made as `Model(options, vocab_size)`."""
+    """The base of all models. A plugin extends `CountModel` or `NeuralModel`.
+
+    Args:
+        options: The keys of `[model]`.
+        vocab_size: The number of tokens, with the transition marker if there is one.
+    """
 
     rows_per_call = 512
     """Positions to score in one call: enough to hide its overhead, and few enough for the cache."""
@@ -69,11 +76,11 @@ class LanguageModel(ABC):
 
     @property
     def reach(self) -> int:
-        """The most earlier tokens that a prediction may read."""
+        """The effective context: the most earlier tokens that a prediction may read."""
         return self.context
 
-    def spell(self, pieces: Sequence[bytes]) -> None:  # noqa: B027
-        """Learn each token's text, before `build`. Few models need it."""
+    def set_token_bytes(self, pieces: Sequence[bytes]) -> None:  # noqa: B027
+        """Give the model each token's UTF-8 bytes, before `build`. Few models need them."""
 
     def build(self, tokens: Tokens, workspace: Workspace) -> None:  # noqa: B027
         """Derive fixed structure, such as a graph or counts, from the real training text."""
@@ -86,31 +93,24 @@ class LanguageModel(ABC):
         return Text(tokens, len(tokens) if training else 0)
 
     @abstractmethod
-    def logits(self, windows: Windows, last: int) -> NDArray[np.float32]:
-        """Unnormalized log-probabilities of the token after each of the `last` final positions.
-
-        `windows` is [batch, length], with 1 ≤ last ≤ length ≤ context. The result is
-        [batch, last, vocab_size], and may be a view that the next call overwrites.
-        """
-
-    def nll(self, windows: Windows, last: int, symbols: int) -> NDArray[np.float64]:
-        """The loss in nats of each of the `last` final tokens of [batch, length + 1] windows.
-
-        Probabilities are normalized over the first `symbols` tokens, which leaves out a marker.
-        """
-        self.check_windows(windows, windows.shape[1] - 1, last)
-        logits = self.logits(np.ascontiguousarray(windows[:, :-1]), last)[..., :symbols]
-        shifted = logits - logits.max(axis=-1, keepdims=True)
-        chosen = np.take_along_axis(shifted, windows[:, -last:, None], axis=-1)[..., 0]
-        return np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - chosen
-
     def batch_logits(self, batch: Batch, last: int) -> NDArray[np.float32]:
-        """As `logits`, for windows whose place in a text is known."""
-        return self.logits(batch.inputs(), last)
+        """[batch, last, vocab_size]: the logits after each window's `last` final positions.
+
+        1 ≤ last ≤ batch.length ≤ context. The result may be a view that the next call overwrites.
+        """
 
     def batch_nll(self, batch: Batch, last: int, symbols: int) -> NDArray[np.float64]:
-        """As `nll`, for windows whose place in a text is known."""
-        return self.nll(batch.windows(), last, symbols)
+        """[batch, last]: the cross-entropy of `batch_logits`, in nats.
+
+        The softmax is over the first `symbols` tokens, which leaves out a transition marker.
+        Override it only to get the same losses faster.
+        """
+        windows = batch.windows()
+        self.check_windows(windows, batch.length, last)
+        logits = self.batch_logits(batch, last)[..., :symbols]
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        target_logits = np.take_along_axis(shifted, windows[:, -last:, None], axis=-1)[..., 0]
+        return np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - target_logits
 
     def check_windows(self, windows: Windows, length: int, last: int) -> None:
         """Refuse windows, of which `length` tokens are read, that would give a wrong result."""
@@ -124,10 +124,11 @@ class LanguageModel(ABC):
         check_tokens(windows, self.vocab_size)
 
     def decoder(self) -> "Decoder":
+        """A new generation, with no tokens yet."""
         return Decoder(self)
 
     def analyse(self, windows: Windows, symbols: int) -> list[Table]:
-        """Findings of the model's own, on [batch, context + 1] windows of the scored text."""
+        """The tables of `eval.analyse`, from [batch, context + 1] windows of the scored text."""
         return []
 
     @abstractmethod
@@ -136,10 +137,10 @@ class LanguageModel(ABC):
 
     @abstractmethod
     def load(self, tensors: Arrays) -> None:
-        """Take `tensors()` back. Raise InputError if a name, shape, dtype or index is wrong."""
+        """Restore what `tensors` gave. Raise InputError for a wrong name, shape, dtype or index."""
 
-    def load_grown(self, tensors: Arrays, growth: Growth) -> None:
-        """As `load`, from a model whose vocabulary this one's has outgrown."""
+    def load_grown(self, tensors: Arrays, growth: VocabularyGrowth) -> None:
+        """As `load`, from a model with a smaller vocabulary."""
         raise InputError(
             "This kind of model cannot take on new tokens.",
             "Train on text that its vocabulary covers.",
@@ -147,12 +148,46 @@ class LanguageModel(ABC):
 
 
 class CountModel(LanguageModel):
-    """A model that is fitted in one pass, with no randomness and no recipe."""
+    """A model that is fitted in one deterministic pass, without gradients.
+
+    Write `fit`, `logits`, `tensors` and `load`, and register it as a `ModelKind` with
+    `neural=False`.
+
+    Args:
+        options: The keys of `[model]`.
+        vocab_size: The number of tokens.
+
+    Example:
+        >>> class Unigram(CountModel):
+        ...     def fit(self, tokens, workspace):
+        ...         self.scores = np.log1p(np.bincount(tokens, minlength=self.vocab_size))
+        ...     def logits(self, windows, last):
+        ...         return np.broadcast_to(self.scores, (len(windows), last, self.vocab_size))
+        ...     def tensors(self):
+        ...         return {"scores": self.scores}
+        ...     def load(self, tensors):
+        ...         self.scores = tensors["scores"]
+        >>> model = Unigram(ModelOptions(), vocab_size=3)
+        >>> model.fit(np.uint16([0, 2, 2]), Workspace())
+        >>> int(model.decoder().feed(np.uint16([0])).argmax())
+        2
+    """
 
     @abstractmethod
-    def fit(self, tokens: Tokens, workspace: Workspace) -> None: ...
+    def fit(self, tokens: Tokens, workspace: Workspace) -> None:
+        """Count the training text, in place of whatever the model held."""
 
-    def load_grown(self, tensors: Arrays, growth: Growth) -> None:
+    @abstractmethod
+    def logits(self, windows: Windows, last: int) -> NDArray[np.float32]:
+        """[batch, last, vocab_size]: the logits after each of the `last` final positions.
+
+        `windows` is [batch, length] tokens, with 1 ≤ last ≤ length ≤ context.
+        """
+
+    def batch_logits(self, batch: Batch, last: int) -> NDArray[np.float32]:
+        return self.logits(batch.inputs(), last)
+
+    def load_grown(self, tensors: Arrays, growth: VocabularyGrowth) -> None:
         """A vocabulary grows only for training, and `fit` keeps nothing of what was loaded."""
 
 
@@ -167,39 +202,39 @@ class GradientModel(LanguageModel):
 
     @abstractmethod
     def initialize(self, seed: int, scheme: str) -> None:
-        """Draw the first weights. `scheme` is a value of `train.initialization`."""
+        """Draw the initial weights. `scheme` is a value of `train.initialization`."""
 
     @abstractmethod
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors whose shapes follow from the options and the vocabulary."""
+        """The shapes of the tensors that follow from the options and the vocabulary."""
 
-    def load_grown(self, tensors: Arrays, growth: Growth) -> None:
+    def load_grown(self, tensors: Arrays, growth: VocabularyGrowth) -> None:
         shapes = self.weight_shapes()
         grown = {
-            name: growth.widened(name, tensor, shapes[name]) if name in shapes else tensor
+            name: growth.resize(name, tensor, shapes[name]) if name in shapes else tensor
             for name, tensor in tensors.items()
         }
         self.load(grown)
 
 
 class Decoder:
-    """Predicts as a text grows. This one reads the whole window again for each token."""
+    """Incremental decoding. This one has no KV cache, and reads the whole window for each token."""
 
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
         self.tokens = np.empty(0, TOKEN)
-        """The end of the text so far, as far back as the model reaches or its window holds."""
+        """The latest tokens, as many as the model can read."""
 
     def feed(self, tokens: Tokens) -> Floats:
-        """Append one or more tokens, and return the logits of the next."""
+        """Append one or more tokens, and return the next one's logits, [vocab_size]."""
         self.append(tokens)
         length = min(len(self.tokens), self.model.context)
         return self.model.batch_logits(self.final_batch(length), 1)[0, 0]
 
     def append(self, tokens: Tokens) -> None:
         check_tokens(tokens, self.model.vocab_size)
-        kept = max(self.model.context, self.model.reach)
-        self.tokens = np.concatenate((self.tokens, tokens))[-max(1, kept) :]
+        history = max(self.model.context, self.model.reach)
+        self.tokens = np.concatenate((self.tokens, tokens))[-max(1, history) :]
 
     def final_batch(self, length: int) -> Batch:
         """One window, of the last `length` tokens."""

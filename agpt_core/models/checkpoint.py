@@ -1,4 +1,8 @@
-"""A model's tensors with its settings, vocabulary and provenance. Reading needs no numba."""
+"""Checkpoints: a model's tensors with its settings, vocabulary and provenance.
+
+The file is safetensors. Its `agpt` metadata holds the format's version, a `Description` and a
+checksum. `mgpt` has the original trainer's format. Reading either needs no numba.
+"""
 
 import hashlib
 import json
@@ -18,11 +22,17 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.files import write_atomically
 from agpt_core.base.limits import MAX_VOCABULARY
 from agpt_core.base.workspace import Arrays
-from agpt_core.models.base import Growth, LanguageModel
+from agpt_core.models.base import LanguageModel, VocabularyGrowth
 from agpt_core.models.kinds import MODELS, ModelOptions
 from agpt_core.models.mgpt import MAGIC, format_mgpt, parse_mgpt
 from agpt_core.text.records import Provenance, Record, read_record, write_with_record
 from agpt_core.text.tokenizers import Tokenizer, restore_tokenizer
+
+CHECKPOINT_FILE = "model.safetensors"
+"""The checkpoint's name in a run's folder."""
+TRAINER_PREFIX = "trainer."
+"""The prefix of the tensors that only a resume needs."""
+MGPT_SUFFIXES = (".model", ".mgpt")
 
 Header = dict[str, Any]
 
@@ -30,52 +40,9 @@ MIGRATIONS: list[Callable[[Header, Arrays], tuple[Header, Arrays]]] = []
 """Entry n turns format n + 1 into format n + 2. Append to this, and never edit it."""
 
 
-def _checksum(header: Header, tensors: Arrays) -> str:
-    running = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
-    for name, tensor in sorted(tensors.items()):
-        running.update(f"{name} {tensor.dtype.str} {tensor.shape}".encode())
-        running.update(np.ascontiguousarray(tensor).reshape(-1).data)
-    return running.hexdigest()
-
-
-def write_tensors(path: Path, header: Header, tensors: Arrays) -> None:
-    stamped = {
-        "format": len(MIGRATIONS) + 1,
-        "header": header,
-        "sha256": _checksum(header, tensors),
-    }
-    plain = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    write_atomically(path, save(plain, {"agpt": json.dumps(stamped)}))
-
-
-def read_tensors(path: Path) -> tuple[Header, Arrays]:
-    try:
-        with safe_open(path, "numpy") as file:
-            stamped = json.loads((file.metadata() or {})["agpt"])
-            version = stamped["format"]
-            if version > len(MIGRATIONS) + 1:
-                raise InputError(f"It has format {version}, from a newer agpt.", "Upgrade agpt.")
-            tensors: Arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        header = stamped["header"]
-        whole = stamped["sha256"] == _checksum(stamped["header"], tensors)
-        migrations = MIGRATIONS[version - 1 :]
-    except (SafetensorError, KeyError, TypeError, ValueError, AttributeError):
-        raise InputError("It is damaged, or agpt did not write it.") from None
-    if not whole:
-        raise InputError("It is damaged: its checksum differs.")
-    for migrate in migrations:
-        header, tensors = migrate(header, tensors)
-    return header, tensors
-
-
-CHECKPOINT_FILE = "model.safetensors"
-"""In a run's folder."""
-TRAINER_PREFIX = "trainer."
-"""Of the tensors that only a resume needs."""
-MGPT_SUFFIXES = (".model", ".mgpt")
-
-
 class Description(BaseModel):
+    """All that a checkpoint holds beside its tensors."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     model: dict[str, Any]
@@ -85,26 +52,15 @@ class Description(BaseModel):
     tokenizer: dict[str, str] | None = None
     provenance: Provenance = Provenance(complete=False)
     config: dict[str, Any] = {}
-    """The run's, for the record."""
+    """The run's config, for the record."""
     metrics: dict[str, float | int | str] = {}
-    """Of its training so far."""
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    hint = "Give a run's id, or a checkpoint that agpt or µGPT wrote."
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Cannot use {path}. {error.message}", error.hint or hint) from None
-    except ValidationError:
-        raise InputError(f"Cannot use {path}. Its settings are impossible.", hint) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", hint) from None
+    """The metrics of its training so far."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """What `read_checkpoint` returns. `model()` and `tokenizer()` restore the two."""
+
     description: Description
     tensors: Arrays
     path: Path = Path("the checkpoint")
@@ -114,16 +70,17 @@ class Checkpoint:
         return any(name.startswith(TRAINER_PREFIX) for name in self.tensors)
 
     def options(self) -> ModelOptions:
+        """The model's keys, validated."""
         keys = dict(self.description.model)
         kind = str(keys.pop("kind", ""))
         if kind not in MODELS:  # a file must never choose what code runs
             raise InputError(
                 f"{self.path} holds a model of kind {kind!r}.", "Name its plugin: --plugin."
             )
-        with _naming(self.path):
+        with _errors_naming(self.path):
             options = MODELS[kind].options.model_validate(keys)
-            held = sum(tensor.size for tensor in self.tensors.values())
-            if options.weight_count(self.description.vocab_size) > held:
+            stored_weights = sum(tensor.size for tensor in self.tensors.values())
+            if options.weight_count(self.description.vocab_size) > stored_weights:
                 raise InputError("It has fewer weights than its settings need.")
         return options
 
@@ -131,7 +88,7 @@ class Checkpoint:
         """Its own vocabulary, which `given` must equal. One that has none takes `given`."""
         own = self.description.tokenizer
         size = self.description.vocab_size
-        with _naming(self.path):
+        with _errors_naming(self.path):
             tokenizer = restore_tokenizer(own) if own else given
             if tokenizer is None:
                 raise InputError(
@@ -149,9 +106,9 @@ class Checkpoint:
     def load_into(self, model: LanguageModel) -> None:
         """The model's vocabulary may have grown: old symbols, then new ones, then any marker."""
         added = model.vocab_size - self.description.vocab_size
-        with _naming(self.path):
+        with _errors_naming(self.path):
             if added > 0:
-                model.load_grown(self.tensors, Growth(self._symbol_count(), added))
+                model.load_grown(self.tensors, VocabularyGrowth(self._symbol_count(), added))
             else:
                 model.load(self.tensors)
 
@@ -160,6 +117,7 @@ class Checkpoint:
         return restore_tokenizer(own).size if own else self.description.vocab_size
 
     def model(self) -> LanguageModel:
+        """The model, with its weights. A plugin's kind must have been registered."""
         options = self.options()
         model: LanguageModel = MODELS[self.description.model["kind"]].load()(
             options, self.description.vocab_size
@@ -168,11 +126,11 @@ class Checkpoint:
         return model
 
     def save(self, path: Path) -> None:
-        """As safetensors, or by its suffix as MGPT, with what MGPT has no room for beside it."""
+        """Write safetensors or, by the suffix, MGPT with its vocabulary in a file beside it."""
         if path.suffix in MGPT_SUFFIXES:
             self.save_mgpt(path)
         else:
-            write_tensors(path, self.description.model_dump(mode="json"), self.tensors)
+            _write_safetensors(path, self.description.model_dump(mode="json"), self.tensors)
 
     def save_mgpt(self, path: Path) -> None:
         about = self.description
@@ -186,17 +144,31 @@ class Checkpoint:
 
 
 def read_checkpoint(path: str | PathLike[str]) -> Checkpoint:
+    """Read and verify a checkpoint. The file never chooses what code runs.
+
+    Args:
+        path: A safetensors file that agpt wrote, or an MGPT file.
+
+    Raises:
+        InputError: If the file is missing, damaged or of a newer format.
+
+    Example:
+        >>> checkpoint = read_checkpoint("model.safetensors")
+        >>> model, tokenizer = checkpoint.model(), checkpoint.tokenizer()
+        >>> model.vocab_size == tokenizer.size
+        True
+    """
     path = Path(path)
-    with _naming(path):
+    with _errors_naming(path):
         with path.open("rb") as file:
             is_mgpt = file.read(len(MAGIC)) == MAGIC
-        header, tensors = _read_mgpt(path) if is_mgpt else read_tensors(path)
+        header, tensors = _read_mgpt(path) if is_mgpt else _read_safetensors(path)
         if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise InputError("Some of its weights are not finite.")
         return Checkpoint(Description.model_validate(header), tensors, path)
 
 
-def _read_mgpt(path: Path) -> tuple[dict[str, Any], Arrays]:
+def _read_mgpt(path: Path) -> tuple[Header, Arrays]:
     content = path.read_bytes()
     record = read_record(path)
     model, vocab_size, tensors = parse_mgpt(content)
@@ -204,3 +176,54 @@ def _read_mgpt(path: Path) -> tuple[dict[str, Any], Arrays]:
     if record and record.sha256 == hashlib.sha256(content).hexdigest():
         header |= {"tokenizer": record.tokenizer, "provenance": record.provenance}
     return header, tensors
+
+
+@contextmanager
+def _errors_naming(path: Path) -> Iterator[None]:
+    hint = "Give a run's id, or a checkpoint that agpt or µGPT wrote."
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Cannot use {path}. {error.message}", error.hint or hint) from None
+    except ValidationError:
+        raise InputError(f"Cannot use {path}. Its settings are impossible.", hint) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", hint) from None
+
+
+def _write_safetensors(path: Path, header: Header, tensors: Arrays) -> None:
+    metadata = {
+        "format": len(MIGRATIONS) + 1,
+        "header": header,
+        "sha256": _checksum(header, tensors),
+    }
+    plain = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    write_atomically(path, save(plain, {"agpt": json.dumps(metadata)}))
+
+
+def _read_safetensors(path: Path) -> tuple[Header, Arrays]:
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = json.loads((file.metadata() or {})["agpt"])
+            version = metadata["format"]
+            if version > len(MIGRATIONS) + 1:
+                raise InputError(f"It has format {version}, from a newer agpt.", "Upgrade agpt.")
+            tensors: Arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        header = metadata["header"]
+        is_intact = metadata["sha256"] == _checksum(metadata["header"], tensors)
+        migrations = MIGRATIONS[version - 1 :]
+    except (SafetensorError, KeyError, TypeError, ValueError, AttributeError):
+        raise InputError("It is damaged, or agpt did not write it.") from None
+    if not is_intact:
+        raise InputError("It is damaged: its checksum differs.")
+    for migrate in migrations:
+        header, tensors = migrate(header, tensors)
+    return header, tensors
+
+
+def _checksum(header: Header, tensors: Arrays) -> str:
+    sha256 = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        sha256.update(f"{name} {tensor.dtype.str} {tensor.shape}".encode())
+        sha256.update(np.ascontiguousarray(tensor).reshape(-1).data)
+    return sha256.hexdigest()

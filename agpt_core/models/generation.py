@@ -24,27 +24,50 @@ def generate(
     top_k: int | None = None,
     seed: int = 0,
 ) -> Iterator[str]:
-    """The continuation, a token at a time. At temperature 0 it is always the likeliest one."""
+    """Continue a prompt, and yield the text one token at a time.
+
+    Sampling uses the Gumbel-max trick, and never picks a transition marker.
+
+    Args:
+        model: Any language model.
+        tokenizer: The one that it was trained with.
+        prompt: The text to continue. If it is empty, the model starts as after a line's end.
+        tokens: How many tokens to generate.
+        temperature: Divides the logits. 0 is greedy decoding.
+        top_k: Sample from this many of the likeliest tokens only.
+        seed: The same seed gives the same text.
+
+    Raises:
+        InputError: If the vocabulary lacks a character of the prompt.
+
+    Example:
+        >>> from agpt_core.models.checkpoint import read_checkpoint
+        >>> checkpoint = read_checkpoint("model.safetensors")
+        >>> len(list(generate(checkpoint.model(), checkpoint.tokenizer(), "The ", tokens=20)))
+        20
+    """
     if not 0 <= temperature < math.inf:
         raise InputError(f"A temperature of {temperature} is impossible.", "Give 0 or more.")
     prompt = composed(prompt).replace("\r\n", "\n").replace(SEPARATOR, END)
     try:
-        fed = tokenizer.encode(prompt) if prompt else tokenizer.opening()
+        new_tokens = tokenizer.encode(prompt) if prompt else tokenizer.opening()
     except InputError as error:
         raise InputError(
             f"The model cannot read this prompt. {error.message}", "Leave them out."
         ) from None
 
-    def continuation(fed: np.ndarray) -> Iterator[str]:
+    def continuation(new_tokens: np.ndarray) -> Iterator[str]:
         rng = np.random.default_rng(seed)
         decoder = model.decoder()
         text = codecs.getincrementaldecoder("utf-8")("replace")
         for _ in range(tokens):
-            logits = decoder.feed(fed)[: tokenizer.size].astype(np.float64)  # without the marker
+            logits = decoder.feed(new_tokens)[: tokenizer.size].astype(
+                np.float64
+            )  # without the marker
             if top_k and top_k < len(logits):
                 logits[np.argsort(-logits, kind="stable")[top_k:]] = -np.inf
             token = int(np.argmax(logits + temperature * rng.gumbel(size=len(logits))))
-            fed = np.array([token], TOKEN)
+            new_tokens = np.array([token], TOKEN)
             yield text.decode(tokenizer.pieces[token])
 
-    return continuation(fed)
+    return continuation(new_tokens)

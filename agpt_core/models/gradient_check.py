@@ -1,4 +1,4 @@
-"""A check of a hand-written backward pass, against differences of the model's own loss."""
+"""A check of a hand-written backward pass against finite differences."""
 
 import numpy as np
 
@@ -10,30 +10,51 @@ from agpt_core.nn.batch import Batch
 _DIRECTIONS = 6
 # Rounding spoils a short step and a ReLU's kink a long one, so the best of several counts.
 _STEPS = (3e-2, 1e-2, 3e-3, 1e-3)
-_NOISE = 1e-3  # slopes this small are lost in float32's rounding
+_NOISE_FLOOR = 1e-3  # derivatives this small are lost in float32's rounding
 
 
 def check_gradients(
     model: NeuralModel, batch: Batch | None = None, *, tolerance: float = 0.05, seed: int = 0
 ) -> dict[str, float]:
-    """Raise a RunError that names each parameter whose gradient is wrong.
+    """Compare a model's gradients with central differences of its loss, in random directions.
 
-    It works on random weights, so that no 0 or 1 hides a term, and puts the model's own back. A
-    small model is checked best. Returns each parameter's relative error.
+    It uses random weights, so that no 0 or 1 hides a term, and restores the model's own afterwards.
+    A small model gives the most exact check.
+
+    Args:
+        model: The model to check.
+        batch: The windows to take the loss on. Unset, they are random tokens.
+        tolerance: The largest relative error that passes.
+        seed: For the weights, the directions and the tokens.
+
+    Returns:
+        Each parameter's relative error.
+
+    Raises:
+        RunError: It names each parameter whose gradient is wrong.
+
+    Example:
+        >>> from agpt_core.models.kinds import TrigramOptions
+        >>> from agpt_core.models.trigram import TrigramMlp
+        >>> errors = check_gradients(TrigramMlp(TrigramOptions(d_model=8, hidden=8), 11))
+        >>> max(errors.values()) < 0.05
+        True
     """
     rng = np.random.default_rng(seed)
     parameters = model.parameters
     batch = batch or _random_batch(model, rng)
-    own = parameters.flat.copy()
+    saved = parameters.flat.copy()
     try:
         parameters.initialize(rng, "scaled")
         for weight in parameters.weights.values():
             weight += rng.normal(0, 0.1, weight.shape).astype(np.float32)
-        gradients = parameters.views(np.full_like(own, np.nan))
+        gradients = parameters.views(np.full_like(saved, np.nan))
         _loss(model, batch, gradients)
-        errors = {name: _error(model, batch, name, gradients[name], rng) for name in gradients}
+        errors = {
+            name: _relative_error(model, batch, name, gradients[name], rng) for name in gradients
+        }
     finally:
-        parameters.flat[:] = own
+        parameters.flat[:] = saved
         parameters.version += 1
     wrong = [_described(name, error) for name, error in errors.items() if not error <= tolerance]
     if wrong:
@@ -59,7 +80,7 @@ def _loss(model: NeuralModel, batch: Batch, gradients: dict[str, Matrix]) -> flo
     return model.gradient(batch, gradients, 1 / (len(batch) * batch.length))
 
 
-def _error(
+def _relative_error(
     model: NeuralModel, batch: Batch, name: str, gradient: Matrix, rng: np.random.Generator
 ) -> float:
     if not np.isfinite(gradient).all():
@@ -68,25 +89,27 @@ def _error(
         return 0.0
     directions = rng.normal(size=(_DIRECTIONS, *gradient.shape))
     directions /= np.linalg.norm(directions, axis=(1, 2), keepdims=True)
-    claimed = (directions * gradient).sum(axis=(1, 2))
+    analytic = (directions * gradient).sum(axis=(1, 2))
     errors = []
     for step in _STEPS:
-        measured = _slopes(model, batch, name, step * directions) / step
-        size = np.max([np.linalg.norm(claimed), np.linalg.norm(measured), _NOISE])
-        errors.append(np.linalg.norm(claimed - measured) / size)
+        numeric = _central_differences(model, batch, name, step * directions) / step
+        size = np.max([np.linalg.norm(analytic), np.linalg.norm(numeric), _NOISE_FLOOR])
+        errors.append(np.linalg.norm(analytic - numeric) / size)
     return float(min(errors))
 
 
-def _slopes(model: NeuralModel, batch: Batch, name: str, moves: Doubles) -> Doubles:
+def _central_differences(
+    model: NeuralModel, batch: Batch, name: str, perturbations: Doubles
+) -> Doubles:
     """The central difference of the loss, for each move of one parameter."""
     weight = model.parameters.weights[name]
     start = weight.copy()
     unused = model.parameters.views(np.empty_like(model.parameters.flat))
-    slopes = []
-    for move in moves:
-        weight[:] = start + move
+    differences = []
+    for perturbation in perturbations:
+        weight[:] = start + perturbation
         above = _loss(model, batch, unused)
-        weight[:] = start - move
-        slopes.append((above - _loss(model, batch, unused)) / 2)
+        weight[:] = start - perturbation
+        differences.append((above - _loss(model, batch, unused)) / 2)
     weight[:] = start
-    return np.array(slopes)
+    return np.array(differences)

@@ -20,71 +20,16 @@ from agpt_core.base.workspace import Arrays, Workspace, digest
 from agpt_core.kernels.attention import attend, attend_backward, scratch_size
 from agpt_core.kernels.neighbours import Index, attend_neighbours, attend_neighbours_backward
 from agpt_core.kernels.rows import add_rows_at
-from agpt_core.models.base import Growth
+from agpt_core.models.base import VocabularyGrowth
 from agpt_core.models.kinds import GraphAttentionOptions
 from agpt_core.models.neural import NeuralModel, final_rows, flat_tokens
 from agpt_core.nn.layers import Embedding, Linear, Mlp, Rope
 from agpt_core.nn.parameters import Parameter, checked_tensor
 from agpt_core.nn.tape import Tape
 
-Run = Callable[[str, Windows], tuple[Matrix, Matrix]]
-"""Given a mode and windows, the hidden states and the logits at every position."""
 
-_SPARSE_MODES = ("geometric", "windowed", "mixed")
-
-
-def _log_softmax(logits: Matrix) -> Matrix:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-
-
-def divergence(run: Run, windows: Windows, options: GraphAttentionOptions) -> Table:
-    length = windows.shape[1] - 1
-    means = np.mean([_differences(run, window) for window in windows], axis=0)
-    rows: list[list[Cell]] = []
-    for mode, by_position in zip(_SPARSE_MODES, means, strict=True):
-        for label, span in _spans(length).items():
-            distance, kl, loss = by_position[:, span].mean(axis=1).tolist()
-            rows.append([mode, label, distance, kl, float(100 * np.expm1(loss))])
-    return Table(
-        title="Divergence from hybrid",
-        columns=["mode", "positions", "distance", "KL", "perplexity %"],
-        rows=rows,
-        note=f"The same weights in each mode, on {len(windows):,} windows of the scored text. "
-        "Distance is between hidden states, relative to hybrid's. KL is in nats. "
-        f"windowed has w = {options.window}; mixed has {options.fraction:g} by {options.rule}.",
-    )
-
-
-def _differences(run: Run, window: Tokens) -> Doubles:
-    """[mode, measure, position], where the measures are distance, KL and added loss."""
-    inputs = window[None, :-1]
-    scored = np.arange(len(window) - 1), window[1:]
-    full_hidden, logits = run("hybrid", inputs)
-    full = _log_softmax(logits)
-    norms = np.maximum(np.linalg.norm(full_hidden, axis=1), 1e-12)
-    found = []
-    for mode in _SPARSE_MODES:
-        hidden, logits = run(mode, inputs)
-        sparse = _log_softmax(logits)
-        distance = np.linalg.norm(hidden - full_hidden, axis=1) / norms
-        kl = (np.exp(full) * (full - sparse)).sum(axis=1)
-        found.append([distance, kl, full[scored] - sparse[scored]])
-    return np.array(found, np.float64)
-
-
-def _spans(length: int) -> dict[str, slice]:
-    """Positions in groups that double in size, and then all of them."""
-    cuts = sorted({0, length, *(1 << power for power in range(length.bit_length()))})
-    spans = {}
-    for start, stop in pairwise(cuts):
-        label = f"{start + 1}–{stop}" if stop > start + 1 else str(stop)
-        spans[label] = slice(start, stop)
-    return spans | {"all": slice(0, length)}
-
-
-class _LookBack(NamedTuple):
-    """Attention along the window, for the positions that have it."""
+class _CausalAttention(NamedTuple):
+    """The arguments of `attend`, for the positions that attend along the window."""
 
     q: Matrix
     kv: Matrix
@@ -92,10 +37,12 @@ class _LookBack(NamedTuple):
     length: int
     reach: int
     out: Matrix
-    log_sums: Matrix
+    logsumexp: Matrix
 
 
 class GraphAttention(NeuralModel):
+    """`model.kind = "graph-attention"`: logits = MLP(embedding + attention)."""
+
     def __init__(self, options: GraphAttentionOptions, vocab_size: int) -> None:
         self.options = options
         self.width = options.d_model
@@ -137,7 +84,7 @@ class GraphAttention(NeuralModel):
 
         def build() -> Arrays:
             # scipy is slow to import, and a cache hit needs none.
-            from agpt_core.geometry import graph
+            from agpt_core.models import token_graph as graph
 
             neighbours = graph.nearest_neighbours(graph.substrate(tokens, size, *settings), count)
             return {
@@ -184,14 +131,14 @@ class GraphAttention(NeuralModel):
         slot = np.full(len(rows), -1, np.int32)
         slot[chosen] = np.arange(len(chosen))
         reach = options.window if options.attention == "windowed" else length
-        back = self._look_back(tape, table, index[:, 0], rows[chosen], length, reach)
+        causal = self._attend_causally(tape, table, index[:, 0], rows[chosen], length, reach)
         if last < length:
             tokens = tokens[rows]
             index = index[rows]
         weights = self._edge_biases(tape, tokens)  # attention turns them into its weights
         mixed = tape.buffer("mixed", len(rows), self.width)
-        attend_neighbours(table, index, slot, back.out, back.log_sums, weights, mixed)
-        tape.saved["attention"] = tokens, table, index, weights, mixed, back
+        attend_neighbours(table, index, slot, causal.out, causal.logsumexp, weights, mixed)
+        tape.saved["attention"] = tokens, table, index, weights, mixed, causal
         hidden = tape.rows_at("hidden", tape.weights["embedding"], tokens)
         hidden += mixed
         return hidden
@@ -203,24 +150,24 @@ class GraphAttention(NeuralModel):
             used, index = np.unique(entries, return_inverse=True)
             table = self.qkv.forward(tape, self.embedding.forward(tape, used))
             return table, index.reshape(entries.shape).astype(np.int32)
-        everything = partial(self.qkv.forward, tape, tape.weights["embedding"])
-        return self.parameters.derived("table", everything), entries
+        project_vocabulary = partial(self.qkv.forward, tape, tape.weights["embedding"])
+        return self.parameters.derived("table", project_vocabulary), entries
 
-    def _look_back(
+    def _attend_causally(
         self, tape: Tape, table: Matrix, own: Ints, at: Ints, length: int, reach: int
-    ) -> _LookBack:
+    ) -> _CausalAttention:
         """`own` is each position's row of the table, and `at` the positions that look back."""
         out = tape.buffer("context", len(at), self.width)
-        log_sums = tape.buffer("log_sums", 1, len(at))
+        logsumexp = tape.buffer("log_sums", 1, len(at))
         if not len(at):
-            return _LookBack(out, out, at, length, reach, out, log_sums)
+            return _CausalAttention(out, out, at, length, reach, out, logsumexp)
         kv = tape.rows_at("window", table, own)
         if self.rope:
             self.rope.forward(kv, 0, length)
         q = tape.rows_at("queries", kv, at) if len(at) < len(kv) else kv
-        back = _LookBack(q, kv, at, length, reach, out, log_sums)
-        attend(*back, tape.buffer("attention", scratch_size(length, self.width)))
-        return back
+        causal = _CausalAttention(q, kv, at, length, reach, out, logsumexp)
+        attend(*causal, tape.buffer("attention", scratch_size(length, self.width)))
+        return causal
 
     def _edge_biases(self, tape: Tape, tokens: Ints) -> Matrix:
         biases = tape.zeros("weights", len(tokens), self.attended.shape[1])
@@ -231,26 +178,28 @@ class GraphAttention(NeuralModel):
         return biases
 
     def backward(self, tape: Tape, d_logits: Matrix) -> None:
-        tokens, table, index, weights, mixed, back = tape.saved["attention"]
+        tokens, table, index, weights, mixed, causal = tape.saved["attention"]
         d_hidden = self.mlp.backward(tape, d_logits)
         d_table = tape.zeros("d_table", *table.shape)
         attend_neighbours_backward(table, index, weights, mixed, d_hidden, d_table)
-        if len(back.at):
-            d_window = self._look_back_backward(tape, back, d_hidden)
+        if len(causal.at):
+            d_window = self._attend_causally_backward(tape, causal, d_hidden)
             add_rows_at(d_window, index[:, 0].copy(), d_table)
         self._edge_biases_backward(tape, tokens, weights[:, 1:])
         self.embedding.backward(tape, self.qkv.backward(tape, d_table))
         add_rows_at(d_hidden, tokens, tape.gradients["embedding"])
 
-    def _look_back_backward(self, tape: Tape, back: _LookBack, d_hidden: Matrix) -> Matrix:
-        d_out = tape.rows_at("d_context", d_hidden, back.at)
-        d_q = tape.zeros("d_queries", *back.q.shape)
-        d_kv = tape.zeros("d_window", *back.kv.shape)
-        scratch = tape.buffer("attention", scratch_size(back.length, self.width))
-        attend_backward(*back, d_out, d_q, d_kv, scratch)
-        add_rows_at(d_q, back.at, d_kv)
+    def _attend_causally_backward(
+        self, tape: Tape, causal: _CausalAttention, d_hidden: Matrix
+    ) -> Matrix:
+        d_out = tape.rows_at("d_context", d_hidden, causal.at)
+        d_q = tape.zeros("d_queries", *causal.q.shape)
+        d_kv = tape.zeros("d_window", *causal.kv.shape)
+        scratch = tape.buffer("attention", scratch_size(causal.length, self.width))
+        attend_backward(*causal, d_out, d_q, d_kv, scratch)
+        add_rows_at(d_q, causal.at, d_kv)
         if self.rope:
-            self.rope.backward(d_kv, back.length)
+            self.rope.backward(d_kv, causal.length)
         return d_kv
 
     def _edge_biases_backward(self, tape: Tape, tokens: Ints, d_biases: Matrix) -> None:
@@ -268,7 +217,7 @@ class GraphAttention(NeuralModel):
             hidden = self.hidden_states(tape, part, part.shape[1], options)
             return hidden.copy(), self.mlp.forward(tape, hidden)[:, :symbols].copy()
 
-        return [divergence(run, windows, self.options)]
+        return [_divergence(run, windows, self.options)]
 
     def tensors(self) -> Arrays:
         return {**super().tensors(), **self.graph}
@@ -286,10 +235,68 @@ class GraphAttention(NeuralModel):
             raise InputError("Its neighbours lie outside its vocabulary.")
         self._set_graph(graph)
 
-    def load_grown(self, tensors: Arrays, growth: Growth) -> None:
+    def load_grown(self, tensors: Arrays, growth: VocabularyGrowth) -> None:
         """A new token has no place on the sphere, so it is its own only neighbour."""
         old = checked_tensor(tensors, "neighbours", (-1, -1), np.int32)
-        super().load_grown({**tensors, "neighbours": growth.renumbered(old)}, growth)
-        new = np.arange(growth.kept, growth.kept + growth.count)
+        super().load_grown({**tensors, "neighbours": growth.renumber(old)}, growth)
+        new = np.arange(growth.old_size, growth.old_size + growth.added)
         self.graph["neighbours"][new] = new[:, None]
         self._set_graph(self.graph)
+
+
+# The analysis of `eval.analyse`.
+
+_Run = Callable[[str, Windows], tuple[Matrix, Matrix]]
+"""Given a mode and windows, the hidden states and the logits at every position."""
+_SPARSE_MODES = ("geometric", "windowed", "mixed")
+
+
+def _divergence(run: _Run, windows: Windows, options: GraphAttentionOptions) -> Table:
+    """How far each sparse mode's states and predictions are from hybrid's, by position."""
+    length = windows.shape[1] - 1
+    means = np.mean([_differences(run, window) for window in windows], axis=0)
+    rows: list[list[Cell]] = []
+    for mode, by_position in zip(_SPARSE_MODES, means, strict=True):
+        for label, span in _spans(length).items():
+            distance, kl, loss = by_position[:, span].mean(axis=1).tolist()
+            rows.append([mode, label, distance, kl, float(100 * np.expm1(loss))])
+    return Table(
+        title="Divergence from hybrid",
+        columns=["mode", "positions", "distance", "KL", "perplexity %"],
+        rows=rows,
+        note=f"The same weights in each mode, on {len(windows):,} windows of the scored text. "
+        "Distance is between hidden states, relative to hybrid's. KL is in nats. "
+        f"windowed has w = {options.window}; mixed has {options.fraction:g} by {options.rule}.",
+    )
+
+
+def _differences(run: _Run, window: Tokens) -> Doubles:
+    """[mode, measure, position], where the measures are distance, KL and added loss."""
+    inputs = window[None, :-1]
+    scored = np.arange(len(window) - 1), window[1:]
+    full_hidden, logits = run("hybrid", inputs)
+    full = _log_softmax(logits)
+    norms = np.maximum(np.linalg.norm(full_hidden, axis=1), 1e-12)
+    found = []
+    for mode in _SPARSE_MODES:
+        hidden, logits = run(mode, inputs)
+        sparse = _log_softmax(logits)
+        distance = np.linalg.norm(hidden - full_hidden, axis=1) / norms
+        kl = (np.exp(full) * (full - sparse)).sum(axis=1)
+        found.append([distance, kl, full[scored] - sparse[scored]])
+    return np.array(found, np.float64)
+
+
+def _log_softmax(logits: Matrix) -> Matrix:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _spans(length: int) -> dict[str, slice]:
+    """Positions in groups that double in size, and then all of them."""
+    cuts = sorted({0, length, *(1 << power for power in range(length.bit_length()))})
+    spans = {}
+    for start, stop in pairwise(cuts):
+        label = f"{start + 1}–{stop}" if stop > start + 1 else str(stop)
+        spans[label] = slice(start, stop)
+    return spans | {"all": slice(0, length)}

@@ -1,4 +1,4 @@
-"""A checkpoint as a folder that Hugging Face's `transformers` loads. Writing needs no PyTorch."""
+"""Export to Hugging Face: a `LlamaForCausalLM` and its `tokenizer.json`. It needs no PyTorch."""
 
 import json
 import re
@@ -19,12 +19,55 @@ from agpt_core.models.kinds import TransformerOptions
 from agpt_core.text.symbols import SEPARATOR
 from agpt_core.text.tokenizers import BpeTokenizer, Tokenizer
 
-_LLAMA_SHAPE = {"norm": "rms", "mlp": "swiglu", "bias": False, "prior": 0, "recent": 0}
-_NORM_EPSILON = 1e-5
+_LLAMA_OPTIONS = {"norm": "rms", "mlp": "swiglu", "bias": False, "prior": 0, "recent": 0}
+_NORM_EPS = 1e-5
 _ROPE_BASE = 10_000.0
 
 
-def check_shape(checkpoint: Checkpoint) -> TransformerOptions:
+_UNKNOWN = "<unk>"
+_CONFIG_FILE = "config.json"
+_WEIGHTS_FILE = "model.safetensors"
+Json = dict[str, Any]
+
+
+def save_huggingface(checkpoint: Checkpoint, folder: Path, *, force: bool = False) -> None:
+    """Write the folder. `force` replaces an earlier export's files, and leaves others alone."""
+    options = _check_architecture(checkpoint)
+    _check_folder(folder, force=force)
+    tokenizer = checkpoint.tokenizer()
+    # A marker's row is left out, as it is when we score or generate.
+    weights = _llama_weights(options, checkpoint.tensors, tokenizer.size)
+    eos = _eos_token(tokenizer)
+    settings = {
+        _CONFIG_FILE: _llama_config(options, tokenizer.size, eos),
+        "generation_config.json": {"eos_token_id": eos, "max_length": options.seq_len + 1},
+        "tokenizer.json": tokenizer_json(tokenizer),
+        "tokenizer_config.json": _tokenizer_config(tokenizer, options.seq_len),
+    }
+    files = {
+        folder / name: json.dumps(plain, indent=1).encode() for name, plain in settings.items()
+    }
+    files[folder / _WEIGHTS_FILE] = save(dict(weights), {"format": "pt"})
+    folder.mkdir(exist_ok=True)
+    write_together(files)
+
+
+def _check_folder(folder: Path, *, force: bool) -> None:
+    if folder.is_file() or not folder.parent.is_dir():
+        raise InputError(
+            f"{folder} is a file, or the folder above it is missing.", "Name a folder to write."
+        )
+    weights = folder / _WEIGHTS_FILE
+    if weights.exists() and not (folder / _CONFIG_FILE).exists():  # as in a run's own folder
+        raise InputError(f"That would overwrite the checkpoint {weights}.", "Name another folder.")
+    if folder.is_dir() and any(folder.iterdir()) and not force:
+        raise InputError(f"{folder} is not empty.", "Pick another, or write into it with --force.")
+
+
+# The model.
+
+
+def _check_architecture(checkpoint: Checkpoint) -> TransformerOptions:
     """Refuse any model but one of Llama's shape, and name the keys that would give it that."""
     kind = checkpoint.description.model.get("kind")
     if kind != "transformer":
@@ -38,8 +81,8 @@ def check_shape(checkpoint: Checkpoint) -> TransformerOptions:
 
 
 def _keys_to_set(options: TransformerOptions) -> dict[str, object]:
-    needed = {key: value for key, value in _LLAMA_SHAPE.items() if getattr(options, key) != value}
-    if options.head_size % 2:  # Llama turns every feature, and so needs them in pairs
+    needed = {key: value for key, value in _LLAMA_OPTIONS.items() if getattr(options, key) != value}
+    if options.head_size % 2:  # Llama's RoPE rotates every feature, in pairs
         needed["d_model"] = options.heads * (options.head_size + 1)
         needed["n_heads"] = options.heads
     return needed
@@ -50,8 +93,8 @@ def _refusal(cause: str, needed: dict[str, object]) -> InputError:
     return InputError(cause, f"For transformers, train it with: {sets}")
 
 
-def llama_config(options: TransformerOptions, vocab_size: int, end: int | None) -> dict[str, Any]:
-    """`end` is the token that ends a document."""
+def _llama_config(options: TransformerOptions, vocab_size: int, eos: int | None) -> dict[str, Any]:
+    """`config.json`. `eos` is the token that ends a document."""
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -64,19 +107,19 @@ def llama_config(options: TransformerOptions, vocab_size: int, end: int | None) 
         "head_dim": options.head_size,
         "max_position_embeddings": options.seq_len,
         "hidden_act": "silu",
-        "rms_norm_eps": _NORM_EPSILON,
+        "rms_norm_eps": _NORM_EPS,
         "rope_theta": _ROPE_BASE,
         "attention_bias": False,
         "mlp_bias": False,
         "tie_word_embeddings": options.tied,
         # Left out, these two would be Llama's own 1 and 2, which are ordinary tokens here.
         "bos_token_id": None,
-        "eos_token_id": end,
+        "eos_token_id": eos,
         "dtype": "float32",
     }
 
 
-def llama_weights(options: TransformerOptions, tensors: Arrays, vocab_size: int) -> Arrays:
+def _llama_weights(options: TransformerOptions, tensors: Arrays, vocab_size: int) -> Arrays:
     """Our layers multiply from the right and PyTorch's from the left, so each is transposed."""
     weights = {
         "model.embed_tokens": tensors["embedding"][:vocab_size],
@@ -107,91 +150,92 @@ def _block_weights(tensors: Arrays, block: str, heads: int) -> Arrays:
 
 
 def _pairs_to_halves(projection: Matrix, heads: int) -> Matrix:
-    """Our RoPE turns a head's features (2i, 2i + 1) together, and Llama's (i, i + half)."""
+    """Our RoPE rotates a head's features (2i, 2i + 1) together, and Llama's (i, i + half)."""
     outputs, inputs = projection.shape
     return projection.reshape(heads, -1, 2, inputs).swapaxes(1, 2).reshape(outputs, inputs)
 
 
-Json = dict[str, Any]
-
-_UNKNOWN = "<unk>"
+# The tokenizer.
 
 
-class _Parts(NamedTuple):
+class _Pipeline(NamedTuple):
+    """The parts of `tokenizer.json` that depend on the kind of tokenizer."""
+
     pre_tokenizer: Json | None
     model: Json
     decoder: Json
 
 
-def end_token(tokenizer: Tokenizer) -> int | None:
+def _eos_token(tokenizer: Tokenizer) -> int | None:
     """The token that ends a document, if the vocabulary has one."""
     separator = SEPARATOR.encode()
     return tokenizer.pieces.index(separator) if separator in tokenizer.pieces else None
 
 
 def tokenizer_json(tokenizer: Tokenizer) -> Json:
-    parts = _PARTS_BY_KIND[tokenizer.kind](tokenizer)
-    end = end_token(tokenizer)
+    """`tokenizer.json`, with the same token ids as `tokenizer`."""
+    parts = _PIPELINES[tokenizer.kind](tokenizer)
+    eos = _eos_token(tokenizer)
     # As a corpus is read: accents composed, and a newline for any line end.
     normalizers = [{"type": "NFC"}, _replace(r"\r\n?", "\n")]
     return {
         "version": "1.0",
-        "added_tokens": [] if end is None else [_added_token(SEPARATOR, end)],
+        "added_tokens": [] if eos is None else [_added_token(SEPARATOR, eos)],
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "post_processor": None,
         **parts._asdict(),
     }
 
 
-def tokenizer_config(tokenizer: Tokenizer, context: int) -> Json:
+def _tokenizer_config(tokenizer: Tokenizer, context: int) -> Json:
     config: Json = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    if end_token(tokenizer) is not None:
+    if _eos_token(tokenizer) is not None:
         config["eos_token"] = SEPARATOR
     return config
 
 
-def _characters(tokenizer: Tokenizer) -> _Parts:
+def _characters(tokenizer: Tokenizer) -> _Pipeline:
     """`<unk>` is named but absent, so a character that we lack is an error, and not dropped."""
     names = [piece.decode() for piece in tokenizer.pieces[: tokenizer.size]]
-    return _Parts(None, _bpe_model(names, unk_token=_UNKNOWN), {"type": "Fuse"})
+    return _Pipeline(None, _bpe_model(names, unk_token=_UNKNOWN), {"type": "Fuse"})
 
 
-def _bytes(tokenizer: Tokenizer) -> _Parts:
+def _bytes(tokenizer: Tokenizer) -> _Pipeline:
     """`ByteLevel` writes a printable byte as its Latin-1 character, and the rest from U+0100 on."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    stand_ins = iter(range(0x100, 0x200))
-    names = [chr(byte if byte in printable else next(stand_ins)) for byte in range(256)]
+    substitutes = iter(range(0x100, 0x200))
+    names = [chr(byte if byte in printable else next(substitutes)) for byte in range(256)]
     level = {
         "type": "ByteLevel",
         "add_prefix_space": False,
         "trim_offsets": False,
         "use_regex": False,
     }
-    return _Parts(level, _bpe_model(_with_separator(names, tokenizer)), level)
+    return _Pipeline(level, _bpe_model(_with_separator(names, tokenizer)), level)
 
 
-def _byte_pairs(tokenizer: Tokenizer) -> _Parts:
-    """SentencePiece joins whichever neighbours make its best piece, and lists the best first."""
+def _byte_pairs(tokenizer: Tokenizer) -> _Pipeline:
+    """SentencePiece merges the pair that makes its highest-scoring piece, and lists those first."""
     from sentencepiece import SentencePieceProcessor
 
     assert isinstance(tokenizer, BpeTokenizer)
     processor = SentencePieceProcessor(model_proto=tokenizer.model)
     names = []
-    joinable = []
+    mergeable = []
     for token in range(tokenizer.size):
         if processor.is_byte(token) or processor.is_unknown(token):
             names.append(processor.id_to_piece(token))
         else:
             names.append(tokenizer.pieces[token].decode())
-            joinable.append(names[-1])
-    model = _bpe_model(_with_separator(names, tokenizer), _merges(joinable), byte_fallback=True)
+            mergeable.append(names[-1])
+    model = _bpe_model(_with_separator(names, tokenizer), _merges(mergeable), byte_fallback=True)
     decoder = _decoders({"type": "ByteFallback"}, {"type": "Fuse"})
-    return _Parts(_matches_of(" *[^ ]+| +"), model, decoder)
+    return _Pipeline(_matches_of(" *[^ ]+| +"), model, decoder)
 
 
 def _merges(pieces: Sequence[str]) -> list[tuple[str, str]]:
@@ -201,7 +245,7 @@ def _merges(pieces: Sequence[str]) -> list[tuple[str, str]]:
     return [(left, right) for left, right in halves if left in known and right in known]
 
 
-def _words(tokenizer: Tokenizer) -> _Parts:
+def _words(tokenizer: Tokenizer) -> _Pipeline:
     names = [piece.decode().removeprefix(" ") for piece in tokenizer.pieces[: tokenizer.size]]
     model = {"type": "WordLevel", "vocab": _numbered(names), "unk_token": _UNKNOWN}
     # Their \s takes fewer characters than Python's does.
@@ -211,10 +255,10 @@ def _words(tokenizer: Tokenizer) -> _Parts:
         {"type": "Fuse"},
         _replace(rf" (?=\n|{re.escape(SEPARATOR)})|(?<=\n) ", ""),
     )
-    return _Parts(_matches_of(f"[^{spaces}]+|\n"), model, decoder)
+    return _Pipeline(_matches_of(f"[^{spaces}]+|\n"), model, decoder)
 
 
-_PARTS_BY_KIND: dict[str, Callable[[Tokenizer], _Parts]] = {
+_PIPELINES: dict[str, Callable[[Tokenizer], _Pipeline]] = {
     "char": _characters,
     "byte": _bytes,
     "bpe": _byte_pairs,
@@ -223,8 +267,8 @@ _PARTS_BY_KIND: dict[str, Callable[[Tokenizer], _Parts]] = {
 
 
 def _with_separator(names: Sequence[str], tokenizer: Tokenizer) -> list[str]:
-    end = end_token(tokenizer)
-    return [SEPARATOR if token == end else name for token, name in enumerate(names)]
+    eos = _eos_token(tokenizer)
+    return [SEPARATOR if token == eos else name for token, name in enumerate(names)]
 
 
 def _numbered(names: Sequence[str]) -> dict[str, int]:
@@ -250,41 +294,3 @@ def _replace(pattern: str, content: str) -> Json:
 
 def _decoders(*steps: Json) -> Json:
     return {"type": "Sequence", "decoders": list(steps)}
-
-
-_CONFIG_FILE = "config.json"
-_WEIGHTS_FILE = "model.safetensors"
-
-
-def save_huggingface(checkpoint: Checkpoint, folder: Path, *, force: bool = False) -> None:
-    """With `force`, it replaces the files of an earlier export, and leaves all others alone."""
-    options = check_shape(checkpoint)
-    _check_folder(folder, force=force)
-    tokenizer = checkpoint.tokenizer()
-    # A marker's row is left out, as it is when we score or generate.
-    weights = llama_weights(options, checkpoint.tensors, tokenizer.size)
-    end = end_token(tokenizer)
-    settings = {
-        _CONFIG_FILE: llama_config(options, tokenizer.size, end),
-        "generation_config.json": {"eos_token_id": end, "max_length": options.seq_len + 1},
-        "tokenizer.json": tokenizer_json(tokenizer),
-        "tokenizer_config.json": tokenizer_config(tokenizer, options.seq_len),
-    }
-    files = {
-        folder / name: json.dumps(plain, indent=1).encode() for name, plain in settings.items()
-    }
-    files[folder / _WEIGHTS_FILE] = save(dict(weights), {"format": "pt"})
-    folder.mkdir(exist_ok=True)
-    write_together(files)
-
-
-def _check_folder(folder: Path, *, force: bool) -> None:
-    if folder.is_file() or not folder.parent.is_dir():
-        raise InputError(
-            f"{folder} is a file, or the folder above it is missing.", "Name a folder to write."
-        )
-    weights = folder / _WEIGHTS_FILE
-    if weights.exists() and not (folder / _CONFIG_FILE).exists():  # as in a run's own folder
-        raise InputError(f"That would overwrite the checkpoint {weights}.", "Name another folder.")
-    if folder.is_dir() and any(folder.iterdir()) and not force:
-        raise InputError(f"{folder} is not empty.", "Pick another, or write into it with --force.")

@@ -1,4 +1,4 @@
-"""The registry of model kinds, and the built-in ones. This loads no numba."""
+"""The values of `model.kind`: their registry, and the built-in ones' options. It loads no numba."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal, Self
@@ -8,9 +8,15 @@ from pydantic import Field, model_validator
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_CONTEXT, MAX_DEPTH
 from agpt_core.base.options import Component, Options, Registry
-from agpt_core.counts.contexts import DESIGNS, Design, counting_bytes, table_bytes
+from agpt_core.counts.contexts import CACHE_SPECS, CacheSpec, counting_bytes, table_bytes
 
 EngineName = Literal["numba", "torch"]
+
+
+_MAX_PRIOR = 32
+_MAX_RECENT = 10**9
+_Width = Annotated[int, Field(ge=1, le=8192, description="The width of a token's embedding.")]
+_Hidden = Annotated[int, Field(ge=1, le=32_768, description="The width of the MLP's hidden layer.")]
 
 
 def torch_is_missing(needed_by: str) -> InputError:
@@ -21,7 +27,14 @@ def torch_is_missing(needed_by: str) -> InputError:
 
 
 class ModelOptions(Options):
-    """A kind's own keys of `[model]`."""
+    """A kind's own keys of `[model]`. Subclass it to add some, each a pydantic field.
+
+    Example:
+        >>> class GruOptions(ModelOptions):
+        ...     d_model: int = Field(64, ge=1, description="The hidden state's width.")
+        >>> GruOptions(d_model=96).seq_len
+        128
+    """
 
     seq_len: int = Field(
         128,
@@ -55,11 +68,11 @@ class ModelOptions(Options):
         return self.model_dump(exclude={"seq_len"})
 
     def weight_count(self, vocab_size: int) -> int:
-        """At least this many weights, for memory estimates and for checking a checkpoint."""
+        """A lower bound on its weights, for memory estimates and for checking a checkpoint."""
         return 0
 
     def flops_per_token(self, parameters: int, vocab_size: int) -> int:
-        """To train on one. A weight takes a product and a sum forward, and twice that backward."""
+        """Training FLOPs for one token: 6N, for N parameters (Kaplan et al., 2020)."""
         return 6 * parameters
 
     def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
@@ -92,27 +105,45 @@ class EngineComponent(Component):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelKind(EngineComponent):
-    """`code` is a `GradientModel` subclass or, where `neural` is false, a `CountModel` one."""
+    """A value of `model.kind`. Pass it to `MODELS.register`.
+
+    Args:
+        name: What presets call it.
+        summary: One line for the help and the TUI.
+        code: The model's class, or a lazy "module:name" path to it. It is called as
+            `code(options, vocab_size)`.
+        options: Its keys of `[model]`, as a subclass of `ModelOptions`.
+        neural: True for a `NeuralModel` or another `GradientModel`, and false for a `CountModel`.
+        engine: The engine that `code` runs on.
+        torch_code: A lazy path to the same model on the torch engine, if `code` is for numba.
+        unused_train_keys: Keys of `[train]` that have no effect on it.
+
+    Example:
+        >>> code = "agpt_core.models.trigram:TrigramMlp"
+        >>> kind = ModelKind(name="mine", summary="An MLP.", code=code, options=TrigramOptions)
+        >>> MODELS.register(kind).name
+        'mine'
+    """
 
     role = "model"
     options: type[ModelOptions] = ModelOptions
     neural: bool = True
     unused_train_keys: tuple[str, ...] = ()
-    """Keys of `[train]` that change nothing in this model."""
 
 
 MODELS: Registry[ModelKind] = Registry("model.kind")
 
 
-_MAX_PRIOR = 32
-_MAX_RECENT = 10**9
-
-Width = Annotated[int, Field(ge=1, le=8192, description="The width of a token's embedding.")]
-Hidden = Annotated[int, Field(ge=1, le=32_768, description="The width of the MLP's hidden layer.")]
-
-
 class TransformerOptions(ModelOptions):
-    d_model: Width = 64
+    """The keys of `model.kind = "transformer"`. Each field's description says what it sets.
+
+    Example:
+        >>> options = TransformerOptions(d_model=128, n_layers=4, mlp="swiglu", prior=7)
+        >>> options.heads, options.head_size, options.hidden
+        (8, 16, 512)
+    """
+
+    d_model: _Width = 64
     n_layers: int = Field(2, ge=1, le=128, description="Transformer blocks.")
     n_heads: int | None = Field(
         None, ge=1, description="Attention heads. Unset, they are 16 wide, or as near as divides."
@@ -162,7 +193,7 @@ class TransformerOptions(ModelOptions):
 
     @property
     def up_width(self) -> int:
-        """What the MLP's first layer gives. For SwiGLU that is the gate, then the value."""
+        """The output width of the MLP's first layer. For SwiGLU it holds the gate and the value."""
         return 2 * self.hidden if self.mlp == "swiglu" else self.hidden
 
     @model_validator(mode="after")
@@ -172,14 +203,14 @@ class TransformerOptions(ModelOptions):
         return self
 
     @model_validator(mode="after")
-    def _weighing_has_a_prior(self) -> Self:
-        if self.recent and self.design.weighed and not self.prior:
+    def _weighted_cache_has_a_prior(self) -> Self:
+        if self.recent and self.cache_spec.weighted and not self.prior:
             raise ValueError(f'contexts = "{self.contexts}" needs a prior, such as prior = 7')
         return self
 
     @property
-    def design(self) -> Design:
-        return DESIGNS[self.contexts]
+    def cache_spec(self) -> CacheSpec:
+        return CACHE_SPECS[self.contexts]
 
     @property
     def counts_its_text(self) -> bool:
@@ -205,7 +236,7 @@ class TransformerOptions(ModelOptions):
         if self.prior:
             tables += 1
         if self.recent:
-            tables += len(self.design.contexts)
+            tables += len(self.cache_spec.contexts)
         return (self.n_layers * block + tables * vocab_size) * self.d_model
 
     def flops_per_token(self, parameters: int, vocab_size: int) -> int:
@@ -223,11 +254,11 @@ class TransformerOptions(ModelOptions):
     def _counts_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
         followers = 0
         if self.recent:
-            followers = self.design.working_bytes(self.recent, vocab_size, rows, tokens)
+            followers = self.cache_spec.working_bytes(self.recent, vocab_size, rows, tokens)
         if not self.prior:
             return followers
         prior = 4 * rows * vocab_size + table_bytes(self.prior, vocab_size, tokens)
-        return prior + max(counting_bytes(tokens), followers)  # the one ends before the other
+        return prior + max(counting_bytes(tokens), followers)  # counting ends before indexing
 
 
 class NgramOptions(ModelOptions):
@@ -241,8 +272,8 @@ class NgramOptions(ModelOptions):
 
 
 class TrigramOptions(ModelOptions):
-    d_model: Width = 64
-    hidden: Hidden = 128
+    d_model: _Width = 64
+    hidden: _Hidden = 128
 
     def weight_count(self, vocab_size: int) -> int:
         return (vocab_size + self.hidden) * self.d_model + self.hidden * vocab_size

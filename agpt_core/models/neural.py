@@ -25,14 +25,35 @@ def final_rows(batch: int, length: int, last: int) -> Ints:
 
 
 def flat_tokens(windows: Windows) -> Ints:
-    """One token for each row, as the kernels take them."""
+    """[batch × length] int32 tokens, as the kernels take them."""
     return windows.astype(np.int32).reshape(-1)
 
 
 class NeuralModel(GradientModel):
-    """A subclass declares its parameters, and writes `forward` and `backward`.
+    """A network on the numba engine. It gets every optimizer, threads and resuming.
 
-    One that reads beyond its windows finds their text and places in `tape.batch`.
+    A subclass declares its parameters, and writes `forward` and `backward` from the layers of
+    `nn.layers`. `check_gradients` tests them. One that reads beyond its windows finds their text
+    and positions in `tape.batch`.
+
+    Args:
+        options: The keys of `[model]`.
+        vocab_size: The number of tokens.
+        parameters: Those of all its layers.
+
+    Example:
+        >>> from agpt_core.nn.layers import Embedding
+        >>> class Bigram(NeuralModel):
+        ...     def __init__(self, options, vocab_size):
+        ...         self.table = Embedding("table", vocab_size, vocab_size)
+        ...         super().__init__(options, vocab_size, self.table.parameters)
+        ...     def forward(self, tape, windows, last):
+        ...         return self.table.forward(tape, flat_tokens(windows[:, -last:]))
+        ...     def backward(self, tape, d_logits):
+        ...         self.table.backward(tape, d_logits)
+        >>> from agpt_core.models.gradient_check import check_gradients
+        >>> list(check_gradients(Bigram(ModelOptions(), vocab_size=5)))
+        ['table']
     """
 
     def __init__(self, options: ModelOptions, vocab_size: int, parameters: list[Parameter]) -> None:
@@ -83,23 +104,23 @@ class NeuralModel(GradientModel):
         gradients: dict[str, Matrix],
         weight: float,
         dropout: float = 0.0,
-        noise: int = 0,
+        dropout_seed: int = 0,
     ) -> float:
-        """`weight` times the batch's summed loss. Writes its gradient."""
+        """Return `weight` times the batch's summed loss, and write its gradient to `gradients`."""
         windows = batch.windows()
         self.check_windows(windows, batch.length, batch.length)
         tape = self.tape(batch)
         tape.gradients = gradients
         tape.dropout = dropout
-        tape.noise = noise
+        tape.dropout_seed = dropout_seed
         tape.saved["loss.weight"] = weight
         if self.is_replayable:
-            tape.replay(self._both_passes, windows)
+            tape.replay(self._forward_backward, windows)
         else:
-            self._both_passes(tape, windows)
+            self._forward_backward(tape, windows)
         return tape.saved["loss.sum"] * weight
 
-    def _both_passes(self, tape: Tape, windows: Windows) -> None:
+    def _forward_backward(self, tape: Tape, windows: Windows) -> None:
         logits = self.forward(tape, windows[:, :-1], windows.shape[1] - 1)
         targets = tape.flat_tokens("loss.targets", windows[:, 1:])
         tape.run(self._loss, tape, logits, targets, np.empty(len(targets)))
@@ -110,29 +131,19 @@ class NeuralModel(GradientModel):
         weight = tape.saved["loss.weight"]
         tape.saved["loss.sum"] = cross_entropy(logits, targets, self.vocab_size, weight, losses)
 
-    def logits(self, windows: Windows, last: int) -> NDArray[np.float32]:
-        return self._logits(self.tape(), windows, last)
-
     def batch_logits(self, batch: Batch, last: int) -> NDArray[np.float32]:
-        return self._logits(self.tape(batch), batch.inputs(), last)
-
-    def nll(self, windows: Windows, last: int, symbols: int) -> NDArray[np.float64]:
-        return self._nll(self.tape(), windows, last, symbols)
+        inputs = batch.inputs()
+        self.check_windows(inputs, batch.length, last)
+        return self.infer(self.tape(batch), inputs, last).reshape(len(batch), last, -1)
 
     def batch_nll(self, batch: Batch, last: int, symbols: int) -> NDArray[np.float64]:
-        return self._nll(self.tape(batch), batch.windows(), last, symbols)
-
-    def _logits(self, tape: Tape, windows: Windows, last: int) -> NDArray[np.float32]:
-        self.check_windows(windows, windows.shape[1], last)
-        return self.infer(tape, windows, last).reshape(len(windows), last, -1)
-
-    def _nll(self, tape: Tape, windows: Windows, last: int, symbols: int) -> NDArray[np.float64]:
-        self.check_windows(windows, windows.shape[1] - 1, last)
-        logits = self.infer(tape, windows[:, :-1], last)
+        windows = batch.windows()
+        self.check_windows(windows, batch.length, last)
+        logits = self.infer(self.tape(batch), windows[:, :-1], last)  # [batch × last, vocabulary]
         targets = flat_tokens(windows[:, -last:])
         losses = np.empty(len(logits))
         cross_entropy(logits, targets, min(symbols, self.vocab_size), 0.0, losses)
-        return losses.reshape(len(windows), last)
+        return losses.reshape(len(batch), last)
 
     def tensors(self) -> Arrays:
         return self.parameters.weights

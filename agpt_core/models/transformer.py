@@ -1,17 +1,12 @@
-"""The transformer on the numba engine: its block, its passes and its inference.
+"""A pre-norm decoder-only transformer (Vaswani et al., 2017) with RoPE, on the numba engine.
 
-Q, K and V are one matrix, and so are SwiGLU's gate and value. The stream is updated in place.
-Whatever computes goes through `tape.run`, since a training step is replayed.
-
-- The first block looks its projections up, where they depend on the token alone.
-- At positions that are not wanted, the last block computes nothing but keys and values.
-- As a text grows, the decoder keeps its keys and values.
-
-This file is the model as it is trained. `inference` gives the same logits with less work. With
-`prior` or `recent`, counts enter at its two ends, and `counted` keeps them.
+The file goes from the layers to the model, and then to its KV cache. Q, K and V are one matrix, and
+so are SwiGLU's gate and value. The residual stream, [batch × length, width], is updated in place.
+In `forward` and `backward` all computation goes through `tape.run`, since a training step is
+recorded and replayed. With `prior` or `recent`, counts enter in `embed` and in `output`.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,9 +15,10 @@ from agpt_core.kernels import activations
 from agpt_core.kernels.attention import attend, attend_backward, scratch_size
 from agpt_core.kernels.matmul import BIAS, product
 from agpt_core.models.base import Decoder
-from agpt_core.models.counted import CountedDecoder, CountedModel
+from agpt_core.models.counted import CountedModel
 from agpt_core.models.kinds import TransformerOptions
-from agpt_core.models.neural import final_rows, flat_tokens
+from agpt_core.models.neural import NeuralModel, final_rows, flat_tokens
+from agpt_core.nn.batch import Batch
 from agpt_core.nn.layers import (
     Dropout,
     Embedding,
@@ -35,7 +31,10 @@ from agpt_core.nn.layers import (
 )
 from agpt_core.nn.tape import Tape
 
-# Forward and backward. ReLU has no entry, as the products on either side of it apply it.
+if TYPE_CHECKING:
+    from agpt_core.counts.layers import CountLayers
+
+# Forward and backward. ReLU has no entry, as it is fused into the matrix products.
 _ACTIVATIONS = {
     "relu2": (activations.relu2, activations.relu2_backward),
     "gelu": (activations.gelu, activations.gelu_backward),
@@ -43,21 +42,25 @@ _ACTIVATIONS = {
 }
 
 
-class Scratch(NamedTuple):
-    """Buffers that the model lends to each block in turn, which keeps them in cache."""
+# A tied table also makes the logits, which an embedding's usual std would make far too large.
+_TIED_STD = 0.05
+
+
+class _Scratch(NamedTuple):
+    """Buffers that all blocks share, which keeps them in cache."""
 
     attention: Floats
     branch: Matrix
     """[rows, width], for dropout."""
 
     @classmethod
-    def of(cls, tape: Tape, options: TransformerOptions, rows: int, length: int) -> "Scratch":
+    def of(cls, tape: Tape, options: TransformerOptions, rows: int, length: int) -> "_Scratch":
         attention = tape.buffer("scratch.attention", scratch_size(length, options.head_size))
         return cls(attention, tape.buffer("scratch.branch", rows, options.d_model))
 
 
-class BackwardScratch(NamedTuple):
-    """As `Scratch`, for gradients on their way through a block."""
+class _BackwardScratch(NamedTuple):
+    """As `_Scratch`, for the gradients inside a block."""
 
     d_input: Matrix
     """[rows, width]"""
@@ -69,7 +72,7 @@ class BackwardScratch(NamedTuple):
     """[rows, 3 × width]. It overlaps `d_up`, which the MLP is done with by then."""
 
     @classmethod
-    def of(cls, tape: Tape, options: TransformerOptions, rows: int) -> "BackwardScratch":
+    def of(cls, tape: Tape, options: TransformerOptions, rows: int) -> "_BackwardScratch":
         width = options.d_model
         wide = tape.buffer("scratch.wide", rows * max(options.up_width, 3 * width))
         d_up = wide[: rows * options.up_width].reshape(rows, -1)
@@ -80,33 +83,35 @@ class BackwardScratch(NamedTuple):
         return cls(tape.buffer("scratch.d_input", rows, width), d_hidden, d_up, d_qkv)
 
 
-def make_norm(name: str, options: TransformerOptions) -> LayerNorm:
+def _make_norm(name: str, options: TransformerOptions) -> LayerNorm:
     if options.norm == "rms":
         return RmsNorm(name, options.d_model)
     return LayerNorm(name, options.d_model, bias=options.bias)
 
 
 class Attention:
+    """x += out(causal multi-head attention(norm(x)))"""
+
     def __init__(self, block: str, options: TransformerOptions, rope: Rope) -> None:
         width = options.d_model
         self.name = f"{block}.attention"
         self.heads = options.heads
         self.rope = rope
-        self.norm = make_norm(f"{block}.norm1", options)
+        self.norm = _make_norm(f"{block}.norm1", options)
         self.qkv = Linear(f"{block}.qkv", width, 3 * width, bias=options.bias)
         self.out = Residual(f"{block}.out", width, width, bias=options.bias)
         self.parameters = self.norm.parameters + self.qkv.parameters + self.out.parameters
 
-    def forward(self, tape: Tape, x: Matrix, rows: Ints, length: int, scratch: Scratch) -> None:
+    def forward(self, tape: Tape, x: Matrix, rows: Ints, length: int, scratch: _Scratch) -> None:
         qkv = self.project(tape, x)  # [rows, 3 × width]
         tape.run(self.rope.forward, qkv, 0, length)
-        self.mix(tape, x, qkv, qkv, rows, length, scratch)
+        self.attend_into(tape, x, qkv, qkv, rows, length, scratch)
 
     def project(self, tape: Tape, x: Matrix) -> Matrix:
         """Q, K and V, before RoPE."""
         return self.qkv.forward(tape, self.norm.forward(tape, x))
 
-    def mix(
+    def attend_into(
         self,
         tape: Tape,
         x: Matrix,
@@ -114,38 +119,42 @@ class Attention:
         kv: Matrix,
         rows: Ints,
         length: int,
-        scratch: Scratch,
+        scratch: _Scratch,
     ) -> None:
-        """Add attention to `x`. It and `q` hold these `rows` of `kv`'s windows."""
+        """Add the attention's output to `x`. `x` and `q` hold these `rows` of `kv`'s windows."""
         mixed = tape.buffer(self.name, *x.shape)
-        log_sums = tape.buffer(f"{self.name}.log_sums", self.heads, len(x))
-        tape.run(attend, q, kv, rows, length, length, mixed, log_sums, scratch.attention)
-        tape.saved[self.name] = kv, rows, length, mixed, log_sums
+        logsumexp = tape.buffer(f"{self.name}.log_sums", self.heads, len(x))
+        tape.run(attend, q, kv, rows, length, length, mixed, logsumexp, scratch.attention)
+        tape.saved[self.name] = kv, rows, length, mixed, logsumexp
         self.out.add_to(tape, mixed, x, scratch.branch)
 
-    def backward(self, tape: Tape, d_x: Matrix, scratch: Scratch, spare: BackwardScratch) -> None:
-        qkv, rows, length, mixed, log_sums = tape.saved[self.name]
-        d_mixed = self.out.backward(tape, d_x, out=spare.d_input, branch=scratch.branch)
-        d_qkv = spare.d_qkv
+    def backward(
+        self, tape: Tape, d_x: Matrix, scratch: _Scratch, d_scratch: _BackwardScratch
+    ) -> None:
+        qkv, rows, length, mixed, logsumexp = tape.saved[self.name]
+        d_mixed = self.out.backward(tape, d_x, out=d_scratch.d_input, branch=scratch.branch)
+        d_qkv = d_scratch.d_qkv
         tape.run(d_qkv.fill, 0)
-        forward = qkv, qkv, rows, length, length, mixed, log_sums
+        forward = qkv, qkv, rows, length, length, mixed, logsumexp
         tape.run(attend_backward, *forward, d_mixed, d_qkv, d_qkv, scratch.attention)
         tape.run(self.rope.backward, d_qkv, length)
-        d_normed = self.qkv.backward(tape, d_qkv, out=spare.d_input)
+        d_normed = self.qkv.backward(tape, d_qkv, out=d_scratch.d_input)
         self.norm.backward(tape, d_normed, d_x)
 
 
 class FeedForward:
+    """x += down(activation(up(norm(x))))"""
+
     def __init__(self, block: str, options: TransformerOptions) -> None:
         width = options.d_model
         self.name = f"{block}.mlp"
         self.activation = _ACTIVATIONS.get(options.mlp)
-        self.norm = make_norm(f"{block}.norm2", options)
+        self.norm = _make_norm(f"{block}.norm2", options)
         self.up = Linear(f"{block}.up", width, options.up_width, bias=options.bias)
         self.down = Residual(f"{block}.down", options.hidden, width, bias=options.bias)
         self.parameters = self.norm.parameters + self.up.parameters + self.down.parameters
 
-    def forward(self, tape: Tape, x: Matrix, scratch: Scratch) -> None:
+    def forward(self, tape: Tape, x: Matrix, scratch: _Scratch) -> None:
         normed = self.norm.forward(tape, x)
         if self.activation:
             activate, _ = self.activation
@@ -157,14 +166,20 @@ class FeedForward:
             hidden = self.up.forward(tape, normed, relu=True)
         self.down.add_to(tape, hidden, x, scratch.branch)
 
-    def backward(self, tape: Tape, d_x: Matrix, scratch: Scratch, spare: BackwardScratch) -> None:
+    def backward(
+        self, tape: Tape, d_x: Matrix, scratch: _Scratch, d_scratch: _BackwardScratch
+    ) -> None:
         self.down.backward(
-            tape, d_x, through_relu=not self.activation, out=spare.d_hidden, branch=scratch.branch
+            tape,
+            d_x,
+            through_relu=not self.activation,
+            out=d_scratch.d_hidden,
+            branch=scratch.branch,
         )
         if self.activation:
             _, activate_backward = self.activation
-            tape.run(activate_backward, tape.saved[self.name], spare.d_hidden, spare.d_up)
-        d_normed = self.up.backward(tape, spare.d_up, out=spare.d_input)
+            tape.run(activate_backward, tape.saved[self.name], d_scratch.d_hidden, d_scratch.d_up)
+        d_normed = self.up.backward(tape, d_scratch.d_up, out=d_scratch.d_input)
         self.norm.backward(tape, d_normed, d_x)
 
 
@@ -174,122 +189,44 @@ class Block:
         self.mlp = FeedForward(name, options)
         self.parameters = self.attention.parameters + self.mlp.parameters
 
-    def forward(self, tape: Tape, x: Matrix, rows: Ints, length: int, scratch: Scratch) -> None:
+    def forward(self, tape: Tape, x: Matrix, rows: Ints, length: int, scratch: _Scratch) -> None:
         self.attention.forward(tape, x, rows, length, scratch)
         self.mlp.forward(tape, x, scratch)
 
-    def backward(self, tape: Tape, d_x: Matrix, scratch: Scratch, spare: BackwardScratch) -> None:
+    def backward(
+        self, tape: Tape, d_x: Matrix, scratch: _Scratch, d_scratch: _BackwardScratch
+    ) -> None:
         """Adds to `d_x`."""
-        self.mlp.backward(tape, d_x, scratch, spare)
-        self.attention.backward(tape, d_x, scratch, spare)
+        self.mlp.backward(tape, d_x, scratch, d_scratch)
+        self.attention.backward(tape, d_x, scratch, d_scratch)
 
 
-def logits(model: "Transformer", tape: Tape, windows: Windows, last: int) -> Matrix:
-    batch, length = windows.shape
-    tokens = flat_tokens(windows)
-    x = model.embed(tape, tokens)
-    rows = final_rows(batch, length, length)
-    for block in model.blocks:
-        attention = block.attention
-        if block is model.blocks[-1] and last < length:
-            kv = _keys_and_values(model, attention, tape, x, length)
-            rows = final_rows(batch, length, last)
-            x = tape.rows_at("wanted", x, rows)
-            q = attention.project(tape, x)
-            model.rope.forward(q, length - last, length)
-        else:
-            if block is model.blocks[0] and model.embeds_tokens_alone:
-                q = _looked_up(model, attention, tape, tokens)
-            else:
-                q = attention.project(tape, x)
-            model.rope.forward(q, 0, length)
-            kv = q
-        scratch = Scratch.of(tape, model.options, len(x), length)
-        attention.mix(tape, x, q, kv, rows, length, scratch)
-        block.mlp.forward(tape, x, scratch)
-    return model.predict(tape, x, rows)
+class Transformer(CountedModel, NeuralModel):
+    """The built-in transformer. Its weights are zero until `initialize` or `load`.
 
+    With `prior` or `recent`, call `set_token_bytes` and then `build` with the training text first.
 
-def _looked_up(model: "Transformer", attention: Attention, tape: Tape, tokens: Ints) -> Matrix:
-    def project_vocabulary() -> Matrix:
-        return attention.project(tape, tape.weights[model.embedding.name])
+    Args:
+        options: Its sizes and switches.
+        vocab_size: The number of tokens.
 
-    table = model.parameters.derived("projected vocabulary", project_vocabulary)
-    return tape.rows_at("looked_up", table, tokens)
+    Example:
+        >>> model = Transformer(TransformerOptions(d_model=32, n_layers=1), vocab_size=65)
+        >>> model.initialize(seed=0, scheme="scaled")
+        >>> text = model.read(np.uint16([3, 1, 4, 1, 5]))
+        >>> model.batch_logits(Batch(text, np.array([0]), length=5), last=2).shape
+        (1, 2, 65)
+    """
 
-
-def _keys_and_values(
-    model: "Transformer", attention: Attention, tape: Tape, x: Matrix, length: int
-) -> Matrix:
-    width = x.shape[1]
-
-    def without_queries(name: str) -> Matrix:
-        return model.parameters.derived(name, lambda: tape.weights[name][:, width:])
-
-    normed = attention.norm.forward(tape, x)
-    weight = without_queries(attention.qkv.weight)
-    kv = tape.buffer("keys_and_values", len(x), 2 * width)
-    if attention.qkv.bias:
-        product(normed, weight, kv, BIAS, without_queries(attention.qkv.bias))
-    else:
-        product(normed, weight, kv, 0, normed)
-    model.rope.forward(kv, 0, length, parts=1)
-    return kv
-
-
-class CachingDecoder(CountedDecoder):
-    """Keeps keys and values. A full context starts again from its later half, as scoring does."""
-
-    model: "Transformer"
-
-    def __init__(self, model: "Transformer") -> None:
-        super().__init__(model)
-        self.length = 0
-        """Of the window whose keys and values are kept."""
-        shape = len(model.blocks), model.context, 3 * model.options.d_model
-        self._cache = np.zeros(shape, np.float32)
-
-    def feed(self, tokens: Tokens) -> Floats:
-        context = self.model.context
-        self.append(tokens)
-        start = self.length
-        self.length += len(tokens)
-        if self.length > context:
-            start = 0
-            self.length = min(context, context // 2 + len(tokens))
-        return self._read(start, self.length)
-
-    def _read(self, start: int, stop: int) -> Floats:
-        """Run the window's positions from `start` to `stop`, which are the text's last."""
-        model = self.model
-        count = stop - start
-        tape = model.tape(self.final_batch(count))
-        scratch = Scratch.of(tape, model.options, count, model.context)
-        places = np.arange(start, stop, dtype=np.int32)
-        x = model.embed(tape, self.tokens[-count:].astype(np.int32))
-        for block, kv in zip(model.blocks, self._cache, strict=True):
-            q = block.attention.project(tape, x)
-            model.rope.forward(q, start, stop)
-            kv[start:stop] = q
-            block.attention.mix(tape, x, q, kv, places, model.context, scratch)
-            block.mlp.forward(tape, x, scratch)
-        return model.predict(tape, x[-1:], final_rows(1, count, 1))[0]
-
-
-# A tied table also makes the logits, which an embedding's usual spread would start far too wide.
-_TIED_SPREAD = 0.05
-
-
-class Transformer(CountedModel):
     def __init__(self, options: TransformerOptions, vocab_size: int) -> None:
         width = options.d_model
         self.options = options
         self.rope = Rope(options.seq_len, options.head_size, options.heads)
-        spread = _TIED_SPREAD if options.tied else None
-        self.embedding = Embedding("embedding", vocab_size, width, spread=spread)
+        std = _TIED_STD if options.tied else None
+        self.embedding = Embedding("embedding", vocab_size, width, std=std)
         self.dropout = Dropout("embedding")
         self.blocks = [Block(f"block{n}", options, self.rope) for n in range(options.n_layers)]
-        self.norm = make_norm("norm", options)
+        self.norm = _make_norm("norm", options)
         self.head: Linear
         if options.tied:
             self.head = TiedOutput("head", self.embedding, bias=options.bias)
@@ -299,12 +236,17 @@ class Transformer(CountedModel):
         for block in self.blocks:
             declared += block.parameters
         declared += self.norm.parameters + self.head.parameters
-        super().__init__(options, vocab_size, declared)
+        self.count_layers: CountLayers | None = None
+        if options.prior or options.recent:
+            # Imported here, so that a plain model never compiles their kernels.
+            from agpt_core.counts import layers, reader
 
-    @property
-    def embeds_tokens_alone(self) -> bool:
-        """Whether what `embed` gives a position depends on nothing but its token."""
-        return self.counts is None
+            self.counts = reader.Counts(
+                options.prior, options.recent, options.cache_spec, vocab_size
+            )
+            self.count_layers = layers.CountLayers("counts", self.counts, width)
+            declared += self.count_layers.parameters
+        super().__init__(options, vocab_size, declared)
 
     @property
     def is_replayable(self) -> bool:
@@ -313,7 +255,7 @@ class Transformer(CountedModel):
     def forward(self, tape: Tape, windows: Windows, last: int) -> Matrix:
         batch, length = windows.shape
         rows = final_rows(batch, length, length)
-        scratch = Scratch.of(tape, self.options, len(rows), length)
+        scratch = _Scratch.of(tape, self.options, len(rows), length)
         tape.saved["scratch"] = scratch
         x = self.embed(tape, tape.flat_tokens("tokens", windows))  # [batch × length, width]
         for block in self.blocks:
@@ -321,14 +263,14 @@ class Transformer(CountedModel):
         if last < length:
             rows = final_rows(batch, length, last)
             x = x[rows]
-        return self.predict(tape, x, rows)  # [batch × last, vocabulary]
+        return self.output(tape, x, rows)  # [batch × last, vocabulary]
 
     def backward(self, tape: Tape, d_logits: Matrix) -> None:
         scratch = tape.saved["scratch"]
-        spare = BackwardScratch.of(tape, self.options, len(d_logits))
-        d_x = self.predict_backward(tape, d_logits, spare)
+        d_scratch = _BackwardScratch.of(tape, self.options, len(d_logits))
+        d_x = self.output_backward(tape, d_logits, d_scratch)
         for block in reversed(self.blocks):
-            block.backward(tape, d_x, scratch, spare)
+            block.backward(tape, d_x, scratch, d_scratch)
         self.embed_backward(tape, d_x, scratch)
 
     def embed(self, tape: Tape, tokens: Ints) -> Matrix:
@@ -338,13 +280,13 @@ class Transformer(CountedModel):
             tape.run(self.count_layers.add_to_input, tape, x)
         return self.dropout.apply(tape, x, "forward")
 
-    def embed_backward(self, tape: Tape, d_x: Matrix, scratch: Scratch) -> None:
+    def embed_backward(self, tape: Tape, d_x: Matrix, scratch: _Scratch) -> None:
         d_x = self.dropout.apply(tape, d_x, "backward", out=scratch.branch)
         self.embedding.backward(tape, d_x, add=self.options.tied)
         if self.count_layers:
             tape.run(self.count_layers.input_backward, tape, d_x)
 
-    def predict(self, tape: Tape, x: Matrix, rows: Ints) -> Matrix:
+    def output(self, tape: Tape, x: Matrix, rows: Ints) -> Matrix:
         """The logits from the stream `x`, which holds these `rows` of what `embed` gave."""
         normed = self.norm.forward(tape, x)
         logits = self.head.forward(tape, normed)
@@ -352,8 +294,8 @@ class Transformer(CountedModel):
             tape.run(self.count_layers.add_to_logits, tape, normed, rows, logits)
         return logits
 
-    def predict_backward(self, tape: Tape, d_logits: Matrix, spare: BackwardScratch) -> Matrix:
-        d_normed = self.head.backward(tape, d_logits, out=spare.d_input)
+    def output_backward(self, tape: Tape, d_logits: Matrix, d_scratch: _BackwardScratch) -> Matrix:
+        d_normed = self.head.backward(tape, d_logits, out=d_scratch.d_input)
         if self.count_layers:
             tape.run(self.count_layers.logits_backward, tape, d_logits, d_normed)
         d_x = tape.zeros("d_stream", *d_normed.shape)
@@ -361,7 +303,106 @@ class Transformer(CountedModel):
         return d_x
 
     def infer(self, tape: Tape, windows: Windows, last: int) -> Matrix:
-        return logits(self, tape, windows, last)
+        """The logits of `forward`, with less work.
+
+        Without counts, the first block's Q, K and V depend on the token alone, and are looked up.
+        Before the `last` positions, the last block computes only keys and values.
+        """
+        batch, length = windows.shape
+        tokens = flat_tokens(windows)
+        x = self.embed(tape, tokens)
+        rows = final_rows(batch, length, length)
+        for block in self.blocks:
+            attention = block.attention
+            if block is self.blocks[-1] and last < length:
+                kv = self._keys_and_values(attention, tape, x, length)
+                rows = final_rows(batch, length, last)
+                x = tape.rows_at("final_rows", x, rows)
+                q = attention.project(tape, x)
+                self.rope.forward(q, length - last, length)
+            else:
+                if block is self.blocks[0] and not self.counts:
+                    q = self._look_up_qkv(attention, tape, tokens)
+                else:
+                    q = attention.project(tape, x)
+                self.rope.forward(q, 0, length)
+                kv = q
+            scratch = _Scratch.of(tape, self.options, len(x), length)
+            attention.attend_into(tape, x, q, kv, rows, length, scratch)
+            block.mlp.forward(tape, x, scratch)
+        return self.output(tape, x, rows)
+
+    def _look_up_qkv(self, attention: Attention, tape: Tape, tokens: Ints) -> Matrix:
+        def project_vocabulary() -> Matrix:
+            return attention.project(tape, tape.weights[self.embedding.name])
+
+        table = self.parameters.derived("projected vocabulary", project_vocabulary)
+        return tape.rows_at("looked_up", table, tokens)
+
+    def _keys_and_values(self, attention: Attention, tape: Tape, x: Matrix, length: int) -> Matrix:
+        width = x.shape[1]
+
+        def without_queries(name: str) -> Matrix:
+            return self.parameters.derived(name, lambda: tape.weights[name][:, width:])
+
+        normed = attention.norm.forward(tape, x)
+        weight = without_queries(attention.qkv.weight)
+        kv = tape.buffer("keys_and_values", len(x), 2 * width)
+        if attention.qkv.bias:
+            product(normed, weight, kv, BIAS, without_queries(attention.qkv.bias))
+        else:
+            product(normed, weight, kv, 0, normed)
+        self.rope.forward(kv, 0, length, parts=1)
+        return kv
 
     def decoder(self) -> Decoder:
-        return CachingDecoder(self)
+        return _KVCacheDecoder(self)
+
+
+class _KVCacheDecoder(Decoder):
+    """Caches keys and values. A full context restarts from its later half, as scoring does."""
+
+    model: Transformer
+
+    def __init__(self, model: Transformer) -> None:
+        super().__init__(model)
+        self.length = 0
+        """How many positions the cache holds."""
+        shape = len(model.blocks), model.context, 3 * model.options.d_model
+        self._cache = np.zeros(shape, np.float32)
+        # The n-gram cache's index grows with the text, so a token costs the same at any reach.
+        self._text = model.counts.generated_text(model.context) if model.counts else None
+
+    def append(self, tokens: Tokens) -> None:
+        super().append(tokens)
+        if self._text:
+            self._text.extend(tokens)
+
+    def final_batch(self, length: int) -> Batch:
+        return self._text.final_batch(length) if self._text else super().final_batch(length)
+
+    def feed(self, tokens: Tokens) -> Floats:
+        context = self.model.context
+        self.append(tokens)
+        start = self.length
+        self.length += len(tokens)
+        if self.length > context:
+            start = 0
+            self.length = min(context, context // 2 + len(tokens))
+        return self._forward(start, self.length)
+
+    def _forward(self, start: int, stop: int) -> Floats:
+        """Run the window's positions from `start` to `stop`, which are the text's last."""
+        model = self.model
+        count = stop - start
+        tape = model.tape(self.final_batch(count))
+        scratch = _Scratch.of(tape, model.options, count, model.context)
+        positions = np.arange(start, stop, dtype=np.int32)
+        x = model.embed(tape, self.tokens[-count:].astype(np.int32))
+        for block, kv in zip(model.blocks, self._cache, strict=True):
+            q = block.attention.project(tape, x)
+            model.rope.forward(q, start, stop)
+            kv[start:stop] = q
+            block.attention.attend_into(tape, x, q, kv, positions, model.context, scratch)
+            block.mlp.forward(tape, x, scratch)
+        return model.output(tape, x[-1:], final_rows(1, count, 1))[0]

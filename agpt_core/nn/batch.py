@@ -1,4 +1,4 @@
-"""Windows that know where they stand in their text, for models that read beyond them."""
+"""A batch of windows, as positions in a text, so that a model can read beyond its window."""
 
 from dataclasses import dataclass
 
@@ -14,12 +14,23 @@ class Text:
 
     tokens: Tokens
     trained: int = 0
-    """The positions below this are those of the model's training text."""
+    """How many of its first tokens are the model's training text."""
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Window i reads `length` tokens from `starts[i]`, and predicts the token after each."""
+    """Windows of a text: the input of every model, in training, scoring and generation.
+
+    Args:
+        text: What the model's `read` returned.
+        starts: [batch], the position of each window's first token.
+        length: How many tokens a window reads. It predicts the token after each.
+
+    Example:
+        >>> batch = Batch(Text(np.uint16([5, 6, 7, 8, 9])), np.array([0, 2]), length=2)
+        >>> batch.inputs().tolist(), batch.windows().tolist()
+        ([[5, 6], [7, 8]], [[5, 6, 7], [7, 8, 9]])
+    """
 
     text: Text
     starts: Longs

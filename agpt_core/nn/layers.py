@@ -1,7 +1,20 @@
 """Layers, each with its forward and backward pass side by side. Activations are [rows, width].
 
-What a layer returns lies in a buffer of its own, which stays as it is until that layer runs again.
-A caller that would rather reuse memory, to stay in cache, passes the buffer as `out`.
+A layer lists its `parameters`, and finds their values and gradients on the `Tape`. Its `name` must
+be unique in the model. Its output is a buffer of its own, valid until the layer runs again. To
+reuse memory and stay in cache, pass a buffer as `out`.
+
+Example:
+    >>> from agpt_core.nn.parameters import Parameters
+    >>> layer = Linear("proj", 8, 3)
+    >>> parameters = Parameters(layer.parameters)
+    >>> tape = Tape(parameters.weights)
+    >>> tape.gradients = parameters.views(np.zeros_like(parameters.flat))
+    >>> y = layer.forward(tape, np.ones((5, 8), np.float32))
+    >>> layer.backward(tape, np.ones_like(y)).shape
+    (5, 8)
+    >>> tape.gradients["proj.bias"].tolist()
+    [[5.0, 5.0, 5.0]]
 """
 
 import zlib
@@ -19,17 +32,34 @@ from agpt_core.kernels.matmul import (
     product,
     sum_rows,
 )
-from agpt_core.kernels.rows import add_dropped, add_rows_at, normalize, normalize_backward, rotate
+from agpt_core.kernels.rows import (
+    add_rows_at,
+    add_with_dropout,
+    normalize,
+    normalize_backward,
+    rotate,
+)
 from agpt_core.nn.parameters import Parameter, Role
 from agpt_core.nn.tape import Tape
 
 
 class Embedding:
-    def __init__(
-        self, name: str, vocab_size: int, width: int, *, spread: float | None = None
-    ) -> None:
+    """A look-up table: [rows] int32 tokens → [rows, width].
+
+    Args:
+        name: The name of its table.
+        vocab_size: The table's rows.
+        width: Its columns.
+        std: The standard deviation of its initial values. Unset, the scheme decides.
+
+    Example:
+        >>> Embedding("embedding", 65, 16).parameters[0].shape
+        (65, 16)
+    """
+
+    def __init__(self, name: str, vocab_size: int, width: int, *, std: float | None = None) -> None:
         self.name = name
-        self.parameters = [Parameter(name, (vocab_size, width), "embedding", spread=spread)]
+        self.parameters = [Parameter(name, (vocab_size, width), "embedding", std=std)]
 
     def forward(self, tape: Tape, tokens: Ints) -> Matrix:
         tape.saved[self.name] = tokens
@@ -43,6 +73,20 @@ class Embedding:
 
 
 class Linear:
+    """x @ weight + bias: [rows, fan_in] → [rows, fan_out].
+
+    Args:
+        name: The prefix of its parameters' names.
+        fan_in: The input's width.
+        fan_out: The output's width.
+        role: `hidden`, or `output` for the layer that makes the logits.
+        bias: Whether it has a bias.
+
+    Example:
+        >>> [parameter.name for parameter in Linear("head", 16, 65, "output").parameters]
+        ['head.weight', 'head.bias']
+    """
+
     def __init__(
         self, name: str, fan_in: int, fan_out: int, role: Role = "hidden", *, bias: bool = True
     ) -> None:
@@ -61,7 +105,7 @@ class Linear:
         return out
 
     def write(self, tape: Tape, x: Matrix, out: Matrix, flags: int = 0) -> None:
-        """The forward pass into `out`, as the flags of `kernels.dense.product` amend it."""
+        """The forward pass into `out`, with the flags of `kernels.matmul.product`."""
         tape.saved[self.name] = x
         if self.bias:
             tape.run(
@@ -73,7 +117,10 @@ class Linear:
     def backward(
         self, tape: Tape, d_out: Matrix, *, through_relu: bool = False, out: Matrix | None = None
     ) -> Matrix:
-        """The gradient of the input, or of what a ReLU made the input from."""
+        """Set the parameters' gradients, and return the input's.
+
+        With `through_relu`, the input came from a ReLU, and the result is for that ReLU's input.
+        """
         x = tape.saved[self.name]
         if out is None:
             out = tape.buffer(f"{self.name}.d_input", len(x), self.fan_in)
@@ -90,7 +137,17 @@ class Linear:
 
 
 class TiedOutput(Linear):
-    """An output layer whose weight is an embedding's table, transposed."""
+    """An output layer that shares an embedding's table (Press and Wolf, 2017).
+
+    Args:
+        name: The prefix of its bias's name.
+        embedding: The layer whose table it uses. Call that one's `backward` with `add=True`.
+        bias: Whether it has a bias.
+
+    Example:
+        >>> TiedOutput("head", Embedding("embedding", 65, 16)).weight
+        'embedding'
+    """
 
     def __init__(self, name: str, embedding: Embedding, *, bias: bool = True) -> None:
         vocab_size, width = embedding.parameters[0].shape
@@ -109,9 +166,14 @@ class TiedOutput(Linear):
 
 
 class Residual(Linear):
-    """A linear layer whose output is added, after dropout, to the residual stream.
+    """A `Linear` whose `add_to` adds its output, after dropout, to the residual stream.
 
-    Under dropout, both passes need `branch`, a spare buffer of the stream's shape.
+    It takes `Linear`'s arguments but for the role. Both passes accept `branch`, a scratch buffer of
+    the stream's shape, for dropout.
+
+    Example:
+        >>> Residual("block0.down", 64, 16).parameters[0].role
+        'residual'
     """
 
     def __init__(self, name: str, fan_in: int, fan_out: int, *, bias: bool = True) -> None:
@@ -141,7 +203,17 @@ class Residual(Linear):
 
 
 class Mlp:
-    """Two layers with a ReLU between, from a hidden state to the logits."""
+    """Dropout, a hidden layer with a ReLU, and the output layer: [rows, width] → logits.
+
+    Args:
+        width: The input's width.
+        hidden: The hidden layer's width.
+        vocab_size: The number of logits.
+
+    Example:
+        >>> [parameter.shape for parameter in Mlp(16, 32, 65).parameters]
+        [(16, 32), (1, 32), (32, 65), (1, 65)]
+    """
 
     def __init__(self, width: int, hidden: int, vocab_size: int) -> None:
         self.dropout = Dropout("mlp")
@@ -159,17 +231,26 @@ class Mlp:
 
 
 class Dropout:
-    """The mask is a hash of the layer's name and the tape's noise, so no pass has to store it."""
+    """Inverted dropout at the rate `tape.dropout`, which is 0 outside training.
+
+    Args:
+        name: Hashed with `tape.dropout_seed` to give the mask, so that no pass stores it.
+
+    Example:
+        >>> x = np.ones((2, 4), np.float32)
+        >>> Dropout("embedding").apply(Tape({}), x, "forward") is x
+        True
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def add_to(self, tape: Tape, x: Matrix, out: Matrix) -> None:
-        tape.run(self._add_to, tape, x, out)  # whole, since each step has new noise
+        tape.run(self._add_to, tape, x, out)  # whole, since each step has a new seed
 
     def _add_to(self, tape: Tape, x: Matrix, out: Matrix) -> None:
-        key = zlib.crc32(self.name.encode(), tape.noise)
-        add_dropped(x, tape.dropout, np.uint32(key), out)
+        key = zlib.crc32(self.name.encode(), tape.dropout_seed)
+        add_with_dropout(x, tape.dropout, np.uint32(key), out)
 
     def apply(self, tape: Tape, x: Matrix, use: str, *, out: Matrix | None = None) -> Matrix:
         """Serves both passes. Each `use` has a buffer of its own. Without dropout, it gives `x`."""
@@ -183,6 +264,18 @@ class Dropout:
 
 
 class LayerNorm:
+    """Layer normalization (Ba et al., 2016) of each row of [rows, width].
+
+    Args:
+        name: The prefix of its parameters' names.
+        width: The width of a row.
+        bias: Whether it has a bias beside its gain.
+
+    Example:
+        >>> [parameter.name for parameter in LayerNorm("norm", 16).parameters]
+        ['norm.gain', 'norm.bias']
+    """
+
     centred = True
 
     def __init__(self, name: str, width: int, *, bias: bool = True) -> None:
@@ -195,17 +288,17 @@ class LayerNorm:
         self._no_bias = np.zeros((1, width), np.float32)
 
     def forward(self, tape: Tape, x: Matrix) -> Matrix:
-        unit = tape.buffer(f"{self.name}.unit", *x.shape)
-        scales = tape.buffer(f"{self.name}.scales", len(x))
+        x_hat = tape.buffer(f"{self.name}.unit", *x.shape)
+        rstd = tape.buffer(f"{self.name}.scales", len(x))
         out = tape.buffer(self.name, *x.shape)
         bias = tape.weights[self.bias] if self.bias else self._no_bias
-        tape.run(normalize, x, self.centred, tape.weights[self.gain], bias, unit, scales, out)
-        tape.saved[self.name] = unit, scales
+        tape.run(normalize, x, self.centred, tape.weights[self.gain], bias, x_hat, rstd, out)
+        tape.saved[self.name] = x_hat, rstd
         return out
 
     def backward(self, tape: Tape, d_out: Matrix, d_stream: Matrix) -> None:
         """Adds to `d_stream`."""
-        unit, scales = tape.saved[self.name]
+        x_hat, rstd = tape.saved[self.name]
         gain = tape.weights[self.gain]
         d_gain = tape.gradients[self.gain]
         if self.bias:
@@ -213,12 +306,17 @@ class LayerNorm:
         else:
             d_bias = tape.buffer(f"{self.name}.d_bias", *gain.shape)
         tape.run(
-            normalize_backward, d_out, self.centred, gain, unit, scales, d_gain, d_bias, d_stream
+            normalize_backward, d_out, self.centred, gain, x_hat, rstd, d_gain, d_bias, d_stream
         )
 
 
 class RmsNorm(LayerNorm):
-    """Divides by the root mean square. It takes no mean away, and has no bias."""
+    """RMSNorm (Zhang and Sennrich, 2019): a `LayerNorm` with no centring and no bias.
+
+    Example:
+        >>> [parameter.name for parameter in RmsNorm("norm", 16).parameters]
+        ['norm.gain']
+    """
 
     centred = False
 
@@ -227,14 +325,26 @@ class RmsNorm(LayerNorm):
 
 
 class Rope:
-    """Turns the pairs (2i, 2i+1) of q and k. An odd head's last feature stays as it is."""
+    """Rotary position embedding (Su et al., 2021), in place on the pairs (2i, 2i + 1) of q and k.
+
+    Args:
+        context: The longest window.
+        head_size: A head's width. If it is odd, the last feature is not rotated.
+        heads: The number of heads.
+
+    Example:
+        >>> qkv = np.ones((2, 6), np.float32)  # [positions, 3 × head_size]
+        >>> Rope(context=8, head_size=2, heads=1).forward(qkv, 0, 2)
+        >>> [round(value, 2) for value in qkv[1].tolist()]
+        [-0.3, 1.38, -0.3, 1.38, 1.0, 1.0]
+    """
 
     def __init__(self, context: int, head_size: int, heads: int) -> None:
         self.heads = heads
         features = np.arange(head_size)
-        speeds = 10_000.0 ** (-(features // 2 * 2) / head_size)
-        speeds[head_size // 2 * 2 :] = 0
-        angles = np.outer(np.arange(context), speeds)
+        inv_freq = 10_000.0 ** (-(features // 2 * 2) / head_size)
+        inv_freq[head_size // 2 * 2 :] = 0
+        angles = np.outer(np.arange(context), inv_freq)
         self.cos = np.cos(angles).astype(np.float32)
         self.sin = (np.sin(angles) * np.where(features % 2, 1, -1)).astype(np.float32)
         self.sin_back = -self.sin

@@ -18,28 +18,47 @@ Role = Literal["hidden", "residual", "embedding", "output", "gain", "bias"]
 
 # The buffer keeps the roles in this order, so that an optimizer treats each as one span.
 _ORDER: tuple[Role, ...] = ("hidden", "residual", "embedding", "output", "gain", "bias")
-_LINE = 16  # floats in a cache line
+_CACHE_LINE = 16  # floats in a cache line
 
 
 def aligned_zeros(size: int) -> Floats:
     """Storage that starts on a cache line."""
-    raw = np.zeros(size + _LINE, np.float32)
-    return raw[-raw.ctypes.data % (4 * _LINE) // 4 :][:size]
+    raw = np.zeros(size + _CACHE_LINE, np.float32)
+    return raw[-raw.ctypes.data % (4 * _CACHE_LINE) // 4 :][:size]
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """The declaration of one weight matrix. Its role selects its initialization and optimizer.
+
+    Example:
+        >>> Parameter("gate.weight", (64, 1), "hidden", std=0.02).shape
+        (64, 1)
+    """
+
     name: str
     shape: tuple[int, int]
     """[in, out] for a matrix, and [1, n] for a vector."""
     role: Role
-    spread: float | None = None
-    """The deviation of its first values, if that is not to follow from its role and the scheme."""
+    std: float | None = None
+    """The standard deviation of its initial values. Unset, it follows from the role."""
     fill: float | tuple[float, ...] | None = None
-    """Or the value that it starts at: one, or one for each column."""
+    """Or a constant initial value: one, or one for each column."""
 
 
 class Parameters:
+    """A model's weights: one flat buffer, `flat`, with a named view of each in `weights`.
+
+    Args:
+        declared: The parameters of all its layers.
+
+    Example:
+        >>> parameters = Parameters([Parameter("w", (3, 2), "hidden")])
+        >>> parameters.initialize(np.random.default_rng(0), "scaled")
+        >>> parameters.count, parameters.weights["w"].shape
+        (6, (3, 2))
+    """
+
     def __init__(self, declared: list[Parameter]) -> None:
         repeated = [name for name, n in Counter(p.name for p in declared).items() if n > 1]
         if repeated:
@@ -55,7 +74,7 @@ class Parameters:
             first = size
             for parameter in (p for p in declared if p.role == role):
                 self.starts[parameter.name] = size
-                size += math.ceil(math.prod(parameter.shape) / _LINE) * _LINE
+                size += math.ceil(math.prod(parameter.shape) / _CACHE_LINE) * _CACHE_LINE
             self.spans[role] = range(first, size)
         self.flat = aligned_zeros(size)
         self.weights = self.views(self.flat)
@@ -65,13 +84,13 @@ class Parameters:
 
     def derived(self, name: str, make: Callable[[], Matrix]) -> Matrix:
         """A copy of what `make` gives, kept until the weights change."""
-        version, kept = self._derived.get(name, (-1, None))
-        if kept is None or version != self.version:
+        version, cached = self._derived.get(name, (-1, None))
+        if cached is None or version != self.version:
             made = make()
-            kept = aligned_zeros(made.size).reshape(made.shape)
-            kept[:] = made
-            self._derived[name] = self.version, kept
-        return kept
+            cached = aligned_zeros(made.size).reshape(made.shape)
+            cached[:] = made
+            self._derived[name] = self.version, cached
+        return cached
 
     @property
     def count(self) -> int:
@@ -85,8 +104,9 @@ class Parameters:
         }
 
     def initialize(self, rng: np.random.Generator, scheme: str) -> None:
+        """Draw the initial weights. `scheme` is a value of `train.initialization`."""
         for parameter in self.declared:
-            self.weights[parameter.name][:] = _first_values(parameter, rng, scheme)
+            self.weights[parameter.name][:] = _initial_values(parameter, rng, scheme)
         self.version += 1
 
     def load(self, tensors: Arrays) -> None:
@@ -95,18 +115,18 @@ class Parameters:
         self.version += 1
 
 
-def _first_values(parameter: Parameter, rng: np.random.Generator, scheme: str) -> ArrayLike:
+def _initial_values(parameter: Parameter, rng: np.random.Generator, scheme: str) -> ArrayLike:
     if parameter.fill is not None:
         return parameter.fill
-    if spread := _spread(parameter, scheme):
-        return rng.normal(0, spread, parameter.shape)
+    if std := _init_std(parameter, scheme):
+        return rng.normal(0, std, parameter.shape)
     return 1 if parameter.role == "gain" else 0
 
 
-def _spread(parameter: Parameter, scheme: str) -> float:
+def _init_std(parameter: Parameter, scheme: str) -> float:
     fan_in, fan_out = parameter.shape
-    if parameter.spread is not None:
-        return parameter.spread
+    if parameter.std is not None:
+        return parameter.std
     if parameter.role in ("gain", "bias"):
         return 0
     if scheme == "published":
@@ -117,7 +137,21 @@ def _spread(parameter: Parameter, scheme: str) -> float:
 
 
 def checked_tensor(tensors: Arrays, name: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """A checkpoint's tensor, once it is safe for a kernel to read. A size of -1 takes any."""
+    """A checkpoint's tensor, once it is safe for a kernel to read.
+
+    Args:
+        tensors: What a model's `load` was given.
+        name: The tensor to take.
+        shape: The shape that it must have. A size of -1 matches any.
+        dtype: The type that it must have.
+
+    Raises:
+        InputError: If it is missing or not finite, or has another shape or dtype.
+
+    Example:
+        >>> checked_tensor({"w": np.ones((2, 3), np.float32)}, "w", (-1, 3), np.float32).shape
+        (2, 3)
+    """
     tensor = tensors.get(name)
     fits = (
         tensor is not None
@@ -126,5 +160,7 @@ def checked_tensor(tensors: Arrays, name: str, shape: tuple[int, ...], dtype: ty
         and all(wanted in (-1, size) for wanted, size in zip(shape, tensor.shape, strict=True))
     )
     if tensor is None or not fits or not np.isfinite(tensor).all():
-        raise InputError(f"Its tensor {name!r} is missing, misshapen or not finite.")
+        raise InputError(
+            f"Its tensor {name!r} is missing or not finite, or has the wrong shape or dtype."
+        )
     return tensor

@@ -11,7 +11,7 @@ from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import aligned_zeros
 
 _Calls = list[tuple[Callable[..., object], tuple[Any, ...]]]
-_MOST_RECORDINGS = 16
+_MAX_RECORDINGS = 16
 
 
 class _Recording(NamedTuple):
@@ -23,10 +23,19 @@ class _Recording(NamedTuple):
 
 
 class Tape:
-    """The weights, buffers and saved activations of one pass. It derives no gradient.
+    """The weights, gradients, buffers and saved activations of one pass. It has no autograd.
 
-    A model's `backward` calls its layers in reverse itself. Layers keep no state of their own, so
-    threads can share them, and each thread brings a tape.
+    A model's `backward` calls its layers in reverse itself. Layers are stateless, so threads share
+    them, and each thread has its own tape.
+
+    Args:
+        weights: The matrices of a `Parameters`, by name.
+
+    Example:
+        >>> tape = Tape({})
+        >>> tape.saved["hidden"] = tape.zeros("hidden", 4, 8)  # kept for the backward pass
+        >>> tape.buffer("hidden", 4, 8) is tape.saved["hidden"]
+        True
     """
 
     def __init__(self, weights: dict[str, Matrix]) -> None:
@@ -34,11 +43,11 @@ class Tape:
         self.gradients: dict[str, Matrix] = {}
         """Where the backward pass writes. It sets every gradient, and adds to none."""
         self.batch: Batch | None = None
-        """Where this pass's windows stand in their text. Without it, each stands alone."""
+        """This pass's windows, with their positions in their text."""
         self.saved: dict[str, Any] = {}
         """What each layer's forward pass leaves for its backward pass, under the layer's name."""
         self.dropout = 0.0
-        self.noise = 0
+        self.dropout_seed = 0
         """Seeds this pass's dropout."""
         self._storage: dict[str, Floats] = {}
         self._views: dict[tuple[str, tuple[int, ...]], Any] = {}
@@ -47,7 +56,7 @@ class Tape:
         """Of the pass that is being recorded."""
 
     def run(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Call `function`, as a replay of this pass will again, with the very same arguments."""
+        """Call `function(*arguments)`, and record the call if this pass is being recorded."""
         calls = self._calls
         if calls is None:
             function(*arguments)
@@ -75,14 +84,14 @@ class Tape:
             run_pass(self, recording.windows)
         finally:
             self._calls = None
-        if len(self._recordings) == _MOST_RECORDINGS:
+        if len(self._recordings) == _MAX_RECORDINGS:
             self._recordings.clear()
         self._recordings[key] = recording
 
     def buffer(self, name: str, *shape: int) -> Any:
-        """Float32 storage that lasts from pass to pass, with whatever it held last.
+        """Float32 storage that is reused from pass to pass, and is not cleared.
 
-        One name gives one piece of memory, so a layer starts each of its names with its own.
+        One name is one piece of memory, so a layer prefixes each name with its own.
         """
         view = self._views.get((name, shape))
         if view is None:
@@ -96,18 +105,20 @@ class Tape:
         return view
 
     def zeros(self, name: str, *shape: int) -> Any:
+        """A `buffer`, cleared."""
         view = self.buffer(name, *shape)
         self.run(view.fill, 0)
         return view
 
     def rows_at(self, name: str, table: Matrix, index: Any) -> Matrix:
+        """`table[index]`, in the buffer `name`."""
         # With its default mode, `take` would write to a temporary first.
         out = self.buffer(name, len(index), table.shape[1])
         self.run(table.take, index, 0, out, "clip")
         return out
 
     def flat_tokens(self, name: str, windows: Windows) -> Ints:
-        """One token for each row, as the kernels take them."""
+        """[batch × length] int32 tokens, in the buffer `name`."""
         tokens = self.buffer(name, *windows.shape).view(np.int32)
         self.run(np.copyto, tokens, windows)
         return tokens.reshape(-1)

@@ -1,8 +1,13 @@
-"""The attention bridge: from a leaf, re-enter at an internal node drawn from α.
+"""The attention bridge: from a leaf, re-enter at an internal node drawn from an attention α.
 
-α depends on the leaf's tail alone, and costs a product with every candidate. So each tail keeps a
-small pool of independent draws, which is refilled when it runs out. The pools' size follows the
-corpus, not the sample.
+A leaf's tail is the shortest end of its path that all but determines the symbol before it. With
+P_in the distribution before a tail and P_out that after a candidate node:
+
+    α = softmax([P_in, the tail's last symbols]·W_q · (P_out·W_k)ᵀ / √d_k)
+
+`gather` collects those counts, `train_bridge` fits W_q and W_k, and `attention_bridge` makes the
+router. α costs a product with every candidate, so each tail keeps a small pool of independent
+draws, refilled when it runs out. The pools' size follows the corpus, not the sample.
 """
 
 import math
@@ -61,6 +66,12 @@ from agpt_core.synthesis.walk import (
 )
 from agpt_core.trie.radix import Trie
 
+_BATCH_SIZE = 256
+_EPS = 1e-12  # keeps the logarithm finite at symbols that the training part lacks
+_STRIP = 4 * LANES  # candidates whose scores are summed together
+_MAX_POOL = 256
+_one_per_lane = stack_space(LANES)
+
 
 @dataclass(frozen=True)
 class BridgeData:
@@ -97,6 +108,7 @@ class _Tails(NamedTuple):
 
 
 def gather(source: Source, candidates: int, tail_symbols: int) -> BridgeData:
+    """The bridge's training data, for the `candidates` nodes of highest mass and the root."""
     trie = source.trie
     mirror = source.suffix_trie
     size = source.tokenizer.size
@@ -179,11 +191,11 @@ def _count(
     """For each run of ranks, the counts of the symbol `offset` places from its starts."""
     most = int(np.minimum(mass, size).sum())
     offsets = np.full(len(first), offset, np.int32)
-    tally = np.zeros(size, np.int32)
+    histogram = np.zeros(size, np.int32)
     symbols = np.empty(most, np.int32)
     counts = np.empty(most, np.int32)
     ends = np.zeros(len(first) + 1, np.int64)
-    _count_runs(trie.tokens, trie.starts, first, mass, offsets, tally, symbols, counts, ends)
+    _count_runs(trie.tokens, trie.starts, first, mass, offsets, histogram, symbols, counts, ends)
     parts = counts[: ends[-1]].astype(np.float32), symbols[: ends[-1]], ends
     return sparse.csr_array(parts, (len(first), size))
 
@@ -195,7 +207,7 @@ def _count_runs(
     first: Ints,
     mass: Ints,
     offset: Ints,
-    tally: IntsOut,
+    histogram: IntsOut,
     symbols: IntsOut,
     counts: IntsOut,
     ends: LongsOut,
@@ -205,18 +217,14 @@ def _count_runs(
         for rank in range(first[run], first[run] + mass[run]):
             at = starts[rank] + offset[run]
             if 0 <= at < len(tokens):
-                if not tally[tokens[at]]:
+                if not histogram[tokens[at]]:
                     symbols[end] = tokens[at]
                     end += 1
-                tally[tokens[at]] += 1
+                histogram[tokens[at]] += 1
         for cell in range(ends[run], end):
-            counts[cell] = tally[symbols[cell]]
-            tally[symbols[cell]] = 0
+            counts[cell] = histogram[symbols[cell]]
+            histogram[symbols[cell]] = 0
         ends[run + 1] = end
-
-
-_BATCH = 256
-_TINY = 1e-12  # keeps the logarithm finite at symbols that the training part lacks
 
 
 def bridge_loss(
@@ -237,15 +245,15 @@ def bridge_loss(
     alpha -= alpha.max(axis=1, keepdims=True)
     np.exp(np.maximum(alpha, -40, out=alpha), out=alpha)
     alpha /= alpha.sum(axis=1, keepdims=True)
-    prefix = alpha @ outgoing + _TINY  # [batch, symbols]
-    surprise = np.log(prefix / (inverse + _TINY))
-    loss = cycle_weight * (prefix * surprise).sum() - np.log(prefix[rows, targets]).sum()
+    prefix = alpha @ outgoing + _EPS  # [batch, symbols]
+    log_ratio = np.log(prefix / (inverse + _EPS))
+    loss = cycle_weight * (prefix * log_ratio).sum() - np.log(prefix[rows, targets]).sum()
 
-    d_prefix = cycle_weight * (surprise + 1)
+    d_prefix = cycle_weight * (log_ratio + 1)
     d_prefix[rows, targets] -= 1 / prefix[rows, targets]
     d_prefix /= len(rows)
     d_scores = d_prefix @ outgoing.T
-    d_scores -= (d_prefix * (prefix - _TINY)).sum(axis=1, keepdims=True)
+    d_scores -= (d_prefix * (prefix - _EPS)).sum(axis=1, keepdims=True)
     d_scores *= alpha
     d_w_q = features.T @ (d_scores @ keys * scale)
     d_w_k = outgoing.T @ (d_scores.T @ queries)
@@ -268,7 +276,7 @@ def train_bridge(
     w_q, w_k = parameters.weights.values()
     d_w_q, d_w_k = parameters.views(optimizer.gradients[0]).values()
     for step in range(options.bridge_steps):
-        ranks = data.ranks[rng.integers(len(data.ranks), size=_BATCH)]
+        ranks = data.ranks[rng.integers(len(data.ranks), size=_BATCH_SIZE)]
         inverse = data.bayes_inverse(ranks, options.cycle_smoothing)
         batch = data.features[data.tail[ranks]], data.outgoing, data.bridges[ranks], inverse
         loss, d_w_q[:], d_w_k[:] = bridge_loss(w_q, w_k, *batch, options.cycle_weight)
@@ -278,12 +286,9 @@ def train_bridge(
     return w_q, w_k
 
 
-_STRIP = 4 * LANES  # candidates whose scores are summed together
-_LARGEST_POOL = 256
-_one_per_lane = stack_space(LANES)
-
-
 def attention_bridge(source: Source, options: BridgeOptions) -> Router:
+    """The router of `synth.method = "attention-bridge"`. Its trained tables are cached."""
+
     def build() -> Arrays:
         data = gather(source, options.candidates, options.tail_symbols)
         w_q, w_k = train_bridge(data, options, source.workspace)
@@ -293,17 +298,17 @@ def attention_bridge(source: Source, options: BridgeOptions) -> Router:
 
     settings = options.model_dump(exclude=set(WalkOptions.model_fields))
     table = source.cached("bridge", build, symbols=source.tokenizer.size, **settings)
-    return BridgeRouter(source.trie, table)
+    return _BridgeRouter(source.trie, table)
 
 
-class BridgeRouter(Router):
+class _BridgeRouter(Router):
     def __init__(self, trie: Trie, table: Arrays) -> None:
         super().__init__(trie)
         self.table = table
         self.strips = _strips(table["keys"])
         self.sums = np.empty(_whole_strips(len(table["keys"])), np.float32)
         uses = np.bincount(table["tail"], minlength=len(table["queries"]))
-        sizes = np.minimum(2 + 2 * uses, _LARGEST_POOL)
+        sizes = np.minimum(2 + 2 * uses, _MAX_POOL)
         self.pool_starts = np.concatenate(([0], np.cumsum(sizes)))
         self.pools = np.empty(self.pool_starts[-1], TOKEN)
         self.cursors = self.pool_starts[1:].copy()
@@ -352,16 +357,16 @@ def _score(queries: Matrix, tail: int, strips: Matrix, scores: FloatsOut) -> Non
 
 
 @routine
-def _accumulate(sums: FloatsOut, count: int) -> None:
-    """Turn scores into running sums of the odds, each down its own lane."""
+def _cumulative_softmax(sums: FloatsOut, count: int) -> None:
+    """Turn scores into unnormalized cumulative probabilities, each down its own lane."""
     cells = pointer(sums)
-    tops = splat(LOWEST)
+    maxima = splat(LOWEST)
     for at in range(0, count, LANES):
-        tops = maximum(tops, keep_first(load(cells + at, LANES), count - at, LOWEST))
-    top = splat(highest(tops))
+        maxima = maximum(maxima, keep_first(load(cells + at, LANES), count - at, LOWEST))
+    max_score = splat(highest(maxima))
     running = splat(0.0)
     for at in range(0, count, LANES):
-        running += keep_first(exp2(load(cells + at, LANES) - top), count - at, 0.0)
+        running += keep_first(exp2(load(cells + at, LANES) - max_score), count - at, 0.0)
         store(cells + at, LANES, running)
 
 
@@ -387,13 +392,13 @@ def _draw(
         point = splat(_uniform(state) * whole)
         passed = where_less(point, load(bounds, LANES), splat(0.0), splat(1.0))
         lane = min(int(total(passed)), LANES - 1)
-        odds = _uniform(state) * totals[lane]
+        threshold = _uniform(state) * totals[lane]
         low = lane
         left = rows
         while left > 1:
             half = left >> 1
             # A product, as a branch here would be mispredicted half the time.
-            low += half * LANES * (cells[low + (half - 1) * LANES] <= odds)
+            low += half * LANES * (cells[low + (half - 1) * LANES] <= threshold)
             left -= half
         pools[cell] = min(low, count - 1)
 
@@ -425,7 +430,7 @@ def _follow(
             if cursors[tail] == pool_starts[tail + 1]:
                 cursors[tail] = pool_starts[tail]
                 _score(queries, tail, strips, sums)
-                _accumulate(sums, len(first))
+                _cumulative_softmax(sums, len(first))
                 _draw(sums, len(first), state, pools, pool_starts[tail], pool_starts[tail + 1])
             entry = pools[cursors[tail]]
             cursors[tail] += 1

@@ -9,7 +9,7 @@ from agpt_core.trie.options import SHALLOWEST_SEARCHED
 from agpt_core.trie.radix import Trie, build_trie
 
 GRAM_SIZES = (2, 4, 8)
-_EXAMINED = 50_000
+_MAX_TOKENS = 50_000
 
 
 def copy_diagnostics(
@@ -22,7 +22,7 @@ def copy_diagnostics(
     """
     if trie is None or trie.depth < SHALLOWEST_SEARCHED:
         trie = build_trie(source, 32, workspace)
-    sample = np.ascontiguousarray(sample[:_EXAMINED])
+    sample = np.ascontiguousarray(sample[:_MAX_TOKENS])
     lengths = match_lengths(trie, sample)
     pieces = _count_pieces(trie, sample)
     shares = {

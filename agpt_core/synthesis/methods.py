@@ -8,9 +8,18 @@ from pydantic import Field
 from agpt_core.base.limits import MAX_SYNTHETIC_TOKENS
 from agpt_core.base.options import Component, Options, Registry
 
+_BRIDGE_BATCH_ROWS = 8 * 256  # a batch, and the temporaries of its loss
+
 
 class WalkOptions(Options):
-    """The keys of `[synth]` that every method which walks the trie has. A method adds its own."""
+    """The keys of `[synth]` that every method has. Subclass it to add a method's own.
+
+    Example:
+        >>> class CapitalOptions(WalkOptions):
+        ...     reach: int = Field(16, ge=1, description="How far back to look.")
+        >>> CapitalOptions(tokens=1000).reach
+        16
+    """
 
     tokens: int = Field(
         10_000_000, ge=1, le=MAX_SYNTHETIC_TOKENS, description="The synthetic corpus's length."
@@ -35,11 +44,26 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Method(Component):
-    """`code(source, options)` returns a `Router`."""
+    """A value of `synth.method`. Pass it to `METHODS.register`.
+
+    Args:
+        name: What presets call it.
+        summary: One line for the help and the TUI.
+        code: `code(source, options)` returns a `Router`. It may be a lazy "module:name" path.
+        options: Its keys of `[synth]`, as a subclass of `WalkOptions`.
+        bytes_per_token: The peak memory of its tables for each corpus token, beside the trie's.
+        variants: Settings that get a preview of their own.
+
+    Example:
+        >>> from agpt_core.synthesis.walk import Routes
+        >>> def short(source, options):
+        ...     return Routes(source.trie, stop=2, target=source.symbols_at(2))
+        >>> METHODS.register(Method(name="short", summary="Walk two symbols.", code=short)).name
+        'short'
+    """
 
     options: type[WalkOptions] = WalkOptions
     bytes_per_token: int = 20
-    """The memory that its tables take at their peak, beside the trie's, for each corpus token."""
     variants: tuple[Variant, ...] = ()
 
 
@@ -49,10 +73,9 @@ FROM_FILE = "file"
 METHODS: Registry[Method] = Registry("synth.method", reserved=(NO_METHOD, FROM_FILE))
 
 
-_BRIDGE_BATCH_ROWS = 8 * 256  # a batch, and the temporaries of its loss
-
-
 class WrapOptions(WalkOptions):
+    """The keys of `synth.method = "wrap"`, as in `WrapOptions(space_cut=True)`."""
+
     space_cut: bool = Field(False, description="End a walk at the last space in its leaf's edge.")
 
 
@@ -84,12 +107,6 @@ class BridgeOptions(WalkOptions):
         return 4 * vocab_size * (self.candidates + _BRIDGE_BATCH_ROWS + 5 * weights)
 
 
-_SPACE_CUT = Variant(
-    "space_cut",
-    "Stop at the last space in the leaf's edge, and re-enter there.",
-    {"space_cut": True},
-)
-
 METHODS.register(
     Method(
         name="wrap",
@@ -97,7 +114,13 @@ METHODS.register(
         options=WrapOptions,
         code="agpt_core.synthesis.wrap:wrap",
         bytes_per_token=4,
-        variants=(_SPACE_CUT,),
+        variants=(
+            Variant(
+                "space_cut",
+                "Stop at the last space in the leaf's edge, and re-enter there.",
+                {"space_cut": True},
+            ),
+        ),
     )
 )
 METHODS.register(

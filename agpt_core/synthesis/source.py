@@ -16,7 +16,7 @@ from agpt_core.text.tokenizers import Tokenizer
 from agpt_core.trie.nodes import Nodes
 from agpt_core.trie.radix import Trie, build_trie
 
-BOUNDARY_ENTROPY = 0.1
+_BOUNDARY_ENTROPY = 0.1
 CHUNK = 1 << 17
 
 
@@ -27,6 +27,21 @@ class Leaves(NamedTuple):
 
 
 class Source:
+    """A trie with the tables that synthesis methods share, each with one entry for each rank.
+
+    Args:
+        trie: From `build_trie`.
+        tokenizer: The one that encoded the trie's text.
+        workspace: Gives threads, a cache and progress. The default caches nothing.
+
+    Example:
+        >>> from agpt_core.text.tokenizers import CharTokenizer
+        >>> tokenizer = CharTokenizer("abc")
+        >>> source = Source(build_trie(tokenizer.encode("abcabc"), depth=2), tokenizer)
+        >>> tokenizer.decode(source.symbols_at(0))  # each rank's first symbol
+        'aabbcc'
+    """
+
     def __init__(
         self, trie: Trie, tokenizer: Tokenizer, workspace: Workspace | None = None
     ) -> None:
@@ -41,7 +56,7 @@ class Source:
         self._suffix_trie: Trie | None = None
 
     def cached(self, kind: str, build: Callable[[], Arrays], **settings: Any) -> Arrays:
-        """Arrays that follow from the trie and `settings`, built once for all runs."""
+        """The arrays of `build()`, cached for all runs under `kind`, the trie and `settings`."""
         return self.workspace.cached(kind, {**self.trie.key, **settings}, build)
 
     def tabulate(self, dtype: DTypeLike, values: Callable[[slice], NDArray[Any]]) -> NDArray[Any]:
@@ -80,6 +95,7 @@ class Source:
 
     @property
     def suffix_trie(self) -> Trie:
+        """The trie of the reversed text."""
         self._suffix_trie = self._borrow_suffix_trie()
         return self._suffix_trie
 
@@ -92,6 +108,8 @@ class Source:
 
     @cached_property
     def leaves(self) -> Leaves:
+        """For each rank, where its leaf's edge begins, and whether that leaf is a cap."""
+
         def build() -> Arrays:
             return _find_leaves(self.trie, self.workspace)._asdict()
 
@@ -99,7 +117,7 @@ class Source:
 
     @cached_property
     def tail_lengths(self) -> Bytes:
-        """The steps back from each path's end before the symbol in front is all but certain."""
+        """For each rank, how many final symbols of its path all but determine the one before."""
 
         def build() -> Arrays:
             steps = _steps_to_certainty(self._borrow_suffix_trie(), self.workspace)
@@ -162,7 +180,7 @@ def _mark_certain(
 ) -> None:
     """`latest` holds the ranks of the last node marked. The nodes below it are passed over."""
     for node in range(len(first)):
-        if entropy[node] < BOUNDARY_ENTROPY and not latest[0] <= first[node] < latest[1]:
+        if entropy[node] < _BOUNDARY_ENTROPY and not latest[0] <= first[node] < latest[1]:
             latest[0] = first[node]
             latest[1] = first[node] + mass[node]
             for rank in range(latest[0], latest[1]):

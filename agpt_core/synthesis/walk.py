@@ -46,6 +46,24 @@ class Sample:
 
 
 class Router(ABC):
+    """Samples a synthetic corpus by walking a trie, and decides where each walk re-enters.
+
+    `Routes` covers whatever tables can express. For more, write `advance` as a kernel from this
+    module's `draw_rank`, `emit` and `enter`, as the attention bridge does.
+
+    Args:
+        trie: The trie to walk.
+
+    Example:
+        >>> from agpt_core.trie.radix import build_trie
+        >>> class Zeros(Router):
+        ...     def advance(self, state, out, origins, until):
+        ...         out[state[WRITTEN] : until] = 0
+        ...         state[[WRITTEN, WALKED, WALKS]] = until
+        >>> Zeros(build_trie(np.uint16([0, 1, 2]), 2)).sample(3, seed=0).tokens.tolist()
+        [0, 0, 0]
+    """
+
     def __init__(self, trie: Trie) -> None:
         self.trie = trie
 
@@ -63,6 +81,16 @@ class Router(ABC):
         marker: int | None = None,
         trace: bool = False,
     ) -> Sample:
+        """Walk until there are `count` tokens.
+
+        Args:
+            count: The length of the sample.
+            seed: The same seed gives the same sample.
+            workspace: Takes the progress.
+            aligned_to: Restart from the root at every multiple of this many tokens.
+            marker: A token to emit at each transition.
+            trace: Record where each token came from, in `origins`.
+        """
         state = np.zeros(MARKER + 1, np.int64)
         random = np.random.SeedSequence([seed, 2]).generate_state(1, np.uint64)
         state[RANDOM] = random.view(np.int64)[0]
@@ -82,9 +110,19 @@ class Router(ABC):
 class Routes(Router):
     """A router given by tables, each with one value for all ranks or one for each.
 
-    A walk emits its path up to `stop`, then re-enters at entry `target`. Without `entries`,
-    `target` is a symbol: the walk re-enters at the root's child for it, and emits it once.
-    `routed` marks the walks that the method itself routed.
+    Args:
+        trie: The trie to walk.
+        stop: How much of its path a walk emits, from 1 to depth + 1.
+        target: The index in `entries` to re-enter at. Without `entries` it is a symbol: the walk
+            re-enters at the root's child for it, and emits it once.
+        routed: Whether the method itself routed the walk, for the diagnostics.
+        entries: The nodes to re-enter at.
+
+    Example:
+        >>> from agpt_core.trie.radix import build_trie
+        >>> trie = build_trie(np.uint16([0, 1, 2] * 9), depth=2)
+        >>> Routes(trie, stop=2, target=0).sample(8, seed=0).tokens[2:].tolist()
+        [0, 1, 0, 1, 0, 1]
     """
 
     def __init__(

@@ -14,6 +14,21 @@ _FAR = 255  # further than any path is long
 
 
 def wrap(source: Source, options: WrapOptions) -> Routes:
+    """The router that walks to the trie's depth, and re-enters at the symbol that follows.
+
+    Args:
+        source: The trie and its tokenizer.
+        options: With `space_cut`, a walk ends at the last space in its leaf's edge.
+
+    Example:
+        >>> from agpt_core.text.tokenizers import CharTokenizer
+        >>> from agpt_core.trie.radix import build_trie
+        >>> tokenizer = CharTokenizer("abc")
+        >>> source = Source(build_trie(tokenizer.encode("abc" * 9), depth=4), tokenizer)
+        >>> sample = wrap(source, WrapOptions()).sample(9, seed=42)
+        >>> tokenizer.decode(sample.tokens) in "abc" * 4
+        True
+    """
     if options.space_cut:
         return _wrap_at_spaces(source)
     trie = source.trie

@@ -24,7 +24,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from agpt_core.base.arrays import CodePoints, Longs, Words
+from agpt_core.base.arrays import CodePoints, Longs, UInt64s
 from agpt_core.base.parallel import parallel_stream
 from agpt_core.base.workspace import Arrays, Workspace
 from agpt_core.text import spans
@@ -48,7 +48,7 @@ Result = TypeVar("Result")
 
 
 class Passages(NamedTuple):
-    hashes: Words
+    hashes: UInt64s
     starts: Longs
     stops: Longs
     """In characters of the text. White space after a passage belongs to it."""
@@ -58,11 +58,11 @@ class Passages(NamedTuple):
 
 
 @functools.cache
-def _powers(base: int) -> Words:
+def _powers(base: int) -> UInt64s:
     return np.full(PIECE + MARGIN + 2, base, np.uint64).cumprod(dtype=np.uint64)
 
 
-def window_hashes(sums: Words, width: int) -> Words:
+def window_hashes(sums: UInt64s, width: int) -> UInt64s:
     count = max(0, len(sums) - width)
     hashes = sums[width:] - sums[:count]
     hashes *= _inverse_powers()[:count]
@@ -70,12 +70,12 @@ def window_hashes(sums: Words, width: int) -> Words:
 
 
 @functools.cache
-def _inverse_powers() -> Words:
+def _inverse_powers() -> UInt64s:
     """B⁰, B⁻¹, B⁻² and so on."""
     return _powers(pow(_BASE, -1, 2**64)) * np.uint64(_BASE)
 
 
-def running_sums(points: np.ndarray) -> Words:
+def running_sums(points: np.ndarray) -> UInt64s:
     sums = np.zeros(len(points) + 1, np.uint64)
     np.cumsum(points * _powers(_BASE)[: len(points)], out=sums[1:])
     return sums
@@ -240,7 +240,7 @@ def _windows_round(
 class _FirstPlaces:
     """Where each of some hashes first occurs."""
 
-    def __init__(self, hashes: Words) -> None:
+    def __init__(self, hashes: UInt64s) -> None:
         self.hashes = np.unique(hashes)
         self.places = np.full(len(self.hashes), np.iinfo(np.int64).max)
         bits = min(26, len(self.hashes).bit_length() + 5)
@@ -248,7 +248,7 @@ class _FirstPlaces:
         self._may_hold = np.zeros(1 << bits, np.bool_)
         self._may_hold[self._top_bits(self.hashes)] = True
 
-    def _top_bits(self, hashes: Words) -> Longs:
+    def _top_bits(self, hashes: UInt64s) -> Longs:
         return (hashes >> self._shift).view(np.int64)
 
     def look_up(self, passages: Passages) -> tuple[Longs, Longs]:
@@ -324,7 +324,7 @@ class Match:
 def sketch(stretch: Stretch, size: int, workspace: Workspace) -> Sketch:
     ceilings = {kind: _ceiling(stretch, kind, size) for kind in KINDS}
 
-    def tally(piece: Piece) -> dict[str, tuple[Words, np.ndarray]]:
+    def tally(piece: Piece) -> dict[str, tuple[UInt64s, np.ndarray]]:
         hashes = {kind: _passages(piece, kind).hashes for kind in KINDS}
         return {
             kind: np.unique(found[found <= np.uint64(ceilings[kind])], return_counts=True)
@@ -401,11 +401,11 @@ def _ceiling(stretch: Stretch, kind: str, size: int) -> int:
     return min(_TOP, math.ceil(_TOP * size * spacing / len(stretch.characters)))
 
 
-def _folded(hashes: Words) -> NDArray[np.uint32]:
+def _folded(hashes: UInt64s) -> NDArray[np.uint32]:
     return (hashes ^ (hashes >> np.uint64(32))).astype(np.uint32)
 
 
-def _sample(tallies: list[tuple[Words, np.ndarray]], ceiling: int, size: int) -> Sample:
+def _sample(tallies: list[tuple[UInt64s, np.ndarray]], ceiling: int, size: int) -> Sample:
     hashes, rows = np.unique(np.concatenate([found for found, _ in tallies]), return_inverse=True)
     counts = np.bincount(rows, np.concatenate([counts for _, counts in tallies]))[:size]
     if len(hashes) > size:

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from agpt_core.base.arrays import Bytes, Longs, Words
+from agpt_core.base.arrays import Bytes, Longs, UInt64s
 from agpt_core.base.errors import InputError
 from agpt_core.base.mapped import LARGE_BYTES, Spool, release
 from agpt_core.base.workspace import Arrays, Workspace, digest, json_array, json_value
@@ -50,7 +50,7 @@ class Documents:
             start = stop + 1
         self.starts: Longs = np.frombuffer(starts, np.int64)
         self.stops: Longs = np.frombuffer(stops, np.int64)
-        self.keys: Words = np.frombuffer(keys, "<u8")
+        self.keys: UInt64s = np.frombuffer(keys, "<u8")
         """Copies have the same one, whatever their white space."""
 
     def __len__(self) -> int:
@@ -85,7 +85,7 @@ class Shuffle:
     numbers: Longs
     group_starts: Longs
     """Places in `numbers`, and then its length."""
-    keys: Words
+    keys: UInt64s
 
     @property
     def groups(self) -> int:

@@ -16,9 +16,9 @@ def insert_subtree(
 ) -> None:
     """Sort starts whose first `level` symbols agree, and fill in `shared` but for the first."""
     height = depth + 1 - level
-    most = len(starts) * height + 1
+    max_nodes = len(starts) * height + 1
     # Pages that no node reaches are never touched, and take no memory.
-    symbol, count, child, sibling = (np.empty(most, np.int32) for _ in range(4))
+    symbol, count, child, sibling = (np.empty(max_nodes, np.int32) for _ in range(4))
     leaves = np.empty(len(starts), np.int32)
     path = np.zeros(height + 1, np.int32)
     _insert(tokens, level, depth, starts, symbol, count, child, sibling, leaves)

@@ -13,11 +13,11 @@ from agpt_core.kernels.jit import kernel, routine
 
 BATCH = 1 << 16
 _COLUMN_TYPES = (np.int32, np.int32, np.uint8, np.uint8, np.int32, np.float32)
-_SMALL_TERMS = (np.arange(1024) * np.log(np.maximum(np.arange(1024), 1))).astype(np.float32)
+_N_LOG_N = (np.arange(1024) * np.log(np.maximum(np.arange(1024), 1))).astype(np.float32)
 
 
 class Nodes(NamedTuple):
-    """One entry a node. Each is followed at once by all that are below it."""
+    """One entry for each node, in preorder."""
 
     first: Ints
     """The node's starts are the ranks from `first` to `first + mass`."""
@@ -26,9 +26,9 @@ class Nodes(NamedTuple):
     """Its edge is `path[start:stop]`."""
     stop: Bytes
     fanout: Ints
-    """The different symbols that follow the edge. A cap has one."""
+    """How many distinct symbols follow the edge. A cap, a leaf that never branches, has one."""
     entropy: Floats
-    """Of the endpoint counts, in nats."""
+    """Of the next symbol after the edge, in nats."""
 
 
 def list_nodes(
@@ -38,10 +38,10 @@ def list_nodes(
     pending = np.empty(3 * (min(len(ranks), depth * symbols) + 1), np.int32)
     pending[:3] = ranks.start, ranks.stop, 0
     top = 3
-    room = min(2 * len(ranks), BATCH + symbols)  # a batch's last node may bring a cap a symbol
+    capacity = min(2 * len(ranks), BATCH + symbols)  # a batch's last node may bring a cap a symbol
     while top:
-        columns: list[np.ndarray] = [np.empty(room, kind) for kind in _COLUMN_TYPES]
-        count, top = _list(starts, shared, depth, pending, top, BATCH, _SMALL_TERMS, *columns)
+        columns: list[np.ndarray] = [np.empty(capacity, kind) for kind in _COLUMN_TYPES]
+        count, top = _fill_batch(starts, shared, depth, pending, top, BATCH, _N_LOG_N, *columns)
         yield Nodes(*(column[:count] for column in columns))
 
 
@@ -73,19 +73,19 @@ def _edge_end(starts: Ints, shared: Bytes, depth: int, low: int, high: int) -> t
 
 
 @routine
-def _term(count: int, terms: Floats) -> float:
+def _n_log_n(count: int, terms: Floats) -> float:
     """count·log count."""
     return terms[count] if count < len(terms) else count * np.log(count)
 
 
 @kernel
-def _list(
+def _fill_batch(
     starts: Ints,
     shared: Bytes,
     depth: int,
     pending: IntsOut,
     top: int,
-    enough: int,
+    batch_size: int,
     terms: Floats,
     first: IntsOut,
     mass: IntsOut,
@@ -99,7 +99,7 @@ def _list(
     entropy = (n·log n − Σ c·log c) / n
     """
     count = 0
-    while top and count < enough:
+    while top and count < batch_size:
         top -= 3
         low = pending[top]
         high = pending[top + 1]
@@ -114,15 +114,15 @@ def _list(
         stop[node] = ends
 
         branches = 0
-        spread = 0.0
+        sum_n_log_n = 0.0
         run = live
         for after in range(live + 1, high + 1):
             if after < high and shared[np.uintp(after)] != ends:
                 continue
             branches += 1
-            spread += _term(after - run, terms)
+            sum_n_log_n += _n_log_n(after - run, terms)
             if ends < depth and after - run == 1 and starts[run] + depth < len(starts):
-                # Most nodes are a lone start's cap, which needs no turn on the stack.
+                # Most nodes are a lone start's cap, which need not go on the stack.
                 first[count] = run
                 mass[count] = 1
                 start[count] = ends
@@ -134,5 +134,5 @@ def _list(
                 top = push(pending, top, run, after, ends)
             run = after
         fanout[node] = branches
-        entropy[node] = (_term(high - live, terms) - spread) / (high - live)
+        entropy[node] = (_n_log_n(high - live, terms) - sum_n_log_n) / (high - live)
     return count, top

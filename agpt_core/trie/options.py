@@ -30,6 +30,6 @@ class TrieOptions(Options):
         # The trie is five bytes a token. Splitting a large subtree takes up to two more.
         per_token = 9 if self.reverse else 7
         scratch_per_start = 16 * self.depth if self.builder == "compact" else 26
-        # Each thread has one piece in hand, and the largest subtrees are a quarter of a text.
-        starts_in_hand = min(tokens // 4, threads * LARGEST_PIECE)
-        return per_token * tokens + scratch_per_start * starts_in_hand
+        # Each thread sorts one piece at a time, and the largest subtrees are a quarter of a text.
+        active_starts = min(tokens // 4, threads * LARGEST_PIECE)
+        return per_token * tokens + scratch_per_start * active_starts

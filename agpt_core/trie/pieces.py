@@ -1,7 +1,7 @@
-"""Cutting the text's starts into pieces that a builder can sort, each on its own.
+"""Partitioning the text's starts into pieces that a builder sorts independently.
 
-A builder's scratch is many times its input. So a subtree that is too large is first split by the
-symbol that comes next, as often as it takes, and the scratch does not grow with the text.
+A builder's scratch memory is many times its input. So a subtree that is too large is split by its
+next symbol, repeatedly, and the scratch does not grow with the text.
 """
 
 from collections.abc import Iterator
@@ -14,10 +14,11 @@ from agpt_core.base.arrays import BytesOut, Ints, IntsOut, Tokens
 from agpt_core.base.parallel import parallel_map
 from agpt_core.base.workspace import Workspace
 from agpt_core.kernels.jit import kernel, routine
+from agpt_core.kernels.vector import prefetch
 from agpt_core.trie.options import LARGEST_PIECE
-from agpt_core.trie.prefetch import read_ahead
 
 _JOINED_PIECE = 1 << 14  # small neighbours are joined up to this size, to save calls
+_PREFETCH_DISTANCE = 24
 
 
 class Piece(NamedTuple):
@@ -38,8 +39,15 @@ class Piece(NamedTuple):
 
 @routine
 def sort_symbol(tokens: Tokens, at: int) -> int:
-    """The symbol at a place, moved up by one so that the end of the text sorts before them all."""
+    """The symbol at a position plus one, so that the end of the text, 0, sorts first."""
     return tokens[np.uintp(at)] + 1 if at < len(tokens) else 0
+
+
+@routine
+def read_ahead(tokens: Tokens, starts: Ints, rank: int, level: int) -> None:
+    """Prefetch the symbol at `level` of a later rank: sorted starts point all over the text."""
+    later = min(int(np.intp(rank)) + _PREFETCH_DISTANCE, len(starts) - 1)
+    prefetch(tokens, starts[np.uintp(later)] + level)
 
 
 def group_by_symbol(tokens: Tokens) -> tuple[Ints, Ints]:
@@ -80,12 +88,12 @@ def _split(
     bounds = piece.low + np.concatenate(([0], np.cumsum(counts[counts > 0])))
     shared[bounds[1:-1]] = piece.level
 
-    # The commonest symbol's starts need no room aside, which matters where one fills the text.
-    commonest = int(counts.argmax())
-    counts[commonest] = 0
-    places = np.cumsum(counts, dtype=np.int32) - counts
-    aside = np.empty(counts.sum(), np.int32)
-    _partition(tokens, starts[piece.ranks], piece.level, commonest, places, aside)
+    # The commonest symbol's starts need no scratch space, which matters where one fills the text.
+    most_common = int(counts.argmax())
+    counts[most_common] = 0
+    offsets = np.cumsum(counts, dtype=np.int32) - counts
+    scratch = np.empty(counts.sum(), np.int32)
+    _partition(tokens, starts[piece.ranks], piece.level, most_common, offsets, scratch)
     return list(_join_small(bounds, piece.level))
 
 
@@ -124,24 +132,29 @@ def _count_next(tokens: Tokens, starts: Ints, level: int, counts: IntsOut) -> No
 
 @kernel
 def _partition(
-    tokens: Tokens, starts: IntsOut, level: int, commonest: int, places: IntsOut, aside: IntsOut
+    tokens: Tokens,
+    starts: IntsOut,
+    level: int,
+    most_common: int,
+    offsets: IntsOut,
+    scratch: IntsOut,
 ) -> None:
-    """Stable. Each symbol but the commonest is set aside, from its entry in `places` on."""
+    """A stable partition by next symbol. All but the most common go through `scratch`."""
     kept = 0
     for i in range(len(starts)):
         read_ahead(tokens, starts, i, level)
         start = starts[i]
         symbol = sort_symbol(tokens, start + level)
-        if symbol == commonest:
+        if symbol == most_common:
             starts[kept] = start
             kept += 1
         else:
-            aside[places[symbol]] = start
-            places[symbol] += 1
-    before = places[commonest]
+            scratch[offsets[symbol]] = start
+            offsets[symbol] += 1
+    before = offsets[most_common]
     for i in range(kept - 1, -1, -1):
         starts[before + i] = starts[i]
     for i in range(before):
-        starts[i] = aside[i]
-    for i in range(before, len(aside)):
-        starts[kept + i] = aside[i]
+        starts[i] = scratch[i]
+    for i in range(before, len(scratch)):
+        starts[kept + i] = scratch[i]

@@ -61,14 +61,14 @@ class Profile:
 def profile_trie(trie: Trie, workspace: Workspace | None = None) -> Profile:
     workspace = workspace or Workspace()
 
-    def tally(batches: Iterator[Nodes]) -> Doubles:
+    def subtree_sums(batches: Iterator[Nodes]) -> Doubles:
         sums = np.zeros((trie.depth + 1) * _COLUMNS)
         for nodes in batches:
-            _tally(nodes.mass, nodes.start, nodes.stop, nodes.fanout, nodes.entropy, sums)
+            _accumulate(nodes.mass, nodes.start, nodes.stop, nodes.fanout, nodes.entropy, sums)
         return sums
 
     def build() -> Arrays:
-        return {"sums": np.sum(trie.each_subtree(tally, workspace), axis=0)}
+        return {"sums": np.sum(trie.each_subtree(subtree_sums, workspace), axis=0)}
 
     sums = workspace.cached("profile", trie.key, build)["sums"].reshape(-1, _COLUMNS).T
     return Profile(
@@ -81,7 +81,7 @@ def profile_trie(trie: Trie, workspace: Workspace | None = None) -> Profile:
 
 
 @kernel
-def _tally(
+def _accumulate(
     mass: Ints, start: Bytes, stop: Bytes, fanout: Ints, entropy: Floats, sums: DoublesOut
 ) -> None:
     """Edges and branching are kept as differences from the depth before."""

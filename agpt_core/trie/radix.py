@@ -1,7 +1,9 @@
-"""The radix trie, held as the text's start positions in sorted order.
+"""The radix trie, held as a depth-limited suffix array with its LCP array.
 
-A node is a range of ranks in that order, and its edge is a slice of the text. So the trie takes
-five bytes a token at any depth, and nodes are listed a batch at a time when they are wanted.
+The text's start positions are sorted (Manber and Myers, 1993), and a start's index in that order is
+its rank. A node is a range of ranks, its mass is the size of that range, and its edge is a slice of
+the text. So the trie takes five bytes a token at any depth, and nodes are listed in batches on
+demand.
 """
 
 import pkgutil
@@ -25,12 +27,14 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Trie:
+    """Every path of `depth` tokens in a text. `build_trie` makes one."""
+
     tokens: Tokens
     depth: int
     starts: Ints
-    """The position at each rank. Ties are in order of position."""
+    """The suffix array: the text position at each rank. Ties are in order of position."""
     shared: Bytes
-    """How many symbols each rank's path has in common with the one before, up to depth + 1."""
+    """The LCP array: each rank's common prefix length with the one before, up to depth + 1."""
     roots: Ints
     """The starts of symbol s are the ranks from `roots[s]` to `roots[s + 1]`."""
     key: dict[str, str | int]
@@ -60,6 +64,20 @@ def build_trie(
     reverse: bool = False,
     builder: str = "sort",
 ) -> Trie:
+    """Index every path of `depth` tokens in a text.
+
+    Args:
+        tokens: The text, as uint16.
+        depth: The longest path, in tokens.
+        workspace: Gives threads, a cache and progress. The default caches nothing.
+        reverse: Index the reversed text, which gives the suffix trie.
+        builder: A value of `trie.builder`. All give the same trie.
+
+    Example:
+        >>> trie = build_trie(np.uint16([0, 1, 0, 1, 2]), depth=2)
+        >>> len(find(trie, np.uint16([0, 1])).ranks)  # occurrences
+        2
+    """
     workspace = workspace or Workspace()
     tokens = np.ascontiguousarray(tokens[::-1] if reverse else tokens)
     key: dict[str, str | int] = {
@@ -122,7 +140,7 @@ def find(trie: Trie, prefix: Tokens) -> Node | None:
 
 
 def children(trie: Trie, node: Node, most: int | None = None) -> list[Node]:
-    """The heaviest first."""
+    """The node's `most` children of highest mass, in descending order."""
     if len(node.path) == trie.depth:
         return []
     below = sorted(node.following.values(), key=len, reverse=True)[:most]

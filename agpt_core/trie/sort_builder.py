@@ -7,13 +7,12 @@ unsigned where that counts, as numba then skips its test for a negative one.
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
 
-from agpt_core.base.arrays import BytesOut, Ints, IntsOut, Tokens, Words, WordsOut
+from agpt_core.base.arrays import BytesOut, Ints, IntsOut, Tokens, UInt64s, UInt64sOut
 from agpt_core.kernels.jit import kernel, routine
 from agpt_core.trie.nodes import push
-from agpt_core.trie.pieces import sort_symbol
-from agpt_core.trie.prefetch import read_ahead
+from agpt_core.trie.pieces import read_ahead, sort_symbol
 
-_SMALL = 32
+_INSERTION_SORT_LIMIT = 32
 _DIGIT_BITS = 12
 
 
@@ -23,21 +22,21 @@ def sort_subtree(
     """Sort starts whose first `level` symbols agree, and fill in `shared` but for the first."""
     size = len(starts)
     keys = np.empty(size, np.uint64)
-    spare_keys = np.empty(size, np.uint64)
-    spare_starts = np.empty(size, np.int32)
+    scratch_keys = np.empty(size, np.uint64)
+    scratch_starts = np.empty(size, np.int32)
     counts = np.empty(1 << _DIGIT_BITS, np.int32)
     pending = np.empty(3 * (size // 2 + 1), np.int32)
-    scratch = keys, spare_keys, spare_starts, counts, pending
+    scratch = keys, scratch_keys, scratch_starts, counts, pending
     _sort(tokens, symbols.bit_length(), level, depth + 1, starts, shared, *scratch)
 
 
 @routine
-def _zeros(bits: np.uint64) -> int:
+def _leading_zeros(bits: np.uint64) -> int:
     return int(np.intp(leading_zeros(bits)))
 
 
 @routine
-def _differing_bits(keys: Words, low: int, high: int) -> np.uint64:
+def _differing_bits(keys: UInt64s, low: int, high: int) -> np.uint64:
     differing = np.uint64(0)
     for i in range(np.uintp(low), np.uintp(high)):
         differing |= keys[i] ^ keys[np.uintp(low)]
@@ -46,7 +45,7 @@ def _differing_bits(keys: Words, low: int, high: int) -> np.uint64:
 
 @routine
 def _read_keys(
-    tokens: Tokens, starts: Ints, level: int, count: int, bits: int, keys: WordsOut, ranks: range
+    tokens: Tokens, starts: Ints, level: int, count: int, bits: int, keys: UInt64sOut, ranks: range
 ) -> np.uint64:
     """Pack `count` symbols from `level` on into each key's top. Returns the bits that differ."""
     width = np.uint64(bits)
@@ -72,7 +71,7 @@ def _read_keys(
 
 
 @routine
-def _insertion_sort(keys: WordsOut, starts: IntsOut, low: int, high: int) -> None:
+def _insertion_sort(keys: UInt64sOut, starts: IntsOut, low: int, high: int) -> None:
     one = np.uintp(1)
     for i in range(np.uintp(low + 1), np.uintp(high)):
         key = keys[i]
@@ -88,24 +87,24 @@ def _insertion_sort(keys: WordsOut, starts: IntsOut, low: int, high: int) -> Non
 
 @routine
 def _sort_by_digit(
-    keys: WordsOut,
+    keys: UInt64sOut,
     starts: IntsOut,
     low: int,
     high: int,
     differing: np.uint64,
-    spare_keys: WordsOut,
-    spare_starts: IntsOut,
+    scratch_keys: UInt64sOut,
+    scratch_starts: IntsOut,
     counts: IntsOut,
 ) -> np.uint64:
     """A counting sort by the highest bits that differ. Returns how many low bits it ignored."""
-    width = min(_DIGIT_BITS, 65 - _zeros(np.uint64(high - low)))
-    shift = np.uint64(max(0, 64 - _zeros(differing) - width))
+    width = min(_DIGIT_BITS, 65 - _leading_zeros(np.uint64(high - low)))
+    shift = np.uint64(max(0, 64 - _leading_zeros(differing) - width))
     mask = np.uint64((1 << width) - 1)
     for digit in range(1 << width):
         counts[digit] = 0
     for i in range(np.uintp(low), np.uintp(high)):
-        spare_keys[i] = keys[i]
-        spare_starts[i] = starts[i]
+        scratch_keys[i] = keys[i]
+        scratch_starts[i] = starts[i]
         counts[(keys[i] >> shift) & mask] += 1
     place = low
     for digit in range(1 << width):
@@ -113,10 +112,10 @@ def _sort_by_digit(
         counts[digit] = place
         place += count
     for i in range(np.uintp(low), np.uintp(high)):
-        bucket = (spare_keys[i] >> shift) & mask
+        bucket = (scratch_keys[i] >> shift) & mask
         to = np.uintp(counts[bucket])
-        keys[to] = spare_keys[i]
-        starts[to] = spare_starts[i]
+        keys[to] = scratch_keys[i]
+        starts[to] = scratch_starts[i]
         counts[bucket] += 1
     return shift
 
@@ -125,13 +124,13 @@ def _sort_by_digit(
 def _sort(
     tokens: Tokens,
     bits: int,
-    agreed: int,
+    prefix_length: int,
     length: int,
     starts: IntsOut,
     shared: BytesOut,
-    keys: WordsOut,
-    spare_keys: WordsOut,
-    spare_starts: IntsOut,
+    keys: UInt64sOut,
+    scratch_keys: UInt64sOut,
+    scratch_starts: IntsOut,
     counts: IntsOut,
     pending: IntsOut,
 ) -> None:
@@ -140,7 +139,7 @@ def _sort(
     per_bit = 65_536 // bits + 1  # dividing by `bits`, as a product and a shift
     for i in range(len(keys)):
         keys[i] = 0  # these stand for the symbols that are known to agree
-    top = push(pending, 0, 0, len(starts), agreed - per_key)
+    top = push(pending, 0, 0, len(starts), prefix_length - per_key)
     while top:
         top -= 3
         low = pending[top]
@@ -159,11 +158,11 @@ def _sort(
             continue
 
         shift = np.uint64(0)
-        if high - low <= _SMALL:
+        if high - low <= _INSERTION_SORT_LIMIT:
             _insertion_sort(keys, starts, low, high)
         else:
             shift = _sort_by_digit(
-                keys, starts, low, high, differing, spare_keys, spare_starts, counts
+                keys, starts, low, high, differing, scratch_keys, scratch_starts, counts
             )
 
         # Note where the sorted bits change. The runs in between are still to sort.
@@ -173,7 +172,7 @@ def _sort(
                 change = keys[np.uintp(after)] ^ keys[np.uintp(after - 1)]
                 if not change >> shift:
                     continue
-                shared[np.uintp(after)] = level + (_zeros(change) * per_bit >> 16)
+                shared[np.uintp(after)] = level + (_leading_zeros(change) * per_bit >> 16)
             if after - run > 1:
                 top = push(pending, top, run, after, level)
             run = after

@@ -113,5 +113,5 @@ def current_model(job: Job, products: Products) -> LanguageModel:
     job.workspace.record(device=model.device_name)
     if inputs.init:
         inputs.init.load_into(model)
-    model.spell(inputs.corpus.tokenizer.pieces)
+    model.set_token_bytes(inputs.corpus.tokenizer.pieces)
     return model

@@ -2,7 +2,7 @@
 
 A batch's features come as four tensors, of which those that the model does not read are empty:
 
-- `summary` and `roots`, as in `counts.reader.Features`;
+- `summary` and `sqrt_probs`, as in `counts.reader.Features`;
 - `cells`, [followers, 3]: each follower's row, context and symbol;
 - `values`, [followers, 1 + strengths]: its share, then its strengths. All 0, it changes nothing.
 """
@@ -14,20 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from agpt_core.base.arrays import Windows
 from agpt_core.counts.reader import Counts
 from agpt_core.nn.batch import Batch
-
-
-def _arrays(counts: Counts, batch: Batch, first_row: int) -> list[NDArray[Any]]:
-    roots, summary, followers = counts.features(batch)
-    nothing = np.empty((0, 0), np.float32)
-    cells: NDArray[Any] = nothing
-    values = nothing
-    if followers is not None:
-        cells = np.stack((followers.rows + first_row, followers.contexts, followers.symbols), 1)
-        values = np.column_stack((followers.shares, followers.strengths))
-    return [summary, nothing if roots is None else roots, cells, values]
 
 
 class CountLayers(nn.Module):
@@ -41,29 +29,34 @@ class CountLayers(nn.Module):
             self.prior = nn.Parameter(torch.zeros(counts.vocab_size, width))
         if counts.recent:
             self.followers = nn.Parameter(torch.zeros(counts.vocab_size, self.contexts * width))
-        self.gates = nn.Linear(width, self.first_gate + self.contexts * counts.design.strengths)
+        self.gates = nn.Linear(width, self.first_gate + self.contexts * counts.cache_spec.strengths)
 
-    def arrays(self, windows: Windows, batch: Batch | None) -> list[NDArray[Any]]:
-        """The features, on the host. Without a batch, each window is a text of its own."""
-        if batch is not None:
-            return _arrays(self.source, batch, 0)
-        length = windows.shape[1]
-        parts = []
-        for number, window in enumerate(windows):
-            alone = Batch(self.source.read(window, None, training=False), np.array([0]), length)
-            parts.append(_arrays(self.source, alone, number * length))
-        return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+    def arrays(self, batch: Batch, first_row: int = 0) -> list[NDArray[Any]]:
+        """The features of a batch, on the host, with its rows numbered from `first_row`."""
+        sqrt_probs, summary, followers = self.source.features(batch)
+        nothing = np.empty((0, 0), np.float32)
+        cells: NDArray[Any] = nothing
+        values = nothing
+        if followers is not None:
+            cells = np.stack((followers.rows + first_row, followers.contexts, followers.symbols), 1)
+            values = np.column_stack((followers.shares, followers.strengths))
+        return [summary, nothing if sqrt_probs is None else sqrt_probs, cells, values]
 
     def look_up(self, tokens: Tensor) -> tuple[Tensor, ...]:
-        """The features of windows that come without their text."""
-        arrays = self.arrays(tokens.cpu().numpy().astype(np.uint16), None)
+        """The features of [batch, length] tokens, where each window is a text of its own."""
+        length = tokens.shape[1]
+        parts = []
+        for number, window in enumerate(tokens.cpu().numpy().astype(np.uint16)):
+            alone = Batch(self.source.read(window, None, training=False), np.array([0]), length)
+            parts.append(self.arrays(alone, number * length))
+        arrays = (np.concatenate(column) for column in zip(*parts, strict=True))
         return tuple(torch.from_numpy(array).to(tokens.device) for array in arrays)
 
     def add_to_input(self, x: Tensor, *features: Tensor) -> Tensor:
-        summary, roots, cells, values = features
+        summary, sqrt_probs, cells, values = features
         flat = x.flatten(0, 1) + summary @ self.summary  # [rows, width]
         if self.source.order:
-            flat = flat + roots @ self.prior
+            flat = flat + sqrt_probs @ self.prior
         if self.source.recent:
             rows, contexts, symbols = cells.long().unbind(1)
             table = self.followers.view(-1, flat.shape[1])
@@ -72,13 +65,13 @@ class CountLayers(nn.Module):
         return flat.view_as(x)
 
     def add_to_logits(self, logits: Tensor, h: Tensor, *features: Tensor) -> Tensor:
-        _, roots, cells, values = features
+        _, sqrt_probs, cells, values = features
         # A gate scales a log-probability, which would magnify bfloat16's rounding.
         with torch.autocast(h.device.type, enabled=False):
             gates = self.gates(h.flatten(0, 1).float())
         flat = logits.flatten(0, 1).float()  # [rows, vocabulary]
         if self.source.order:
-            flat = flat + gates[:, :1] * (2 * roots.clamp(min=1e-30).log())
+            flat = flat + gates[:, :1] * (2 * sqrt_probs.clamp(min=1e-30).log())
         if self.source.recent:
             rows, contexts, symbols = cells.long().unbind(1)
             strengths = values[:, 1:]

@@ -82,8 +82,8 @@ def as_tensor(array: NDArray[Any]) -> torch.Tensor:
 def is_out_of_memory(error: Exception) -> bool:
     """Only CUDA's allocator has an exception of its own for it."""
     phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    said = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-    return said or isinstance(error, torch.OutOfMemoryError)
+    by_message = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return by_message or isinstance(error, torch.OutOfMemoryError)
 
 
 def out_of_memory(device: torch.device) -> RunError:

@@ -28,12 +28,12 @@ from agpt_core.models.pytorch.devices import (
 from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import checked_tensor
 
-Treatment = Literal["hidden", "table", "vector"]
+ParamGroup = Literal["hidden", "table", "vector"]
 """Muon takes the hidden matrices. Adam takes the rest, and decays all but the vectors."""
 
 _CPU_ROWS = 2048
 _GPU_ROWS = 65_536
-_MOST_LOGITS = 2**26  # in one call
+_MAX_LOGITS = 2**26  # in one call
 
 
 class TorchModel(GradientModel):
@@ -48,25 +48,25 @@ class TorchModel(GradientModel):
         self.device = open_device(device)
         self.device_name = device_name(self.device)
         rows = _CPU_ROWS if self.device.type == "cpu" else _GPU_ROWS
-        self.rows_per_call = min(rows, _MOST_LOGITS // vocab_size)
+        self.rows_per_call = min(rows, _MAX_LOGITS // vocab_size)
 
     @abstractmethod
     def weights(self) -> dict[str, Tensor]:
         """Views of the module's own tensors, named and shaped as a checkpoint holds them."""
 
     @abstractmethod
-    def treatments(self) -> dict[Treatment, list[nn.Parameter]]:
-        """Every parameter that is trained."""
+    def param_groups(self) -> dict[ParamGroup, list[nn.Parameter]]:
+        """Every trained parameter, by how the optimizer updates it."""
 
     def seed(self, seed: int) -> None:
-        """Decide all that the module draws from here on."""
+        """Seed every random number generator that the module may use."""
         seed_device(self.device, seed)
 
     def set_dropout(self, rate: float) -> None:
         """Take `train.dropout`, if the module has a use for it."""
 
-    def extras(self, windows: Windows, batch: Batch | None) -> list[NDArray[Any]]:
-        """What the module reads beside the tokens of `windows`.
+    def extras(self, batch: Batch) -> list[NDArray[Any]]:
+        """The module's inputs beside the batch's tokens.
 
         An array's length may vary from batch to batch, if added rows of zeros change nothing.
         """
@@ -76,12 +76,12 @@ class TorchModel(GradientModel):
         return has_bfloat16(self.device)
 
     def rounded_weights(self) -> dict[str, nn.Parameter]:
-        """By their paths, those that a step in bfloat16 reads in bfloat16 alone, if it is known."""
+        """The parameters that a bfloat16 step reads only in bfloat16, by path, where known."""
         return {}
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
-        """Whatever runs the module does so inside this."""
+        """Wraps every call of the module, to turn its errors into ones that a user can act on."""
         try:
             yield
         except RuntimeError as error:
@@ -110,39 +110,28 @@ class TorchModel(GradientModel):
     def load(self, tensors: Arrays) -> None:
         load_arrays(self.weights(), tensors)
 
-    def logits(self, windows: Windows, last: int) -> NDArray[np.float32]:
-        return self._logits(windows, None, last)
-
     def batch_logits(self, batch: Batch, last: int) -> NDArray[np.float32]:
-        return self._logits(batch.inputs(), batch, last)
-
-    def nll(self, windows: Windows, last: int, symbols: int) -> NDArray[np.float64]:
-        return self._nll(windows, None, last, symbols)
+        inputs = batch.inputs()
+        self.check_windows(inputs, batch.length, last)
+        with self.explaining_errors(), torch.no_grad():
+            return self._forward(batch, inputs)[:, -last:].cpu().numpy()
 
     def batch_nll(self, batch: Batch, last: int, symbols: int) -> NDArray[np.float64]:
-        return self._nll(batch.windows(), batch, last, symbols)
-
-    def _logits(self, windows: Windows, batch: Batch | None, last: int) -> NDArray[np.float32]:
-        self.check_windows(windows, windows.shape[1], last)
+        """Computed on the device, so that the logits never cross to the host."""
+        windows = batch.windows()
+        self.check_windows(windows, batch.length, last)
         with self.explaining_errors(), torch.no_grad():
-            return self._run(windows, batch)[:, -last:].cpu().numpy()
-
-    def _nll(
-        self, windows: Windows, batch: Batch | None, last: int, symbols: int
-    ) -> NDArray[np.float64]:
-        self.check_windows(windows, windows.shape[1] - 1, last)
-        with self.explaining_errors(), torch.no_grad():
-            logits = self._run(windows[:, :-1], batch)[:, -last:, :symbols]
+            logits = self._forward(batch, windows[:, :-1])[:, -last:, :symbols]
             targets = self._tokens(windows[:, -last:])
             losses = functional.cross_entropy(
                 logits.flatten(0, 1), targets.flatten(), reduction="none"
             )
             return losses.cpu().numpy().astype(np.float64).reshape(-1, last)
 
-    def _run(self, windows: Windows, batch: Batch | None) -> Tensor:
+    def _forward(self, batch: Batch, inputs: Windows) -> Tensor:
         self.set_training(False)
-        extras = [as_tensor(array).to(self.device) for array in self.extras(windows, batch)]
-        return self.module(self._tokens(windows), *extras).float()
+        extras = [as_tensor(array).to(self.device) for array in self.extras(batch)]
+        return self.module(self._tokens(inputs), *extras).float()
 
     def _tokens(self, windows: Windows) -> Tensor:
         return torch.from_numpy(windows.astype(np.int64)).to(self.device)

@@ -1,6 +1,8 @@
-"""A user's own module as a model kind: its keys, and the checks that it must pass.
+"""A user's `nn.Module` as a model kind.
 
-A module that sees the future scores a perplexity near 1, and nothing later would say why.
+`module_kind` turns its constructor's arguments into keys of `[model]`, and `ModuleModel` runs it.
+`_ModuleCheck` tests it first: a module that is not causal scores a perplexity near 1, and nothing
+later would say why.
 """
 
 import contextlib
@@ -19,14 +21,38 @@ from torch import Tensor, nn
 
 from agpt_core.base.errors import AgptError, InputError, RunError
 from agpt_core.models.kinds import ModelKind, ModelOptions
-from agpt_core.models.pytorch.model import TorchModel, Treatment
+from agpt_core.models.pytorch.model import ParamGroup, TorchModel
 
 _RESERVED = {"kind", "init"}
-_TYPED_IN_A_PRESET = (bool, int, float, str, list, tuple, type(None))
+_PRESET_TYPES = (bool, int, float, str, list, tuple, type(None))
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
+_WINDOWS = 3
+_TOLERANCE = 1e-4  # of the logits' std, which allows for sums in another order
+_NOISE_STD = 0.05
+_BFLOAT16_TOLERANCE = 0.05  # of the logits' std
+
+
+def module_kind(name: str, module_class: type[nn.Module]) -> ModelKind:
+    """The kind that `torch_model` registers."""
+    if not (isinstance(module_class, type) and issubclass(module_class, nn.Module)):
+        raise InputError(f"The model {name!r} is not a class of nn.Module.", "Make it one.")
+    summary = inspect.cleandoc(module_class.__doc__ or "A PyTorch module.").partition("\n")[0]
+    return ModelKind(
+        name=name,
+        summary=summary,
+        options=_options_class(module_class),
+        code=ModuleModel,
+        engine="torch",
+        # The module's own code initializes its weights, and says where any dropout goes.
+        unused_train_keys=("dropout", "initialization"),
+    )
+
+
 class ModuleOptions(ModelOptions):
+    """The base of the options that are generated from a module's constructor."""
+
     module_class: ClassVar[type[nn.Module]]
     takes_seq_len: ClassVar[bool]
 
@@ -51,14 +77,14 @@ class ModuleOptions(ModelOptions):
 
 @functools.lru_cache(maxsize=256)
 def _parameter_shapes(options: type[ModuleOptions], keys: str, vocab_size: int) -> list[torch.Size]:
-    """Found without allocating. A module that cannot be made so says why when it is run."""
+    """Found on the meta device. A module that fails there reports its error when it is run."""
     with contextlib.suppress(Exception), torch.device("meta"):
         module = options.model_validate_json(keys).make_module(vocab_size)
         return [parameter.shape for parameter in module.parameters()]
     return []
 
 
-def options_of(module_class: type[nn.Module]) -> type[ModuleOptions]:
+def _options_class(module_class: type[nn.Module]) -> type[ModuleOptions]:
     name = module_class.__name__
     arguments = dict(inspect.signature(module_class.__init__, eval_str=True).parameters)
     del arguments[next(iter(arguments))]  # self
@@ -78,10 +104,8 @@ def options_of(module_class: type[nn.Module]) -> type[ModuleOptions]:
 
 
 def _is_a_key(argument: inspect.Parameter) -> bool:
-    """One whose default no preset could spell, such as a class, keeps that default."""
-    is_plain = argument.default is argument.empty or isinstance(
-        argument.default, _TYPED_IN_A_PRESET
-    )
+    """An argument whose default no preset could hold, such as a class, keeps that default."""
+    is_plain = argument.default is argument.empty or isinstance(argument.default, _PRESET_TYPES)
     return argument.kind in _NAMED and is_plain
 
 
@@ -106,170 +130,14 @@ def _seq_len_field(argument: inspect.Parameter) -> dict[str, Any]:
     """The usual key, with its limits, under the module's default if it has one."""
     if not isinstance(argument.default, int):
         return {}
-    usual = ModelOptions.model_fields["seq_len"]
-    field = Field(argument.default, description=usual.description)
-    return {"seq_len": (usual.rebuild_annotation(), field)}
-
-
-_WINDOWS = 3
-_TOLERANCE = 1e-4  # of the logits' size, which leaves room for sums taken in another order
-_JITTER = 0.05
-
-
-class ModuleCheck:
-    """It leaves the model with weights that are of no use, to be drawn again or loaded."""
-
-    def __init__(self, model: TorchModel, label: str) -> None:
-        self.model = model
-        self.label = label
-        self.vocab_size = model.vocab_size
-        self.context = model.context
-        self.device = model.device
-        self.rng = torch.Generator().manual_seed(0)
-        shape = _WINDOWS, self.context
-        self.tokens = torch.randint(self.vocab_size, shape, generator=self.rng).to(self.device)
-
-    @property
-    def module(self) -> nn.Module:
-        return self.model.module
-
-    @torch.no_grad()
-    def run(self) -> None:
-        self._check_parameters()
-        self._jitter()
-        for training in (False, True):
-            self.module.train(training)
-            self._logits(self.tokens[:, : max(1, self.context // 2)])
-            logits = self._logits(self.tokens)
-            self._check_finite(logits)
-            if self._repeats(logits):
-                self._check_windows_apart(logits, training)
-                self._check_causal(logits, training)
-        self.module.eval()
-        self._logits(self.tokens[:1, :1])  # as generation starts
-        self._check_weights_say_all()
-
-    def _check_parameters(self) -> None:
-        trained = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
-        if not trained:
-            raise InputError(
-                f"{self.label} has no parameters to train.",
-                "Keep a list of layers in an nn.ModuleList.",
-            )
-        for name, parameter in trained.items():
-            if parameter.dtype != torch.float32:
-                raise InputError(
-                    f"{self.label} holds {name} as {parameter.dtype}.",
-                    "Keep parameters in float32. The engine lowers precision where that is safe.",
-                )
-
-    def _jitter(self) -> None:
-        """A layer that starts at zero would hide whatever passes through it."""
-        for parameter in self.module.parameters():
-            if parameter.requires_grad:
-                noise = _JITTER * torch.randn(parameter.shape, generator=self.rng)
-                parameter.add_(noise.to(self.device))
-
-    def _logits(self, tokens: Tensor) -> Tensor:
-        self.model.seed(0)  # the same dropout each time
-        logits = self.module(tokens.clone())
-        wanted = [*tokens.shape, self.vocab_size]
-        if isinstance(logits, Tensor) and list(logits.shape) == wanted:
-            return logits.float()
-        found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise InputError(
-            f"{self.label} returns {found} for tokens of shape {list(tokens.shape)}.",
-            f"Return one tensor of logits, [batch, length, vocab_size]: here {wanted}.",
-        )
-
-    def _changed(self, part: tuple[slice, slice]) -> Tensor:
-        """The logits, with every token in `part` replaced by another."""
-        tokens = self.tokens.clone()
-        steps = torch.randint(1, max(2, self.vocab_size), tokens[part].shape, generator=self.rng)
-        tokens[part] = (tokens[part] + steps.to(self.device)) % self.vocab_size
-        return self._logits(tokens)
-
-    def _check_finite(self, logits: Tensor) -> None:
-        if not logits.isfinite().all():
-            raise InputError(
-                f"{self.label} returns logits that are not finite.",
-                "Look for a mask that hides a whole row, or a division by 0.",
-            )
-
-    def _repeats(self, logits: Tensor) -> bool:
-        """Only in training may it not, as under a schedule of its own."""
-        repeats = not _differ(logits, self._logits(self.tokens))
-        if not repeats and not self.module.training:
-            raise InputError(
-                f"{self.label} gives other logits when it reads the same tokens again.",
-                "Keep no state from call to call: windows come in any order.",
-            )
-        return repeats
-
-    def _check_windows_apart(self, logits: Tensor, training: bool) -> None:
-        changed = self._changed((slice(None, None, 2), slice(None)))
-        if _differ(logits[1], changed[1]):
-            raise InputError(
-                f"{self.label} lets one window of a batch see another{_mode(training)}.",
-                "Give recurrent and attention layers batch_first=True, and use no BatchNorm.",
-            )
-
-    def _check_causal(self, logits: Tensor, training: bool) -> None:
-        # Neighbouring cuts catch a leak within blocks of any size.
-        middle = self.context // 2
-        cuts = {1, 2, 3, middle, middle + 1, self.context - 1}
-        for cut in sorted(cut for cut in cuts if 0 < cut < self.context):
-            changed = self._changed((slice(None), slice(cut, None)))
-            if _differ(logits[:, :cut], changed[:, :cut]):
-                raise InputError(
-                    f"{self.label} sees the future{_mode(training)}: the tokens from position "
-                    f"{cut} on change its logits before that position.",
-                    "Mask attention (is_causal=True), pad convolutions on the left only, and use "
-                    "no bidirectional layer.",
-                )
-
-    def _check_weights_say_all(self) -> None:
-        """Or its checkpoint would open as another model, without a word."""
-        logits = self._logits(self.tokens)
-        tensors = self.model.tensors()
-        self.model.initialize(1, "")
-        self.model.load(tensors)
-        self.module.eval()
-        if _differ(logits, self._logits(self.tokens)):
-            raise InputError(
-                f"{self.label} depends on values that its state_dict lacks, so no checkpoint "
-                "could hold it.",
-                "Keep random tensors with register_buffer, and layers in an nn.ModuleList.",
-            )
-
-
-def _differ(a: Tensor, b: Tensor) -> bool:
-    return bool((a - b).abs().max() > _TOLERANCE * a.std(correction=0).clamp(min=1e-3))
-
-
-def _mode(training: bool) -> str:
-    return " in training" if training else ""
-
-
-_BFLOAT16_TOLERANCE = 0.05  # of the logits' spread
-
-
-def module_kind(name: str, module_class: type[nn.Module]) -> ModelKind:
-    if not (isinstance(module_class, type) and issubclass(module_class, nn.Module)):
-        raise InputError(f"The model {name!r} is not a class of nn.Module.", "Make it one.")
-    summary = inspect.cleandoc(module_class.__doc__ or "A PyTorch module.").partition("\n")[0]
-    return ModelKind(
-        name=name,
-        summary=summary,
-        options=options_of(module_class),
-        code=ModuleModel,
-        engine="torch",
-        # The module's own code draws its first weights, and says where any dropout goes.
-        unused_train_keys=("dropout", "initialization"),
-    )
+    standard = ModelOptions.model_fields["seq_len"]
+    field = Field(argument.default, description=standard.description)
+    return {"seq_len": (standard.rebuild_annotation(), field)}
 
 
 class ModuleModel(TorchModel):
+    """A user's module, checked when it is made."""
+
     def __init__(self, options: ModuleOptions, vocab_size: int, device: str = "cpu") -> None:
         super().__init__(options, vocab_size, device)
         self.options = options
@@ -277,7 +145,7 @@ class ModuleModel(TorchModel):
         self._checked = False
         self.initialize(0, "")
         with self.explaining_errors():
-            ModuleCheck(self, self._label).run()
+            _ModuleCheck(self, self._label).run()
         self._checked = True
 
     def seed(self, seed: int) -> None:
@@ -289,7 +157,7 @@ class ModuleModel(TorchModel):
         self.seed(seed)
         with self.explaining_errors():
             self.module = self.options.make_module(self.vocab_size).to(self.device)
-        # A mask of minus infinity is made afresh each time, and no checkpoint may hold one.
+        # A mask of −inf is rebuilt with the module, since a checkpoint must be finite.
         buffers = self.module.named_buffers(remove_duplicate=False)
         self._masks = {name for name, buffer in buffers if not buffer.isfinite().all()}
 
@@ -301,15 +169,15 @@ class ModuleModel(TorchModel):
                 stored[name] = torch.atleast_1d(real)
         return stored
 
-    def treatments(self) -> dict[Treatment, list[nn.Parameter]]:
+    def param_groups(self) -> dict[ParamGroup, list[nn.Parameter]]:
         layers = list(self.module.modules())
         tables = [layer.weight for layer in layers if isinstance(layer, nn.Embedding)]
         linear = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
         tables += [weight for weight in linear if len(weight) == self.vocab_size][-1:]
-        groups: dict[Treatment, list[nn.Parameter]] = {"hidden": [], "table": [], "vector": []}
+        groups: dict[ParamGroup, list[nn.Parameter]] = {"hidden": [], "table": [], "vector": []}
         for parameter in self.module.parameters():
             if parameter.requires_grad:
-                groups[_treatment(parameter, tables)].append(parameter)
+                groups[_param_group(parameter, tables)].append(parameter)
         return groups
 
     def suits_bfloat16(self) -> bool:
@@ -329,10 +197,10 @@ class ModuleModel(TorchModel):
         exact = self.module(tokens)
         try:
             with torch.autocast(self.device.type, torch.bfloat16):
-                rough = self.module(tokens)
+                rounded = self.module(tokens)
         except (RuntimeError, TypeError):  # some operations have no bfloat16 form
             return float("inf")
-        return float((rough - exact).std() / exact.std().clamp(min=1e-3))
+        return float((rounded - exact).std() / exact.std().clamp(min=1e-3))
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -346,21 +214,156 @@ class ModuleModel(TorchModel):
             failure = RunError if self._checked else InputError
             cause = f"{type(error).__name__}: {str(error).rstrip('.')}."
             raise failure(
-                f"{self._label} failed{self._place(error)}. {cause}", "Mend it."
+                f"{self._label} failed{self._location(error)}. {cause}", "Fix the error above."
             ) from error
 
-    def _place(self, error: Exception) -> str:
+    def _location(self, error: Exception) -> str:
         """The last line of the module's own file that the error passed through."""
-        place = ""
+        location = ""
         for frame, line in traceback.walk_tb(error.__traceback__):
             if frame.f_globals.get("__name__") == self.options.module_class.__module__:
-                place = f" in {frame.f_code.co_filename}, line {line}"
-        return place
+                location = f" in {frame.f_code.co_filename}, line {line}"
+        return location
 
 
-def _treatment(parameter: nn.Parameter, tables: list[Tensor]) -> Treatment:
+def _param_group(parameter: nn.Parameter, tables: list[Tensor]) -> ParamGroup:
     if parameter.squeeze().ndim < 2:
         return "vector"
     if parameter.ndim > 2 or any(parameter is table for table in tables):
         return "table"
     return "hidden"
+
+
+class _ModuleCheck:
+    """Tests causality and determinism. Afterwards the weights must be initialized or loaded."""
+
+    def __init__(self, model: TorchModel, label: str) -> None:
+        self.model = model
+        self.label = label
+        self.vocab_size = model.vocab_size
+        self.context = model.context
+        self.device = model.device
+        self.rng = torch.Generator().manual_seed(0)
+        shape = _WINDOWS, self.context
+        self.tokens = torch.randint(self.vocab_size, shape, generator=self.rng).to(self.device)
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model.module
+
+    @torch.no_grad()
+    def run(self) -> None:
+        self._check_parameters()
+        self._perturb_weights()
+        for training in (False, True):
+            self.module.train(training)
+            self._logits(self.tokens[:, : max(1, self.context // 2)])
+            logits = self._logits(self.tokens)
+            self._check_finite(logits)
+            if self._is_deterministic(logits):
+                self._check_windows_independent(logits, training)
+                self._check_causal(logits, training)
+        self.module.eval()
+        self._logits(self.tokens[:1, :1])  # as generation starts
+        self._check_state_dict()
+
+    def _check_parameters(self) -> None:
+        trained = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
+        if not trained:
+            raise InputError(
+                f"{self.label} has no parameters to train.",
+                "Keep a list of layers in an nn.ModuleList.",
+            )
+        for name, parameter in trained.items():
+            if parameter.dtype != torch.float32:
+                raise InputError(
+                    f"{self.label} holds {name} as {parameter.dtype}.",
+                    "Keep parameters in float32. The engine lowers precision where that is safe.",
+                )
+
+    def _perturb_weights(self) -> None:
+        """A zero-initialized layer would hide a leak through it."""
+        for parameter in self.module.parameters():
+            if parameter.requires_grad:
+                noise = _NOISE_STD * torch.randn(parameter.shape, generator=self.rng)
+                parameter.add_(noise.to(self.device))
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        self.model.seed(0)  # the same dropout each time
+        logits = self.module(tokens.clone())
+        wanted = [*tokens.shape, self.vocab_size]
+        if isinstance(logits, Tensor) and list(logits.shape) == wanted:
+            return logits.float()
+        found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise InputError(
+            f"{self.label} returns {found} for tokens of shape {list(tokens.shape)}.",
+            f"Return one tensor of logits, [batch, length, vocab_size]: here {wanted}.",
+        )
+
+    def _logits_with_changes(self, part: tuple[slice, slice]) -> Tensor:
+        """The logits, with every token in `part` replaced by another."""
+        tokens = self.tokens.clone()
+        steps = torch.randint(1, max(2, self.vocab_size), tokens[part].shape, generator=self.rng)
+        tokens[part] = (tokens[part] + steps.to(self.device)) % self.vocab_size
+        return self._logits(tokens)
+
+    def _check_finite(self, logits: Tensor) -> None:
+        if not logits.isfinite().all():
+            raise InputError(
+                f"{self.label} returns logits that are not finite.",
+                "Look for a mask that hides a whole row, or a division by 0.",
+            )
+
+    def _is_deterministic(self, logits: Tensor) -> bool:
+        """Evaluation must be. Training need not be, as with a schedule inside the module."""
+        is_same = not _differ(logits, self._logits(self.tokens))
+        if not is_same and not self.module.training:
+            raise InputError(
+                f"{self.label} gives other logits when it reads the same tokens again.",
+                "Keep no state from call to call: windows come in any order.",
+            )
+        return is_same
+
+    def _check_windows_independent(self, logits: Tensor, training: bool) -> None:
+        changed = self._logits_with_changes((slice(None, None, 2), slice(None)))
+        if _differ(logits[1], changed[1]):
+            raise InputError(
+                f"{self.label} lets one window of a batch see another{_mode(training)}.",
+                "Give recurrent and attention layers batch_first=True, and use no BatchNorm.",
+            )
+
+    def _check_causal(self, logits: Tensor, training: bool) -> None:
+        # Neighbouring cuts catch a leak within blocks of any size.
+        middle = self.context // 2
+        cuts = {1, 2, 3, middle, middle + 1, self.context - 1}
+        for cut in sorted(cut for cut in cuts if 0 < cut < self.context):
+            changed = self._logits_with_changes((slice(None), slice(cut, None)))
+            if _differ(logits[:, :cut], changed[:, :cut]):
+                raise InputError(
+                    f"{self.label} sees the future{_mode(training)}: the tokens from position "
+                    f"{cut} on change its logits before that position.",
+                    "Mask attention (is_causal=True), pad convolutions on the left only, and use "
+                    "no bidirectional layer.",
+                )
+
+    def _check_state_dict(self) -> None:
+        """The `state_dict` must restore the module, or a checkpoint would silently differ."""
+        logits = self._logits(self.tokens)
+        tensors = self.model.tensors()
+        self.model.initialize(1, "")
+        self.model.load(tensors)
+        self.module.eval()
+        if _differ(logits, self._logits(self.tokens)):
+            raise InputError(
+                f"{self.label} depends on values that its state_dict lacks, so no checkpoint "
+                "could hold it.",
+                "Keep random tensors with register_buffer, and layers in an nn.ModuleList.",
+            )
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return bool((a - b).abs().max() > _TOLERANCE * a.std(correction=0).clamp(min=1e-3))
+
+
+def _mode(training: bool) -> str:
+    return " in training" if training else ""

@@ -1,10 +1,10 @@
 """The built-in transformer in PyTorch, with every switch and its counts.
 
-Only the arithmetic is written here. The first weights, the checkpoint's layout and generation are
-the numba model's, so a seed starts the same on both engines and each opens the other's files.
+Its initial weights and its checkpoint's layout are the numba model's, so a seed starts the same on
+both engines, and each opens the other's files.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agpt_core.base.arrays import Tokens, Windows
-from agpt_core.base.workspace import Arrays, Workspace
-from agpt_core.kernels.rows import NORM_EPSILON
-from agpt_core.models.base import Decoder, Growth
+from agpt_core.kernels.rows import NORM_EPS
+from agpt_core.models.base import Decoder
+from agpt_core.models.counted import CountedModel
 from agpt_core.models.kinds import TransformerOptions
-from agpt_core.models.pytorch.model import TorchModel, Treatment, load_arrays, to_arrays
+from agpt_core.models.pytorch.model import ParamGroup, TorchModel, load_arrays, to_arrays
 from agpt_core.models.transformer import Transformer
 from agpt_core.nn import layers
-from agpt_core.nn.batch import Batch, Text
+from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import Role
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": partial(functional.gelu, approximate="tanh"),
     "swiglu": _swiglu,
 }
-_TREATMENTS: dict[Role, Treatment] = {
+_PARAM_GROUPS: dict[Role, ParamGroup] = {
     "hidden": "hidden",
     "residual": "hidden",
     "embedding": "table",
@@ -58,34 +57,44 @@ _TREATMENTS: dict[Role, Treatment] = {
 
 def _norm(options: TransformerOptions) -> nn.Module:
     if options.norm == "rms":
-        return nn.RMSNorm(options.d_model, NORM_EPSILON)
-    return nn.LayerNorm(options.d_model, NORM_EPSILON, bias=options.bias)
+        return nn.RMSNorm(options.d_model, NORM_EPS)
+    return nn.LayerNorm(options.d_model, NORM_EPS, bias=options.bias)
 
 
 class Rope(nn.Module):
-    """Turns the pairs (2i, 2i+1) of q and k, as complex numbers.
+    """RoPE (Su et al., 2021): rotates the pairs (2i, 2i + 1) of q and k, as complex numbers.
 
-    v is turned by 0, since splitting it off would take more passes than it saves.
+    v is rotated by 0, since splitting it off would take more passes than it saves.
+
+    Args:
+        context: The longest window.
+        head_size: A head's width.
+
+    Example:
+        >>> Rope(8, 16)(torch.ones(1, 5, 3, 4, 16)).shape  # [batch, length, qkv, heads, head_size]
+        torch.Size([1, 5, 3, 4, 16])
     """
 
-    turns: Tensor
+    rotations: Tensor
 
     def __init__(self, context: int, head_size: int) -> None:
         super().__init__()
         tables = layers.Rope(context, head_size, 1)
         cos = torch.tensor(tables.cos[:, ::2])
         sin = torch.tensor(-tables.sin[:, ::2])
-        turn = torch.stack((cos, sin), -1)
-        still = torch.stack((torch.ones_like(cos), torch.zeros_like(sin)), -1)
-        turns = torch.stack((turn, turn, still), 1).unsqueeze(2)  # [context, 3, 1, pairs, 2]
-        self.register_buffer("turns", turns, persistent=False)
+        rotation = torch.stack((cos, sin), -1)
+        identity = torch.stack((torch.ones_like(cos), torch.zeros_like(sin)), -1)
+        rotations = torch.stack((rotation, rotation, identity), 1).unsqueeze(
+            2
+        )  # [context, 3, 1, pairs, 2]
+        self.register_buffer("rotations", rotations, persistent=False)
 
     def forward(self, qkv: Tensor) -> Tensor:  # [batch, length, 3, heads, head size]
         if qkv.shape[-1] % 2:
             return self.forward(functional.pad(qkv, (0, 1)))[..., :-1]
         pairs = qkv.float().unflatten(-1, (-1, 2))
-        turned = _complex_product(pairs, self.turns[: qkv.shape[1]].float())
-        return turned.flatten(-2).to(qkv.dtype)
+        rotated = _complex_product(pairs, self.rotations[: qkv.shape[1]].float())
+        return rotated.flatten(-2).to(qkv.dtype)
 
 
 def _complex_product(a: Tensor, b: Tensor) -> Tensor:
@@ -97,6 +106,17 @@ def _complex_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
+    """One pre-norm block. Override `attend` to change its attention.
+
+    Args:
+        options: The transformer's sizes and switches.
+
+    Example:
+        >>> options = TransformerOptions(d_model=32)
+        >>> Block(options)(torch.ones(1, 5, 32), Rope(8, options.head_size)).shape
+        torch.Size([1, 5, 32])
+    """
+
     def __init__(self, options: TransformerOptions) -> None:
         super().__init__()
         width = options.d_model
@@ -115,6 +135,7 @@ class Block(nn.Module):
         return x + self.dropout(self.down(self.activation(self.up(self.norm2(x)))))
 
     def attend(self, x: Tensor, rope: Rope) -> Tensor:
+        """Causal self-attention over the normed input, before the output projection."""
         qkv = rope(self.qkv(x).unflatten(-1, (3, self.heads, -1)))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -122,6 +143,18 @@ class Block(nn.Module):
 
 
 class TransformerModule(nn.Module):
+    """The transformer as an `nn.Module`. A subclass may replace its `blocks`.
+
+    Args:
+        options: Its sizes and switches.
+        vocab_size: The number of tokens.
+
+    Example:
+        >>> module = TransformerModule(TransformerOptions(d_model=32), vocab_size=65)
+        >>> module(torch.tensor([[3, 1, 4]])).shape
+        torch.Size([1, 3, 65])
+    """
+
     def __init__(self, options: TransformerOptions, vocab_size: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocab_size, options.d_model)
@@ -166,33 +199,35 @@ def as_stored(name: str, tensor: Tensor) -> Tensor:
     return tensor.T if name.endswith(".weight") else torch.atleast_2d(tensor)
 
 
-class TorchTransformer(TorchModel):
+class TorchTransformer(CountedModel, TorchModel):
+    """`model.kind = "transformer"` on the torch engine."""
+
     module: TransformerModule
 
     def __init__(self, options: TransformerOptions, vocab_size: int, device: str = "cpu") -> None:
         super().__init__(options, vocab_size, device)
-        self.host = Transformer(options, vocab_size)
-        """The numba model. Its weights are brought up to date whenever it is used."""
+        self.options = options
+        self._numba_model = Transformer(options, vocab_size)
+        self.counts = self._numba_model.counts
         self.module = TransformerModule(options, vocab_size)
-        if self.host.counts:
-            # Only now, so that a plain model never waits for their kernels.
+        if self.counts:
+            # Imported here, so that a plain model never compiles their kernels.
             from agpt_core.models.pytorch.counts import CountLayers
 
-            self.module.counts = CountLayers(self.host.counts, options.d_model)
+            self.module.counts = CountLayers(self.counts, options.d_model)
             self.rows_per_call = min(self.rows_per_call, _COUNTED_ROWS)
         with self.explaining_errors():
             self.module.to(self.device)
-        self._from_host()
 
     def weights(self) -> dict[str, Tensor]:
         named = self.module.stored_parameters()
         return {name: as_stored(name, weight.detach()) for name, weight in named.items()}
 
-    def treatments(self) -> dict[Treatment, list[nn.Parameter]]:
+    def param_groups(self) -> dict[ParamGroup, list[nn.Parameter]]:
         named = self.module.stored_parameters()
-        groups: dict[Treatment, list[nn.Parameter]] = {"hidden": [], "table": [], "vector": []}
-        for declared in self.host.parameters.declared:
-            groups[_TREATMENTS[declared.role]].append(named[declared.name])
+        groups: dict[ParamGroup, list[nn.Parameter]] = {"hidden": [], "table": [], "vector": []}
+        for declared in self._numba_model.parameters.declared:
+            groups[_PARAM_GROUPS[declared.role]].append(named[declared.name])
         return groups
 
     def rounded_weights(self) -> dict[str, nn.Parameter]:
@@ -207,46 +242,20 @@ class TorchTransformer(TorchModel):
             if isinstance(layer, nn.Dropout):
                 layer.p = rate
 
-    def extras(self, windows: Windows, batch: Batch | None) -> list[NDArray[Any]]:
-        return self.module.counts.arrays(windows, batch) if self.module.counts else []
-
-    @property
-    def reach(self) -> int:
-        return self.host.reach
-
-    def spell(self, pieces: Sequence[bytes]) -> None:
-        self.host.spell(pieces)
-
-    def build(self, tokens: Tokens, workspace: Workspace) -> None:
-        self.host.build(tokens, workspace)
-
-    def read(self, tokens: Tokens, span: range | None = None, *, training: bool = False) -> Text:
-        return self.host.read(tokens, span, training=training)
+    def extras(self, batch: Batch) -> list[NDArray[Any]]:
+        return self.module.counts.arrays(batch) if self.module.counts else []
 
     def initialize(self, seed: int, scheme: str) -> None:
-        self.host.initialize(seed, scheme)
-        self._from_host()
-
-    def load(self, tensors: Arrays) -> None:
-        self.host.load(tensors)
-        self._from_host()
-
-    def load_grown(self, tensors: Arrays, growth: Growth) -> None:
-        self.host.load_grown(tensors, growth)
-        self._from_host()
-
-    def tensors(self) -> Arrays:
-        return self._current_host().tensors()
+        self._numba_model.initialize(seed, scheme)
+        load_arrays(self.weights(), self._numba_model.parameters.weights)
 
     def decoder(self) -> Decoder:
-        return self._current_host().decoder()
+        """The one that a checkpoint of this model generates with, on a copy of the weights.
 
-    def _from_host(self) -> None:
-        load_arrays(self.weights(), self.host.parameters.weights)
-
-    def _current_host(self) -> Transformer:
-        parameters = self.host.parameters
+        One token at a time, PyTorch's dispatch would cost many times the arithmetic.
+        """
+        parameters = self._numba_model.parameters
         for name, weight in to_arrays(self.weights()).items():
             parameters.weights[name][:] = weight
         parameters.version += 1
-        return self.host
+        return self._numba_model.decoder()

@@ -43,7 +43,7 @@ class TorchEngine(Engine[TorchModel]):
         with model.explaining_errors():
             dtype = torch.bfloat16 if model.suits_bfloat16() else torch.float32
             self.optimizer: TorchOptimizer = kind.load()(
-                model.treatments(), dtype, **kind.arguments(options)
+                model.param_groups(), dtype, **kind.arguments(options)
             )
             self._gradient = Gradient(model, self.optimizer.parameters, dtype)
             # PyTorch can index no unsigned 16-bit tensor, so they travel as signed ones.
@@ -81,7 +81,7 @@ class TorchEngine(Engine[TorchModel]):
             # Dropout follows from the step, so a resumed run draws what an unbroken one would.
             model.seed(zlib.crc32(f"{self.seed} {self.steps_taken}".encode()))
             scalars = self.optimizer.scalars(self.steps_taken + 1, lr)
-            extras = model.extras(windows[:, :-1], batch)
+            extras = model.extras(batch)
             self._pending.append(self._runner([scalars, batch.starts, *extras]))
         self.steps_taken += 1
 

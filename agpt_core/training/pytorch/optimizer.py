@@ -23,7 +23,7 @@ from agpt_core.base.optimizer_constants import (
     NEWTON_SCHULZ_COEFFICIENTS,
     NEWTON_SCHULZ_STEPS,
 )
-from agpt_core.models.pytorch.model import Treatment
+from agpt_core.models.pytorch.model import ParamGroup
 
 _STREAMS = 4
 
@@ -53,7 +53,7 @@ class ParallelStreams:
 class TorchOptimizer:
     def __init__(
         self,
-        groups: dict[Treatment, list[nn.Parameter]],
+        groups: dict[ParamGroup, list[nn.Parameter]],
         dtype: torch.dtype,
         *,
         muon: bool,

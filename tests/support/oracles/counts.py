@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agpt_core.counts.contexts import Kind
+from agpt_core.counts.contexts import ContextKind
 
 
 def discounts(counts):
@@ -24,14 +24,16 @@ class KneserNey:
         self.symbols = symbols
         self.levels = []
 
-        def grams(size):
+        def ngrams(size):
             return [p[at : at + size] for p in pieces for at in range(len(p) - size + 1)]
 
         for size in range(1, order + 1):
-            counts = Counter(grams(size) if size == order else [g[1:] for g in {*grams(size + 1)}])
+            counts = Counter(
+                ngrams(size) if size == order else [g[1:] for g in {*ngrams(size + 1)}]
+            )
             followers = defaultdict(dict)
-            for gram, count in counts.items():
-                followers[gram[:-1]][gram[-1]] = count
+            for ngram, count in counts.items():
+                followers[ngram[:-1]][ngram[-1]] = count
             self.levels.append((followers, discounts(counts.values())))
 
     def predict(self, history):
@@ -66,13 +68,13 @@ def cross_fitted(text, counted, order, symbols, earlier=()):
 
 def context_of(history, kind, size):
     """What two places must share, or None."""
-    if kind == Kind.TOKENS:
+    if kind == ContextKind.TOKENS:
         return history[-size:] if len(history) >= size else None
     last = history[-1]
     line = history[-100:].rpartition("\n")[2]
-    if kind == Kind.COLUMN:
+    if kind == ContextKind.COLUMN:
         return (len(line) + 1) // size, last.isupper() if last.isalpha() else last
-    if kind == Kind.WORDS:
+    if kind == ContextKind.WORDS:
         words = re.split("[^a-z]+", history[-64:].lower())[::-1] + [""] * 8
         return None if last.isalpha() else last, [words[n] for n in range(8) if size >> n & 1]
     openings = re.findall("(?<=\n\n)[^\n]*", history[-1024:])
@@ -88,7 +90,9 @@ def latest_places(text, context, reach):
     for at in range(1, len(text) + 1):
         shared = context_of(text[:at], context.kind, context.size)
         places = [] if shared is None else earlier[repr(shared)]
-        found.append([place for place in places[::-1] if at - place <= reach][: context.kept])
+        found.append(
+            [place for place in places[::-1] if at - place <= reach][: context.max_matches]
+        )
         places.append(at)
     return found
 
@@ -116,10 +120,10 @@ def features(text, counted, options, symbols, earlier=()):
         for at, model in enumerate(cross_fitted(text, counted, options.prior, symbols, earlier)):
             prior[at], totals = model.predict(text[:at])
             summary[at] += [np.log1p(total) / 5 for total in totals]
-    design = options.design
-    contexts = design.contexts if options.recent else ()
+    cache_spec = options.cache_spec
+    contexts = cache_spec.contexts if options.recent else ()
     shares = np.zeros((rows, len(symbols), len(contexts)))
-    strengths = np.zeros((*shares.shape, design.strengths))
+    strengths = np.zeros((*shares.shape, cache_spec.strengths))
     for k, context in enumerate(contexts):
         for at, places in enumerate(latest_places(text, context, options.recent)):
             followers = [symbols.index(text[place]) for place in places]
@@ -127,7 +131,7 @@ def features(text, counted, options, symbols, earlier=()):
             share = counts / (len(places) + 1)
             shares[at, :, k] = share
             summary[at].append(np.log1p(len(places)))
-            if not design.weighed:
+            if not cache_spec.weighted:
                 strengths[at, :, k, 0] = np.log1p(counts)
                 continue
             weights = [1000 / (1000 + at - place) for place in places]
@@ -141,13 +145,13 @@ def features(text, counted, options, symbols, earlier=()):
 
 def densified(counts, batch):
     """What the product gives for a batch, in the form of `features`."""
-    roots, summary, followers = counts.features(batch)
+    sqrt_probs, summary, followers = counts.features(batch)
     shape = len(summary), counts.vocab_size
     shares = np.zeros((*shape, len(counts.contexts)))
-    strengths = np.zeros((*shares.shape, counts.design.strengths))
+    strengths = np.zeros((*shares.shape, counts.cache_spec.strengths))
     if followers:
         cells = followers.rows, followers.symbols, followers.contexts
         np.add.at(shares, cells, followers.shares)
         np.add.at(strengths, cells, followers.strengths)
-    prior = np.ones(shape) if roots is None else roots.astype(np.float64) ** 2
+    prior = np.ones(shape) if sqrt_probs is None else sqrt_probs.astype(np.float64) ** 2
     return Dense(prior, summary, shares, strengths)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.counts.reader import Counts
-from agpt_core.counts.recent import Spelling
+from agpt_core.counts.recent import TokenTraits
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.nn.batch import Batch
 from agpt_core.text.tokenizers import CharTokenizer
@@ -21,8 +21,8 @@ RICH = TransformerOptions(prior=3, recent=700, contexts="rich")
 
 
 def unbuilt(options, tokenizer):
-    counts = Counts(options.prior, options.recent, options.design, tokenizer.size)
-    counts.spell(tokenizer.pieces)
+    counts = Counts(options.prior, options.recent, options.cache_spec, tokenizer.size)
+    counts.set_token_bytes(tokenizer.pieces)
     return counts
 
 
@@ -145,12 +145,12 @@ def test_a_token_outside_the_vocabulary_never_reaches_a_kernel():
 def test_a_large_vocabulary_takes_no_table_of_positions_by_tokens():
     rng = np.random.default_rng(0)
     tokens = (rng.zipf(1.3, 20_000) % 60_000).astype(np.uint16)
-    counts = Counts(7, 4096, BASIC.design, 60_000)
+    counts = Counts(7, 4096, BASIC.cache_spec, 60_000)
     counts.build(tokens, Workspace())
     assert sum(tensor.nbytes for tensor in counts.tensors().values()) < 150 * len(tokens)
     text = counts.read(tokens, None, training=True)
-    roots = counts.features(Batch(text, np.array([9000]), 16)).roots
-    np.testing.assert_allclose((roots.astype(np.float64) ** 2).sum(axis=1), 1, rtol=1e-6)
+    sqrt_probs = counts.features(Batch(text, np.array([9000]), 16)).sqrt_probs
+    np.testing.assert_allclose((sqrt_probs.astype(np.float64) ** 2).sum(axis=1), 1, rtol=1e-6)
 
 
 def test_tables_are_cached_by_all_that_they_depend_on():
@@ -210,8 +210,8 @@ def test_damaged_tables_are_refused(name, damage):
 
 def test_words_are_found_among_pieces_in_any_letter_case():
     pieces = [b" the", b" The", b" cat", b"s", b".", b" c", b"\xe4"]
-    counts = Counts(1, 100, RICH.design, len(pieces))
-    counts.spell(pieces)
+    counts = Counts(1, 100, RICH.cache_spec, len(pieces))
+    counts.set_token_bytes(pieces)
     tokens = np.array([0, 2, 3, 4, 6, 5, 2, 3, 5, 1, 2, 3], np.uint16)
     counts.build(tokens, Workspace())
     gaps = counts.read(tokens, None, training=False).gaps
@@ -221,4 +221,4 @@ def test_words_are_found_among_pieces_in_any_letter_case():
     assert by_words[0b1] == 4, "cats"
     assert by_words[0b11] == 9, "the cats"
     assert by_words[0b111] == 0
-    assert Spelling.of(pieces).letters[0] != Spelling.of(pieces).letters[2]
+    assert TokenTraits.of(pieces).letters[0] != TokenTraits.of(pieces).letters[2]

@@ -20,7 +20,7 @@ from agpt_core.kernels.matmul import (
     product,
     sum_rows,
 )
-from agpt_core.kernels.rows import add_dropped
+from agpt_core.kernels.rows import add_with_dropout
 from agpt_core.nn.optimizers import Optimizer, orthogonalize
 from agpt_core.nn.parameters import Parameter, Parameters
 from tests.support import ROOT
@@ -163,8 +163,8 @@ def test_activations_and_their_gradients(kind, width, spread):
 
 def test_dropout_keeps_the_mean_and_keys_are_independent():
     first, second = np.zeros((2, 500, 201), np.float32)
-    add_dropped(np.ones_like(first), 0.2, np.uint32(1), first)
-    add_dropped(np.ones_like(first), 0.2, np.uint32(2), second)
+    add_with_dropout(np.ones_like(first), 0.2, np.uint32(1), first)
+    add_with_dropout(np.ones_like(first), 0.2, np.uint32(2), second)
     assert set(np.unique(first)) == {0, 1.25}
     assert first.mean() == pytest.approx(1, abs=0.01)
     assert ((first == 0) & (second == 0)).mean() == pytest.approx(0.04, abs=0.004)
@@ -222,11 +222,16 @@ def test_optimizer_follows_its_formulas(muon):
             np.testing.assert_allclose(parameters.weights[name], expected[name][0], atol=2e-5)
 
 
+@pytest.mark.slow
 def test_kernels_on_a_cpu_with_narrow_vectors():
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
     lanes = "from agpt_core.kernels.emit import LANES; print(LANES)"
     assert subprocess.check_output([sys.executable, "-c", lanes], env=environment).strip() == b"4"
-    files = ["test_kernels.py", "test_transformer.py", "test_graph_attention.py"]
+    files = [
+        "kernels/test_kernels.py",
+        "models/test_transformer.py",
+        "models/test_graph_attention.py",
+    ]
     command = [
         sys.executable,
         "-m",
@@ -239,6 +244,6 @@ def test_kernels_on_a_cpu_with_narrow_vectors():
         *files,
     ]
     done = subprocess.run(
-        command, env=environment, cwd=ROOT / "tests", capture_output=True, text=True
+        command, env=environment, cwd=ROOT / "tests/unit", capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout

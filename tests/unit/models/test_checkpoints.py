@@ -18,6 +18,7 @@ from agpt_core.text.records import record_path
 from agpt_core.text.tokenizers import CharTokenizer
 from tests.support import ROOT, encode, prose, random_windows
 from tests.support.oracles.twins import randomize
+from tests.support.scoring import logits_of, nll_of
 
 TOKENS, TOKENIZER = encode(prose(2000))
 SIZES = {
@@ -47,7 +48,7 @@ def test_a_checkpoint_gives_the_model_and_its_vocabulary_back(tmp_path, kind, na
     (model, checkpoint), windows = trained(kind), random_windows(2, 9, TOKENIZER.size)
     checkpoint.save(tmp_path / name)
     read = read_checkpoint(tmp_path / name)
-    np.testing.assert_array_equal(read.model().logits(windows, 9), model.logits(windows, 9))
+    np.testing.assert_array_equal(logits_of(read.model(), windows, 9), logits_of(model, windows, 9))
     assert read.tokenizer().symbols == TOKENIZER.symbols
     with pytest.raises(InputError, match="another vocabulary"):
         read.tokenizer(CharTokenizer(TOKENIZER.symbols[1:] + "§"))
@@ -92,7 +93,7 @@ def test_a_damaged_checkpoint_is_refused_or_is_sound(tmp_path, name, flips, cut)
         assert name in error.message
         return
     assert cut is None
-    assert read.logits(random_windows(1, 1, TOKENIZER.size), 1).shape == (1, 1, TOKENIZER.size)
+    assert logits_of(read, random_windows(1, 1, TOKENIZER.size), 1).shape == (1, 1, TOKENIZER.size)
     if name == "a.safetensors":  # MGPT has no checksum, so a changed weight is just another weight
         assert read.parameters.flat.tobytes() == model.parameters.flat.tobytes()
 
@@ -198,6 +199,6 @@ def test_a_grown_vocabulary_keeps_every_old_tokens_meaning(kind, keys, marker):
     moved = np.array([*range(size), size + 3][: old.vocab_size], np.uint16)
     windows = random_windows(8, 20, old.vocab_size)
     np.testing.assert_allclose(
-        new.logits(moved[windows], 20)[..., moved], old.logits(windows, 20), atol=1e-4
+        logits_of(new, moved[windows], 20)[..., moved], logits_of(old, windows, 20), atol=1e-4
     )
-    assert np.isfinite(new.nll(np.uint16([[size, size + 1, size + 2]]), 2, size + 3)).all()
+    assert np.isfinite(nll_of(new, np.uint16([[size, size + 1, size + 2]]), 2, size + 3)).all()

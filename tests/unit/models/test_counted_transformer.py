@@ -38,7 +38,7 @@ every_reader = pytest.mark.parametrize("reader", READERS)
 def make(reader, tokens=TOKENS[:CUT], tokenizer=TOKENIZER, **keys):
     sizes = {"d_model": 18, "n_heads": 2, "n_layers": 2, "seq_len": CONTEXT}
     model = Transformer(TransformerOptions(**sizes | READERS[reader] | keys), tokenizer.size)
-    model.spell(tokenizer.pieces)
+    model.set_token_bytes(tokenizer.pieces)
     model.build(tokens, Workspace())
     return model, twins.randomize(model)
 
@@ -62,13 +62,13 @@ def test_logits_and_gradients_match_the_twin(reader):
     def mask(name):
         tape = model.tape()
         tape.dropout = 0.3
-        tape.noise = 5
+        tape.dropout_seed = 5
         ones = np.ones((4 * CONTEXT, 18), np.float32)
         return Dropout(name).apply(tape, ones, "mask").reshape(4, CONTEXT, 18).copy()
 
     dropped = partial(twin, mask=mask)
     twins.assert_gradients_match(
-        model, weights, batch.windows(), dropped, batch, dropout=0.3, noise=5
+        model, weights, batch.windows(), dropped, batch, dropout=0.3, dropout_seed=5
     )
 
 
@@ -157,21 +157,12 @@ def test_generation_uses_the_probabilities_that_scoring_does(reader, prompt):
     decoder = model.decoder()
     fed = 0
     for stop in range(prompt, prompt + (300 if prompt == 1 else 20)):
-        log_odds = twins.log_softmax(decoder.feed(text[fed:stop]).astype(np.float64))
+        log_probs = twins.log_softmax(decoder.feed(text[fed:stop]).astype(np.float64))
         fed = stop
         read = model.read(text, range(stop - decoder.length, stop + 1))
         batch = Batch(read, np.array([stop - decoder.length]), decoder.length)
         loss = model.batch_nll(batch, 1, TOKENIZER.size)[0, 0]
-        assert -log_odds[text[stop]] == pytest.approx(loss, rel=1e-4, abs=1e-3)
-
-
-def test_a_bare_window_is_a_text_of_its_own():
-    model, _ = make("both")
-    windows = np.stack((TOKENS[50:62], TOKENS[90:102]))
-    expected = [predictions(model, window, 0)[-3:] for window in windows]
-    np.testing.assert_allclose(model.logits(windows, 3), expected, atol=1e-4)
-    losses = [token_losses(model, window, range(9, 12), TOKENIZER.size) for window in windows]
-    np.testing.assert_allclose(model.nll(windows, 3, TOKENIZER.size), losses, atol=1e-4)
+        assert -log_probs[text[stop]] == pytest.approx(loss, rel=1e-4, abs=1e-3)
 
 
 @pytest.mark.parametrize("reader", ["both", "rich"])
@@ -185,10 +176,10 @@ def test_threads_and_resuming_change_no_bit(reader):
         model, _ = make(reader, tokens[:7000], tokenizer)
         return Trainer(model, tokens[:7000], options, seed=1, threads=threads)
 
-    def outcome(trainer):
+    def outcome(trainer, threads):
         trainer.run()
         scored = tokens, range(7000, 8000), tokenizer.size
-        losses = token_losses(trainer.model, *scored, threads=trainer.threads)
+        losses = token_losses(trainer.model, *scored, threads=threads)
         return trainer.model.parameters.flat.tobytes(), losses.tobytes()
 
     stopped = start(threads=2)
@@ -198,4 +189,4 @@ def test_threads_and_resuming_change_no_bit(reader):
     restored.load(stopped.model.tensors())
     resumed = Trainer(restored, tokens[:7000], options, seed=1, threads=3)
     resumed.restore(stopped.state())
-    assert outcome(start(threads=1)) == outcome(start(threads=2)) == outcome(resumed)
+    assert outcome(start(1), 1) == outcome(start(2), 2) == outcome(resumed, 3)

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from agpt_core.base.workspace import Workspace
-from agpt_core.geometry import graph
+from agpt_core.models import token_graph as graph
 from agpt_core.models.graph_attention import GraphAttention
 from agpt_core.models.kinds import GraphAttentionOptions, TrigramOptions
 from agpt_core.models.trigram import TrigramMlp
 from tests.support import encode, prose, random_windows
 from tests.support.oracles import twins
+from tests.support.scoring import logits_of, nll_of
 
 TOKENS, TOKENIZER = encode(prose(5000))
 SIZE = TOKENIZER.size
@@ -43,7 +44,7 @@ def test_gradients_and_scores_match_the_twin(mode):
     )
     twins.assert_gradients_match(model, weights, windows, twin)
     np.testing.assert_allclose(
-        model.logits(windows[:, :-1], 6), twin(weights, windows[:, :-1])[:, -6:], atol=1e-4
+        logits_of(model, windows[:, :-1], 6), twin(weights, windows[:, :-1])[:, -6:], atol=1e-4
     )
 
 
@@ -51,9 +52,9 @@ def test_gradients_and_scores_match_the_twin(mode):
 def test_no_mode_sees_the_future(mode):
     model, _ = make(**mode)
     windows = random_windows(2, 19, SIZE)
-    before = model.logits(windows, 19).copy()
+    before = logits_of(model, windows, 19).copy()
     windows[:, 12:] = random_windows(2, 7, SIZE, seed=1)
-    np.testing.assert_array_equal(model.logits(windows, 19)[:, :12], before[:, :12])
+    np.testing.assert_array_equal(logits_of(model, windows, 19)[:, :12], before[:, :12])
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_no_mode_sees_the_future(mode):
 def test_only_geometric_ignores_earlier_tokens(attention, ignores):
     windows = random_windows(2, 19, SIZE)
     windows[:, -1] = 3
-    first, second = make(attention=attention)[0].logits(windows, 1)
+    first, second = logits_of(make(attention=attention)[0], windows, 1)
     assert (first == second).all() == ignores
 
 
@@ -74,7 +75,7 @@ def test_mixed_runs_from_geometric_to_hybrid(rule):
             make(attention="mixed", fraction=fraction, rule=rule)[0],
             make(attention=attention)[0],
         )
-        np.testing.assert_array_equal(mixed.logits(windows, 19), pure.logits(windows, 19))
+        np.testing.assert_array_equal(logits_of(mixed, windows, 19), logits_of(pure, windows, 19))
     model, _ = make(attention="mixed", fraction=0.3, rule=rule)
     assert model.looks_back(TOKENS.reshape(-1, 50), model.options).mean() == pytest.approx(
         0.3, abs=0.1
@@ -97,11 +98,11 @@ def test_memory_is_linear_in_the_context(attention):
 
 def test_inference_follows_changed_weights():
     (model, _), windows = make(), random_windows(1, 19, SIZE)
-    model.logits(windows, 1)
+    logits_of(model, windows, 1)
     other = make()[0]
     twins.randomize(other, seed=9)
     model.load(other.tensors())
-    np.testing.assert_array_equal(model.logits(windows, 1), other.logits(windows, 1))
+    np.testing.assert_array_equal(logits_of(model, windows, 1), logits_of(other, windows, 1))
 
 
 def test_divergence_is_zero_where_modes_coincide_and_gives_the_change_in_perplexity():
@@ -110,8 +111,8 @@ def test_divergence_is_zero_where_modes_coincide_and_gives_the_change_in_perplex
     assert rows["windowed", "3–4"] == pytest.approx([0, 0, 0], abs=1e-3)
     assert min(rows["windowed", "9–16"][:2] + rows["geometric", "2"][:2]) > 1e-4
     change = (
-        make(attention="geometric")[0].nll(windows, 19, SIZE).mean()
-        - hybrid.nll(windows, 19, SIZE).mean()
+        nll_of(make(attention="geometric")[0], windows, 19, SIZE).mean()
+        - nll_of(hybrid, windows, 19, SIZE).mean()
     )
     assert rows["geometric", "all"][2] == pytest.approx(100 * np.expm1(change), abs=0.01)
 
@@ -172,5 +173,5 @@ def test_reach_is_how_many_earlier_tokens_a_prediction_depends_on(attention):
     model.initialize(0, "published")
     windows = np.ones((13, 12), np.uint16)
     np.fill_diagonal(windows, 2)
-    *changed, unchanged = model.logits(windows, 1)
+    *changed, unchanged = logits_of(model, windows, 1)
     assert sum(not np.allclose(one, unchanged, atol=1e-6) for one in changed) == model.reach

@@ -17,6 +17,7 @@ from agpt_core.text.files import composed
 from agpt_core.text.symbols import END, SEPARATOR
 from agpt_core.text.tokenizers import BpeTokenizer, ByteTokenizer, CharTokenizer, WordTokenizer
 from tests.support import agpt, agpt_json, prose, sets
+from tests.support.scoring import nll_of
 
 LLAMA = {"norm": "rms", "mlp": "swiglu", "bias": False}
 AWKWARD = [
@@ -86,7 +87,7 @@ def assert_same_losses(checkpoint, folder, text):
     tokenizer = checkpoint.tokenizer()
     window = tokenizer.encode(text)[: model.context]
     assert tokens.tolist() == window.tolist()
-    ours = model.nll(window[None], len(window) - 1, tokenizer.size)[0]
+    ours = nll_of(model, window[None], len(window) - 1, tokenizer.size)[0]
     np.testing.assert_allclose(theirs, ours, atol=1e-3)
 
 

@@ -11,6 +11,7 @@ from agpt_core.models.kinds import NgramOptions
 from agpt_core.models.ngram import Ngram
 from agpt_core.text.tokenizers import CharTokenizer
 from tests.support import prose
+from tests.support.scoring import logits_of, nll_of
 
 
 def kneser_ney(text, order, size):
@@ -63,18 +64,18 @@ def test_kneser_ney_matches_its_definition(text, order):
         rtol=1e-4,
     )
     np.testing.assert_allclose(
-        np.exp(model.logits(tokenizer.encode(scored[:2])[None], 2)).sum(axis=-1), 1, rtol=1e-5
+        np.exp(logits_of(model, tokenizer.encode(scored[:2])[None], 2)).sum(axis=-1), 1, rtol=1e-5
     )
 
 
 def test_laplace_adds_one():
     tokenizer = CharTokenizer("abcd")
     model = fitted("abacab", tokenizer, order=2, smoothing="laplace")
-    after = np.exp(model.logits(tokenizer.encode("ad")[None], 2)[0])
+    after = np.exp(logits_of(model, tokenizer.encode("ad")[None], 2)[0])
     np.testing.assert_allclose(after, [[1 / 7, 3 / 7, 2 / 7, 1 / 7], [0.25] * 4], rtol=1e-6)
 
 
 def test_scores_are_normalized_without_the_marker():
     model = fitted("abcabccb", CharTokenizer("abc"), order=3)
     windows = np.array([[0, 1, last] for last in (0, 1)], np.uint16)
-    assert np.exp(-model.nll(windows, 1, 2)).sum() == pytest.approx(1)
+    assert np.exp(-nll_of(model, windows, 1, 2)).sum() == pytest.approx(1)

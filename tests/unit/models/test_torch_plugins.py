@@ -20,6 +20,7 @@ from agpt_core.plugins import torch_model
 from agpt_core.training.options import TrainOptions
 from agpt_core.training.trainer import Trainer
 from tests.support import ROOT, encode, prose, random_windows, run_here
+from tests.support.scoring import logits_of
 
 TOKENS, TOKENIZER = encode(prose(20_000))
 SIZE = TOKENIZER.size
@@ -169,7 +170,9 @@ def test_a_sound_module_trains_and_comes_back_from_its_checkpoint(tmp_path, devi
     Checkpoint(Description(model=keys, vocab_size=SIZE), model.tensors()).save(tmp_path / "a")
     windows = random_windows(2, 9, SIZE)
     opened = read_checkpoint(tmp_path / "a").model()
-    np.testing.assert_allclose(opened.logits(windows, 9), model.logits(windows, 9), atol=2e-3)
+    np.testing.assert_allclose(
+        logits_of(opened, windows, 9), logits_of(model, windows, 9), atol=2e-3
+    )
 
 
 def test_the_seed_decides_the_first_weights():
@@ -195,7 +198,7 @@ def test_the_seed_decides_what_a_module_draws_in_python():
 def test_muon_takes_the_hidden_matrices_alone():
     model = make(Bigram, width=SIZE)
     names = {parameter: name for name, parameter in model.module.named_parameters()}
-    assert {how: [names[p] for p in group] for how, group in model.treatments().items()} == {
+    assert {how: [names[p] for p in group] for how, group in model.param_groups().items()} == {
         "hidden": ["layer.weight"],
         "table": ["embed.weight", "head.weight"],
         "vector": ["layer.bias", "head.bias"],
@@ -210,7 +213,7 @@ def test_a_modules_vocabulary_grows():
     Checkpoint(about, old.tensors()).load_into(new)
     windows = random_windows(2, 9, SIZE)
     np.testing.assert_allclose(
-        new.logits(windows, 9)[..., :SIZE], old.logits(windows, 9), atol=1e-6
+        logits_of(new, windows, 9)[..., :SIZE], logits_of(old, windows, 9), atol=1e-6
     )
 
 

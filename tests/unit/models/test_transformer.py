@@ -17,6 +17,7 @@ from agpt_core.training.options import TrainOptions
 from agpt_core.training.trainer import Trainer
 from tests.support import encode, prose, random_windows
 from tests.support.oracles import twins
+from tests.support.scoring import logits_of, nll_of
 
 SWITCHES = [
     {},
@@ -72,7 +73,7 @@ def test_gradients_match_the_twin_under_dropout(switches):
 
     def mask(name):
         tape = model.tape()
-        tape.dropout, tape.noise = 0.3, 5
+        tape.dropout, tape.dropout_seed = 0.3, 5
         return (
             Dropout(name)
             .apply(tape, np.ones((40, 12), np.float32), "mask")
@@ -82,7 +83,7 @@ def test_gradients_match_the_twin_under_dropout(switches):
 
     twin = partial(twins.transformer, options=model.options, mask=mask)
     twins.assert_gradients_match(
-        model, weights, random_windows(2, 21, 11), twin, dropout=0.3, noise=5
+        model, weights, random_windows(2, 21, 11), twin, dropout=0.3, dropout_seed=5
     )
 
 
@@ -99,7 +100,7 @@ def test_scoring_only_the_last_positions_changes_nothing(switches, last):
     model, weights = make(**switches)
     windows = random_windows(3, 20, 11)
     expected = twins.transformer(weights, windows, model.options)[:, -last:]
-    np.testing.assert_allclose(model.logits(windows, last), expected, atol=3e-4)
+    np.testing.assert_allclose(logits_of(model, windows, last), expected, atol=3e-4)
     whole_pass = model.forward(model.tape(), windows, last)
     np.testing.assert_allclose(whole_pass, expected.reshape(-1, 11), atol=3e-4)
 
@@ -107,9 +108,9 @@ def test_scoring_only_the_last_positions_changes_nothing(switches, last):
 def test_no_position_sees_the_future():
     model, _ = make()
     windows = random_windows(1, 20, 11)
-    before = model.logits(windows, 20).copy()
+    before = logits_of(model, windows, 20).copy()
     windows[0, 13:] = (windows[0, 13:] + 1) % 11
-    after = model.logits(windows, 20)
+    after = logits_of(model, windows, 20)
     assert (before[0, :13] == after[0, :13]).all()
     assert (before[0, 13] != after[0, 13]).any()
 
@@ -164,24 +165,24 @@ def test_generation_follows_temperature_seed_and_top_k():
 def test_the_marker_takes_no_probability_from_real_text():
     model, _ = make(vocab=4)
     windows = np.array([[0, 1, 2, last] for last in range(3)], np.uint16)
-    before = model.nll(windows, 1, 3)
+    before = nll_of(model, windows, 1, 3)
     model.parameters.weights["head.bias"][0, 3] += 20
-    np.testing.assert_array_equal(model.nll(windows, 1, 3), before)
+    np.testing.assert_array_equal(nll_of(model, windows, 1, 3), before)
     assert np.exp(-before).sum() == pytest.approx(1)
     assert MARKER not in "".join(generate(model, CharTokenizer("abc"), "a", 50))
 
 
 def test_windows_that_would_give_a_wrong_loss_are_refused():
     model, _ = make(length=20)
-    assert model.nll(random_windows(1, 21, 11), 20, 11).shape == (1, 20)
+    assert nll_of(model, random_windows(1, 21, 11), 20, 11).shape == (1, 20)
     with pytest.raises(InputError, match="longer than the context of 20"):
-        model.nll(random_windows(1, 22, 11), 1, 11)
+        nll_of(model, random_windows(1, 22, 11), 1, 11)
     with pytest.raises(InputError, match="longer than the context of 20"):
-        model.logits(random_windows(1, 21, 11), 1)
+        logits_of(model, random_windows(1, 21, 11), 1)
     with pytest.raises(InputError, match="no last 6"):
-        model.logits(random_windows(1, 5, 11), 6)
+        logits_of(model, random_windows(1, 5, 11), 6)
     with pytest.raises(InputError, match="Token 11 lies outside"):
-        model.nll(np.array([[0, 11]], np.uint16), 1, 11)
+        nll_of(model, np.array([[0, 11]], np.uint16), 1, 11)
 
 
 class NeverReplayed(Transformer):

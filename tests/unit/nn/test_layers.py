@@ -90,8 +90,8 @@ def test_two_layers_cannot_have_one_name():
 def test_a_parameter_may_have_a_start_of_its_own():
     parameters = Parameters(
         [
-            Parameter("wide", (100, 100), "output", spread=3),
-            Parameter("zero", (4, 2), "output", spread=0),
+            Parameter("wide", (100, 100), "output", std=3),
+            Parameter("zero", (4, 2), "output", std=0),
             Parameter("set", (1, 2), "bias", fill=(1, 0.5)),
         ]
     )

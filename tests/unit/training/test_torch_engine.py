@@ -26,6 +26,7 @@ from agpt_core.training.pytorch.engine import TorchEngine
 from agpt_core.training.trainer import Trainer
 from tests.support import encode, prose
 from tests.support.oracles import twins
+from tests.support.scoring import logits_of, nll_of
 
 TOKENS, TOKENIZER = encode(prose(20_000))
 SIZE = TOKENIZER.size
@@ -50,7 +51,7 @@ def both(device="cpu", **keys):
     options = TransformerOptions(**{"d_model": 32, "seq_len": 24} | keys)
     models = Transformer(options, SIZE), TorchTransformer(options, SIZE, device)
     for model in models:
-        model.spell(TOKENIZER.pieces)
+        model.set_token_bytes(TOKENIZER.pieces)
         model.build(TOKENS, Workspace())
         model.initialize(3, "scaled")
     return models
@@ -75,15 +76,17 @@ def test_the_engines_agree_on_logits_and_gradients(switches, device):
     theirs.load(ours.tensors())
     batch = Batch(ours.read(TOKENS, training=True), np.array([0, 700, 19_000]), 24)
     windows = batch.windows()
-    inputs = batch.inputs()
     np.testing.assert_allclose(
         theirs.batch_logits(batch, 9), ours.batch_logits(batch, 9), atol=1e-3
     )
-    np.testing.assert_allclose(theirs.logits(inputs, 24), ours.logits(inputs, 24), atol=1e-3)
+    with torch.no_grad():  # given tokens alone, the module reads each window as a text of its own
+        alone = theirs.module(torch.tensor(batch.inputs().astype(int), device=device)).cpu()
+    for found, window in zip(alone, batch.inputs(), strict=True):
+        np.testing.assert_allclose(found, logits_of(ours, window[None], 24)[0], atol=1e-3)
     gradients = ours.parameters.views(np.zeros_like(ours.parameters.flat))
     ours.gradient(batch, gradients, 1 / 72)
     tokens = torch.tensor(windows.astype(int), device=device)
-    extras = [torch.tensor(array, device=device) for array in theirs.extras(inputs, batch)]
+    extras = [torch.tensor(array, device=device) for array in theirs.extras(batch)]
     logits = theirs.module(tokens[:, :-1], *extras)
     torch.nn.functional.cross_entropy(logits.transpose(1, 2), tokens[:, 1:]).backward()
     for name, parameter in theirs.module.stored_parameters().items():
@@ -123,9 +126,9 @@ def test_a_step_in_bfloat16_is_near_the_exact_one(monkeypatch):
 
 def test_the_form_that_is_compiled_gives_the_same_logits(monkeypatch):
     model = both()[1]
-    expected = model.logits(TOKENS[None, :24], 24)
+    expected = logits_of(model, TOKENS[None, :24], 24)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    np.testing.assert_allclose(model.logits(TOKENS[None, :24], 24), expected, atol=1e-5)
+    np.testing.assert_allclose(logits_of(model, TOKENS[None, :24], 24), expected, atol=1e-5)
 
 
 def test_training_follows_the_original_trainer(reference, corpora):
@@ -182,7 +185,7 @@ def test_a_non_finite_loss_is_an_error(device):
 def test_a_checkpoint_of_one_engine_opens_in_the_other(tmp_path, counts, device):
     _, model = both(device, **counts)
     Trainer(model, TOKENS, TrainOptions(steps=20, dropout=0.1), 0).run()
-    keys = {"kind": "transformer", **model.host.options.model_dump()}
+    keys = {"kind": "transformer", **model.options.model_dump()}
     Checkpoint(Description(model=keys, vocab_size=SIZE), model.tensors()).save(tmp_path / "a")
     checkpoint = read_checkpoint(tmp_path / "a")
     opened = checkpoint.model()
@@ -195,12 +198,12 @@ def test_a_checkpoint_of_one_engine_opens_in_the_other(tmp_path, counts, device)
     assert list(generate(model, TOKENIZER, tokens=30)) == list(generate(opened, TOKENIZER, "", 30))
     with torch.no_grad():
         logits = to_module(checkpoint)(torch.tensor(TOKENS[None, :24].astype(int)))
-    np.testing.assert_allclose(logits, opened.logits(TOKENS[None, :24], 24), atol=1e-4)
+    np.testing.assert_allclose(logits, logits_of(opened, TOKENS[None, :24], 24), atol=1e-4)
 
 
 def test_the_marker_takes_no_probability_from_real_text():
     windows = np.array([[0, 1, last] for last in range(SIZE - 1)], np.uint16)
-    assert np.exp(-both()[1].nll(windows, 1, SIZE - 1)).sum() == pytest.approx(1)
+    assert np.exp(-nll_of(both()[1], windows, 1, SIZE - 1)).sum() == pytest.approx(1)
 
 
 def test_tokens_past_32767_reach_the_model_unchanged():
@@ -263,7 +266,7 @@ def test_a_graphs_spare_room_for_followers_changes_nothing():
     model.load(numba_model.tensors())
     batch = Batch(model.read(TOKENS, training=True), np.array([700, 19_000]), 24)
     tokens = torch.tensor(batch.inputs().astype(int))
-    summary, roots, *followers = map(torch.tensor, model.extras(batch.inputs(), batch))
+    summary, roots, *followers = map(torch.tensor, model.extras(batch))
     padded = [torch.nn.functional.pad(tensor, (0, 0, 0, 50)) for tensor in followers]
     expected = model.module(tokens, summary, roots, *followers)
     assert torch.equal(model.module(tokens, summary, roots, *padded), expected)

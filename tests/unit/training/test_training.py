@@ -236,9 +236,10 @@ def test_a_text_one_token_longer_than_the_context_trains():
 class Spy(LanguageModel):
     """Its loss tells which token was scored, and from how much context."""
 
-    logits = tensors = load = None
+    batch_logits = tensors = load = None
 
-    def nll(self, windows, last, symbols):
+    def batch_nll(self, batch, last, symbols):
+        windows = batch.windows()
         assert windows.shape[1] <= self.context + 1
         assert (np.diff(windows) == 1).all()
         return windows[:, -last:] * 1000.0 + np.arange(windows.shape[1])[-last:]

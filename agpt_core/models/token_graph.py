@@ -1,4 +1,7 @@
-"""Tokens as points on a sphere, their nearest neighbours, and the curvature of those edges."""
+"""Graph attention's graph: tokens on a sphere, their nearest neighbours, and the edges' curvature.
+
+It stands apart from the model because scipy is slow to import, and a cached graph needs none.
+"""
 
 import numpy as np
 from scipy import sparse
@@ -18,6 +21,7 @@ def pair_counts(tokens: Tokens, size: int, distance: int = 1) -> sparse.csr_arra
 
 
 def positive_pmi(tokens: Tokens, size: int, window: int) -> sparse.csr_array:
+    """Positive pointwise mutual information (Church and Hanks, 1990) within `window` tokens."""
     counts = pair_counts(tokens, size)
     for distance in range(2, window + 1):
         counts += pair_counts(tokens, size, distance)
@@ -34,7 +38,7 @@ def transitions(tokens: Tokens, size: int) -> sparse.csr_array:
 
 
 def substrate(tokens: Tokens, size: int, kind: str, dimensions: int, window: int) -> Doubles:
-    """The normalized rows of UΣ. A token that the text lacks stays at the origin."""
+    """[size, dimensions]: the normalized rows of UΣ of a truncated SVD. Unseen tokens stay at 0."""
     rng = np.random.default_rng(0)
     if kind == "random":
         points = rng.normal(size=(size, dimensions))

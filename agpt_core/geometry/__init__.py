@@ -1,1 +1,0 @@
-"""Token substrates, neighbour graphs and curvature."""
