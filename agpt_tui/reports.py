@@ -1,4 +1,4 @@
-"""What Compare shows, worded. That takes a while for thousands of groups, so a thread does it."""
+"""The tables and sentences that Compare shows. A thread builds them, as it can take seconds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from agpt_tui.text import Label, label_of_group
 @dataclass(frozen=True)
 class Row:
     run: Run
-    """Its first."""
+    """The group's first run, or a trial."""
     against: Run | None
     """Its baseline's run, on the same seed if there is one."""
     group: Group | None = None

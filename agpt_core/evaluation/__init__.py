@@ -1,1 +1,1 @@
-"""Perplexity protocols, and what a score may be trusted for."""
+"""Evaluation: the loss under each protocol, other scores, and the check for contamination."""

@@ -1,6 +1,6 @@
-"""A model's score on the tokens that a protocol selects.
+"""A model's loss on the tokens that a protocol selects, in total and by block.
 
-The cuts follow from the characters alone, so they are the same for every model and tokenizer.
+Block boundaries depend on the characters alone, so they are the same for every model and tokenizer.
 """
 
 import functools
@@ -26,14 +26,14 @@ from agpt_core.text.split import SplitText
 from agpt_core.text.symbols import END, code_points
 
 _BLOCKS = 30
-_SHORTEST_BLOCK = 100  # characters. Neighbouring words are too alike to count as two samples.
+_SHORTEST_BLOCK = 100  # characters. Shorter neighbours are too correlated to be two samples.
 
 
 class BlockSums:
-    """Takes the selected tokens' losses in turn. A token is in the block that it begins in."""
+    """Sums the selected tokens' losses by block. A token is in the block that it begins in."""
 
     def __init__(self, corpus: Corpus, selection: Selection) -> None:
-        cuts = _cuts(corpus.split, selection)
+        cuts = block_ends(corpus.split, selection)
         before = [_unskipped(selection.characters.start, cut, selection.repeats) for cut in cuts]
         self.characters: list[int] = np.diff([0, *before]).tolist()
         self.losses = np.zeros(len(cuts))
@@ -51,34 +51,34 @@ def _unskipped(start: int, stop: int, skipped: Spans) -> int:
     return stop - start - spans.length(spans.clipped(skipped, range(start, stop)))
 
 
-def _cuts(split: SplitText, selection: Selection) -> list[int]:
-    """Where each block ends. None is empty."""
+def block_ends(split: SplitText, selection: Selection) -> list[int]:
+    """The character offset at which each block ends. No block is empty."""
     scored = selection.characters
     length = _unskipped(scored.start, scored.stop, selection.repeats)
     count = min(_BLOCKS, max(2, length // _SHORTEST_BLOCK))
-    even = _places(scored.start, selection.repeats, np.arange(1, count) * length // count)
-    reach = min(length // count // 2, PIECE)
-    cuts = sorted(_between_documents(split, place, reach) for place in even.tolist())
+    even = _offsets(scored.start, selection.repeats, np.arange(1, count) * length // count)
+    radius = min(length // count // 2, PIECE)
+    cuts = sorted(_between_documents(split, place, radius) for place in even.tolist())
     by_length_before = {_unskipped(scored.start, cut, selection.repeats): cut for cut in cuts}
     inner = [cut for before, cut in by_length_before.items() if 0 < before < length]
     return [*inner, scored.stop]
 
 
-def _places(start: int, skipped: Spans, counts: Longs) -> Longs:
-    """Where the text has had each of these many characters that are not skipped."""
+def _offsets(start: int, skipped: Spans, counts: Longs) -> Longs:
+    """For each count, the offset with that many unskipped characters between `start` and it."""
     skipped_before = np.r_[0, np.cumsum(skipped[:, 1] - skipped[:, 0])]
     kept_before = skipped[:, 0] - start - skipped_before[:-1]
     return start + counts + skipped_before[np.searchsorted(kept_before, counts, side="right")]
 
 
-def _between_documents(split: SplitText, place: int, reach: int) -> int:
-    """The nearest end of a document, if one is within reach. A longer document is cut through."""
+def _between_documents(split: SplitText, place: int, radius: int) -> int:
+    """The nearest end of a document within `radius`, or else `place` itself."""
     if split.options.documents == "none":
         return place
-    closer = "\n" if split.is_list else END
-    start = max(0, place - reach)
-    near = code_points(split.text.read(range(start, place + reach)))
-    ends = start + 1 + np.flatnonzero(near == ord(closer))
+    separator = "\n" if split.is_list else END
+    start = max(0, place - radius)
+    near = code_points(split.text.read(range(start, place + radius)))
+    ends = start + 1 + np.flatnonzero(near == ord(separator))
     return int(ends[np.abs(ends - place).argmin()]) if len(ends) else place
 
 
@@ -96,11 +96,17 @@ _TOKENS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Score:
+class Likelihood:
+    """A model's loss on a text. `ppl`, `nll` and `bpc` are three scores with the same blocks."""
+
     nll: float
+    """The mean negative log-likelihood of a token, in nats."""
     ppl: float
+    """Perplexity: exp(nll)."""
     bpc: float
+    """Bits per character, which compares across tokenizers."""
     positions: int
+    """How many tokens were scored."""
     left_out: int = 0
     """Tokens that repeat earlier text, and characters that the model lacks."""
     block_losses: list[float] = field(default_factory=list, repr=False)
@@ -113,7 +119,19 @@ def score(
     corpus: Corpus,
     options: EvalOptions | None = None,
     workspace: Workspace | None = None,
-) -> Score:
+) -> Likelihood:
+    """Measure a model's loss on a corpus.
+
+    Args:
+        model: Any trained model with the corpus's vocabulary.
+        corpus: From `load_corpus`.
+        options: Which part to score. By default the held-out part, without its repeats.
+        workspace: Gives the threads, and takes the progress.
+
+    Example:
+        print(score(model, corpus).ppl)
+        print(score(model, corpus, EvalOptions(max_positions=10_000)).bpc)
+    """
     options = options or EvalOptions()
     workspace = workspace or Workspace()
     selection = select(corpus, options, model.seq_len, workspace)
@@ -126,7 +144,7 @@ def score_selection(
     selection: Selection,
     options: EvalOptions,
     workspace: Workspace,
-) -> Score:
+) -> Likelihood:
     stride = 1 if options.protocol == "published" else None
     parts = selected_losses(model, corpus, selection, workspace.threads, stride, workspace.progress)
     blocks = BlockSums(corpus, selection)
@@ -138,7 +156,7 @@ def score_selection(
     if not nll < 700:  # past this, the perplexity itself is infinite
         raise RunError("The model's loss on the scored text is non-finite.", "Lower train.lr.")
     bpc = total / math.log(2) / max(1, selection.scored_characters)
-    return Score(
+    return Likelihood(
         nll=nll,
         ppl=math.exp(nll),
         bpc=bpc,
@@ -160,7 +178,7 @@ def selected_losses(
     """The loss of each selected token in turn, in parts of a bounded size."""
     symbols = corpus.tokenizer.size
     tokens = selection.tokens
-    if tokens.start == 0:  # nothing stands before a text's first token, so a line's end does
+    if tokens.start == 0:  # the first token has no context, so it is given a line's end
         opened = np.concatenate((corpus.tokenizer.opening(), corpus.tokens[:1]))
         yield token_losses(model, opened, range(1, 2), symbols)
         tokens = tokens[1:]

@@ -43,7 +43,7 @@ class Metric(Generic[Value]):
     """As the built-in `format` takes it."""
     shown: Place = Place.EVERYWHERE
     combine: Callable[[Sequence[Any]], Any] = fmean
-    """Makes one value of those of a group's seeds."""
+    """Reduces the values of a group's seeds to one."""
     meaning: str = ""
     """Goes below a table that has its column."""
     exported_as: str | None = None
@@ -52,7 +52,7 @@ class Metric(Generic[Value]):
     """As for a loss or a cost. A plot marks the Pareto front of two metrics with a direction."""
     higher_is_better: bool = False
     of_training: bool = False
-    """A checkpoint keeps it, for a resume that finds its training done."""
+    """It is saved in the checkpoint, for a resume after training has ended."""
     name: str = field(init=False)
 
     def __set_name__(self, _: type, name: str) -> None:
@@ -163,7 +163,7 @@ def _first(values: Sequence[Value]) -> Value:
 
 
 def _fact(label: str, shown: Place = Place.NOWHERE) -> Metric[str]:
-    """A word that all of a group's seeds share."""
+    """A string that is the same for all of a group's seeds."""
     return Metric(label, shown=shown, combine=_first)
 
 
@@ -271,7 +271,9 @@ class Metrics(Mapping[str, Any]):
         """The scores that the run has, by name."""
         losses = {metric.name: metric for metric in LOSSES if metric.name in self._values}
         stored = self._values.get("scores") or {}
-        return losses | {name: _stored_score(name, score) for name, score in stored.items()}
+        return losses | {
+            k: _stored_score(k, score) for k, score in stored.items() if k in self._values
+        }
 
 
 METRICS: dict[str, Metric[Any]] = {

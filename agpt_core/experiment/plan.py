@@ -20,7 +20,7 @@ from agpt_core.experiment.config import (
     split_assignment,
 )
 from agpt_core.experiment.pipeline import is_random, settings_identity, used_settings
-from agpt_core.experiment.plugins import load_plugin, plugin_keys
+from agpt_core.experiment.plugins import load_plugin, plugin_evaluators, plugin_keys
 from agpt_core.experiment.presets import MAX_SEED, Arm, Preset, Published, anchored_sweep
 from agpt_core.experiment.settings import (
     CORPUS_KEYS,
@@ -142,6 +142,7 @@ class _Planner:
         if run_plugins:
             for plugin in preset.plugins:
                 load_plugin(plugin)
+        self.has_evaluators = run_plugins and bool(plugin_evaluators(preset.plugins))
         self.init_checkpoint = functools.cache(_InitCheckpoint)
 
     def _check_size(self) -> None:
@@ -159,7 +160,7 @@ class _Planner:
         config = resolve(settings, unloaded_plugins=self.unloaded_plugins)
         if config.init:
             self.init_checkpoint(config.init).check_fits(config)
-        if plugin_keys(used_settings(config)):
+        if plugin_keys(used_settings(config)) or (self.has_evaluators and config.until == "eval"):
             return replace(config, plugins=tuple(self.preset.plugins))
         return config
 

@@ -1,12 +1,14 @@
-"""Python files that register a model, a synthesis method, an optimizer or a schedule."""
+"""Python files that register a model, a synthesis method, an optimizer, a schedule or a score."""
 
 import hashlib
 import sys
 import traceback
 import types
+from collections.abc import Iterable
 from pathlib import Path
 
 from agpt_core.base.errors import InputError
+from agpt_core.evaluation.evaluators import Evaluator, evaluators_in
 from agpt_core.experiment.config import REGISTRIES
 from agpt_core.experiment.settings import Settings
 from agpt_core.models.kinds import torch_is_missing
@@ -19,7 +21,13 @@ def plugin_keys(settings: Settings) -> list[str]:
     return [key for key, names in _BUILT_IN.items() if settings.get(key, names[0]) not in names]
 
 
-def load_plugin(path: str) -> None:
+def plugin_evaluators(paths: Iterable[str]) -> list[Evaluator]:
+    """Those that the files define. Unlike a model, an evaluator needs no key to pick it."""
+    modules = dict.fromkeys(map(load_plugin, paths))
+    return [found for module in modules for found in evaluators_in(module)]
+
+
+def load_plugin(path: str) -> types.ModuleType:
     """Run the file, once in a process."""
     try:
         source = Path(path).read_bytes()
@@ -29,7 +37,7 @@ def load_plugin(path: str) -> None:
         ) from None
     name = f"agpt_plugin_{hashlib.sha256(source).hexdigest()[:16]}"
     if name in sys.modules:
-        return
+        return sys.modules[name]
     # Not an import, whose bytecode cache can miss an edit made within the same second.
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = path
@@ -38,6 +46,7 @@ def load_plugin(path: str) -> None:
     except Exception as error:  # a plugin may raise anything
         del sys.modules[name]
         raise _failure(path, error) from error
+    return module
 
 
 def _failure(path: str, error: Exception) -> InputError:

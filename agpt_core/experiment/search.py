@@ -37,7 +37,7 @@ _DIGITS = 3
 
 # Any other key of these sections would change the text that trials are scored on.
 _FIXED_SECTIONS = ("corpus.", "eval.")
-_FREE_IN_THEM = ("corpus.tokenizer", "corpus.vocab_size")
+_SEARCHABLE_CORPUS_KEYS = ("corpus.tokenizer", "corpus.vocab_size")
 
 
 class Range(BaseModel):
@@ -49,7 +49,7 @@ class Range(BaseModel):
     whole: bool = False
 
     def rounded(self, value: float) -> float:
-        """To a number that someone would write in a preset."""
+        """To three significant digits, or to an integer."""
         if self.whole:
             return round(value)
         spacing = abs(value) if self.log else min(abs(value), self.high - self.low)
@@ -99,7 +99,7 @@ def parse_space(written: dict[str, Any]) -> Space:
 
 
 def _check_searchable(name: str) -> None:
-    if name.startswith(_FIXED_SECTIONS) and name not in _FREE_IN_THEM:
+    if name.startswith(_FIXED_SECTIONS) and name not in _SEARCHABLE_CORPUS_KEYS:
         raise InputError(
             f"{name} cannot be searched, as all trials must score one text.", "Set it instead."
         )
@@ -167,7 +167,7 @@ def is_numeric(dimension: Dimension) -> bool:
 
 
 def edge_of(dimension: Dimension, value: Any) -> str | None:
-    """The end, low or high, beyond which a better value than this may well lie."""
+    """`low` or `high` if the value is at that edge of its range, so a better may lie beyond."""
     if not is_numeric(dimension):
         return None
     lowest = min(extremes(dimension))
@@ -186,13 +186,13 @@ WINNER_ARM = "winner"
 
 _SEARCH_OPTIONS = ("trials", "parallel", "metric")  # the rest of [search] is its space
 _DEFAULT_TRIALS = 20
-_FEWEST_SEEDS = 3
-_FEWEST_ROUNDS = 3  # with more trials at once, too few would learn from earlier ones
-_AS_TRIAL = {"eval.protocol": "validation", "eval.corpus": None}
+_MIN_SEEDS = 3
+_MIN_ROUNDS = 3  # with more trials at once, too few would learn from earlier ones
+_TRIAL_SETTINGS = {"eval.protocol": "validation", "eval.corpus": None}
 
 
 class Search(BaseModel):
-    """With its preset, this decides every trial. Timing and interruptions have no say."""
+    """With its preset, this decides every trial. Timing and interruptions do not."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -201,9 +201,9 @@ class Search(BaseModel):
     parallel: int
     """A trial learns from all but this many of the latest, which may still be running."""
     seed: int
-    """Of every trial, and of the sampler."""
+    """The seed of every trial, and of the sampler."""
     checksums: dict[str, str] = {}
-    """Of the inputs beside the corpus, as they were at its launch."""
+    """The checksums at launch of the inputs other than the corpus."""
     metric: str | None = None
     """The score to optimize. By default, the loss."""
 
@@ -228,7 +228,7 @@ class SearchPlan:
         return self.preset.arms[START_ARM].settings
 
     def trial(self, point: Settings) -> PlannedRun:
-        overrides = Overrides(point | _AS_TRIAL, seeds=(self.search.seed,))
+        overrides = Overrides(point | _TRIAL_SETTINGS, seeds=(self.search.seed,))
         (run,) = make_plan(self.preset, overrides).runs
         used = used_settings(run.config)
         own_point = {key: used[key] for key in point if key in used}
@@ -274,8 +274,8 @@ def plan_search(
         del start["eval.protocol"]
     written = _written_space(preset, overrides, wanted)
     trials = _count("trials", wanted.trials or preset.search.get("trials", _DEFAULT_TRIALS))
-    most_at_once = max(1, min(workers, trials // _FEWEST_ROUNDS))
-    parallel = _count("parallel", preset.search.get("parallel", most_at_once))
+    default_parallel = max(1, min(workers, trials // _MIN_ROUNDS))
+    parallel = _count("parallel", preset.search.get("parallel", default_parallel))
     metric = wanted.metric or preset.search.get("metric")
     if metric is not None and not isinstance(metric, str):
         raise InputError(f"search.metric = {metric} is impossible.", "Name a score, such as bpc.")
@@ -331,11 +331,11 @@ def _count(name: str, value: Any) -> int:
 
 
 def _confirming_seeds(seeds: list[int]) -> list[int]:
-    """One seed could give no verdict."""
+    """A single seed gives no verdict, so it is topped up to three."""
     if len(seeds) > 1:
         return seeds
     others = (seed for seed in itertools.count(1) if seed not in seeds)
-    return [*seeds, *itertools.islice(others, _FEWEST_SEEDS - 1)]
+    return [*seeds, *itertools.islice(others, _MIN_SEEDS - 1)]
 
 
 def _check_space_matters(plan: SearchPlan) -> None:

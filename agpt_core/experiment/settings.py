@@ -118,7 +118,7 @@ class StoredConfig:
     checksums: dict[str, str] = field(default_factory=dict)
     """Of each input beside the corpus, by its path or name, as it was when the run was queued."""
     format: int = field(default_factory=current_format)
-    bar: tuple[tuple[float, float], ...] = ()
+    prune_thresholds: tuple[tuple[float, float], ...] = ()
     """A search's trial is pruned if, at one of these shares of its steps, its loss is higher."""
 
     @classmethod
@@ -138,7 +138,8 @@ class StoredConfig:
         )
 
     def to_json(self) -> dict[str, Any]:
-        as_trial = {"bar": [list(point) for point in self.bar]} if self.bar else {}
+        thresholds = [list(point) for point in self.prune_thresholds]
+        as_trial = {"bar": thresholds} if thresholds else {}  # the key that stores hold
         return {
             **nest(self.settings),
             "seed": self.seed,

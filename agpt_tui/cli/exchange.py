@@ -5,7 +5,15 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from agpt_tui.cli.parameters import Baseline, Force, Json, OptionalTargets, PoolCode, WithSd
+from agpt_tui.cli.parameters import (
+    Baseline,
+    Force,
+    Json,
+    OptionalTargets,
+    PoolCode,
+    ScoreName,
+    WithSd,
+)
 
 _What = Literal[
     "comparison",
@@ -62,6 +70,7 @@ def export(
     ] = False,
     force: Force = False,
     baseline: Baseline = None,
+    metric: ScoreName = None,
     pool_code: PoolCode = False,
 ) -> None:
     """Write tables, pictures, a preset, a model, a sample, or a bundle for another store."""
@@ -73,7 +82,7 @@ def export(
 
     store = open_store()
     found = named_or_latest(store, targets)
-    selection = Selection(store, found, baseline, pool_code)
+    selection = Selection(store, found, baseline, pool_code, metric)
     plots_metrics = (x or y) and not what
     what = "sweep" if plots_metrics else what
     options = ExportOptions(x, y, log, with_sd, checkpoints)

@@ -14,6 +14,7 @@ from agpt_tui.cli.parameters import (
     OtherCorpus,
     PresetName,
     Scheduler,
+    ScoreName,
     Seeds,
     Sets,
     Sweeps,
@@ -130,6 +131,7 @@ def tune(
     trials: Annotated[
         int | None, Option(min=1, max=MAX_TRIALS, help="[default: the preset's, or 20]")
     ] = None,
+    metric: ScoreName = None,
     sets: Sets = None,
     sweep: Sweeps = None,
     arm: Annotated[
@@ -158,7 +160,7 @@ def tune(
     from agpt_tui.cli.output import say
 
     overrides = read_overrides(sets, sweep, arm, seeds, corpus, encoding)
-    wanted = SearchOverrides(written_space(space or (), Path.cwd()), trials)
+    wanted = SearchOverrides(written_space(space or (), Path.cwd()), trials, metric)
     store = open_store()
     start = preset_or_experiment(store, preset)
     announce_plugins(start.plugins, will_run=not dry_run)

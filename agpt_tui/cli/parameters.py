@@ -43,4 +43,8 @@ PoolCode = Annotated[
     bool, Option("--pool-code", help="Pool seeds that ran on different versions of the code.")
 ]
 WithSd = Annotated[bool, Option("--sd", help="Give scores as mean ± sd, in place of a range.")]
+ScoreName = Annotated[
+    str | None,
+    Option("--metric", metavar="NAME", help="The score to rank by. [default: ppl, or bpc]"),
+]
 Baseline = Annotated[str | None, Option(help="An arm, an id or KEY=VALUE. [default: the preset's]")]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from agpt_tui.cli.parameters import Baseline, Json, OptionalTargets, PoolCode, WithSd
+from agpt_tui.cli.parameters import Baseline, Json, OptionalTargets, PoolCode, ScoreName, WithSd
 
 if TYPE_CHECKING:
     from agpt_core.runs.store import Store
@@ -116,6 +116,7 @@ def named_or_latest(store: "Store", targets: list[str] | None) -> "list[Run]":
 def compare(
     targets: OptionalTargets = None,
     baseline: Baseline = None,
+    metric: ScoreName = None,
     pool_code: PoolCode = False,
     with_sd: WithSd = False,
     as_json: Json = False,
@@ -127,7 +128,7 @@ def compare(
     from agpt_tui.cli.output import print_json, print_report, say
 
     store = open_store()
-    selection = Selection(store, named_or_latest(store, targets), baseline, pool_code)
+    selection = Selection(store, named_or_latest(store, targets), baseline, pool_code, metric)
     if not as_json:
         return print_report(selection.report(with_sd=with_sd))
     comparison = selection.comparison()

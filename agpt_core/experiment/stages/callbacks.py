@@ -146,7 +146,7 @@ class Pruner(Callback):
     """Ends a search's trial whose probed loss is above the threshold for its progress."""
 
     def __init__(self, job: Job, prober: Prober, logger: Logger) -> None:
-        self.thresholds = job.as_queued.bar
+        self.thresholds = job.as_queued.prune_thresholds
         self.prober = prober
         self.logger = logger
 

@@ -1,15 +1,20 @@
-"""The eval stage: score the model, and say what the score can be trusted for."""
+"""The eval stage: measure the loss, check for contamination, and run the evaluators."""
 
+import importlib
 from dataclasses import asdict
 
 import numpy as np
 
+from agpt_core.base.errors import RunError
+from agpt_core.evaluation.evaluators import Evaluation, built_in_modules, evaluators_in
 from agpt_core.evaluation.exposure import judge
 from agpt_core.evaluation.protocols import score_selection
 from agpt_core.evaluation.scoring import Probe
 from agpt_core.evaluation.selection import Selection, select
 from agpt_core.experiment.config import RunConfig, Task
 from agpt_core.experiment.inputs import Inputs
+from agpt_core.experiment.metrics import METRICS
+from agpt_core.experiment.plugins import plugin_evaluators
 from agpt_core.experiment.settings import Settings
 from agpt_core.experiment.stages.base import (
     Job,
@@ -38,14 +43,14 @@ class EvalStage(Stage):
     def settings(self, config: RunConfig) -> Settings:
         used = model_settings(config) | section_settings("eval", config.eval)
         if config.task is Task.SCORE and config.kind.neural:
-            used["train.steps"] = 0  # which is what says that the checkpoint is not trained on
+            used["train.steps"] = 0  # marks a checkpoint that is only scored
             used["train.engine"] = config.train.engine
             used["train.device"] = config.train.device
         return used
 
     def memory(self, config: RunConfig, sizes: Sizes) -> int:
         if config.task is Task.TRAIN:
-            return 0  # it uses what training has set free
+            return 0  # it reuses the memory that training has freed
         rows = max(config.model.seq_len, _ROWS_AT_ONCE)
         weights = 4 * config.model.weight_count(sizes.vocab_size)
         working = config.model.working_bytes(sizes.vocab_size, rows, sizes.corpus_tokens)
@@ -55,7 +60,7 @@ class EvalStage(Stage):
         return scoring_device_bytes(config.model, sizes.vocab_size)
 
     def code(self, config: RunConfig) -> list[str]:
-        return model_code(config)
+        return [*model_code(config), *built_in_modules()]
 
     def run(self, job: Job, products: Products) -> Products:
         model = current_model(job, products)
@@ -63,15 +68,30 @@ class EvalStage(Stage):
         corpus = products.inputs.scored
         options = job.config.eval
         selection = select(corpus, options, model.seq_len, job.workspace)
-        result = score_selection(model, corpus, selection, options, job.workspace)
-        job.workspace.record(**asdict(result), **_standing(job, products.inputs, selection))
+        likelihood = score_selection(model, corpus, selection, options, job.workspace)
+        job.workspace.record(**asdict(likelihood), **_scored_text(job, products.inputs, selection))
+        _run_evaluators(
+            job, Evaluation(model, corpus, selection, options, job.workspace, likelihood)
+        )
         if options.analyse:
             _analyse(job, model, corpus, selection.tokens)
         return products
 
 
-def _standing(job: Job, inputs: Inputs, selection: Selection) -> dict[str, str | float | None]:
-    """Which text was scored, and how far the model knew it already."""
+def _run_evaluators(job: Job, evaluation: Evaluation) -> None:
+    modules = map(importlib.import_module, built_in_modules())
+    evaluators = [found for module in modules for found in evaluators_in(module)]
+    stored = {}
+    for evaluate in evaluators + plugin_evaluators(job.config.plugins):
+        for score in evaluate(evaluation):
+            if score.name in METRICS or score.name in stored:
+                raise RunError(f"A metric {score.name} exists already.", "Pick another name.")
+            stored[score.name] = score.to_json()
+            job.workspace.record(scores=dict(stored), **{score.name: score.value})
+
+
+def _scored_text(job: Job, inputs: Inputs, selection: Selection) -> dict[str, str | float | None]:
+    """Which text was scored, and how much of it the model was trained on."""
     corpus = inputs.scored
     texts = inputs.sources.texts()
     overlap = judge(inputs.provenance, corpus.split, selection, texts, job.workspace)

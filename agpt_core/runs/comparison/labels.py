@@ -11,19 +11,19 @@ from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.comparison.groups import Group
 from agpt_core.runs.store.records import Run
 
-# The corpus's checksum and the keys that a recipe sets say all that these do.
-_IGNORED = {"corpus.encoding", "corpus.sha256", "train.recipe", "eval.analyse"}
-_READING = ("corpus.format", "corpus.field", "corpus.documents", "corpus.include")
+# The corpus's checksum and the keys that a recipe sets already cover these.
+_REDUNDANT_KEYS = {"corpus.encoding", "corpus.sha256", "train.recipe", "eval.analyse"}
+_READER_KEYS = ("corpus.format", "corpus.field", "corpus.documents", "corpus.include")
 
 
 def identity(run: Run) -> Settings:
     """The settings that decide its result. Inputs count by content, not by path."""
     config = run.config
-    settings = {k: v for k, v in deciding(config.settings).items() if k not in _IGNORED}
+    settings = {k: v for k, v in deciding(config.settings).items() if k not in _REDUNDANT_KEYS}
     for key in (*CORPUS_KEYS, *FILE_KEYS):
         if settings.get(key) in config.checksums:
             settings[key] = config.checksums[settings[key]]
-    if "train.batch_size" in settings:  # so that a run differs from one that went on from it
+    if "train.batch_size" in settings:  # so that a run differs from its continuation
         settings["train.further"] = tuple(settings.get("train.further", ()))
     settings["corpus.source"] = config.settings["corpus.sha256"]
     settings["plugins"] = [config.checksums[plugin] for plugin in config.plugins]
@@ -35,10 +35,10 @@ def identities(runs: Sequence[Run]) -> list[Settings]:
     asked: dict[Hashable, Settings] = {}
     for run in sorted(runs, key=lambda run: run.number):  # the latest way of asking stands
         settings = run.config.settings
-        asked[_split_of(run)] = {key: settings[key] for key in _READING if key in settings}
+        asked[_split_of(run)] = {key: settings[key] for key in _READER_KEYS if key in settings}
 
     def by_split(run: Run) -> Settings:
-        own = {key: value for key, value in identity(run).items() if key not in _READING}
+        own = {key: value for key, value in identity(run).items() if key not in _READER_KEYS}
         return own | asked[_split_of(run)]
 
     return [by_split(run) for run in runs]
@@ -56,8 +56,8 @@ def _split_of(run: Run) -> Hashable:
 
 def identity_key(settings: Settings, defaults: Settings) -> str:
     """Defaults are left out, so that a run from before a key existed matches one from after."""
-    telling = {k: v for k, v in settings.items() if k not in defaults or v != defaults[k]}
-    return json.dumps(telling, sort_keys=True)
+    distinguishing = {k: v for k, v in settings.items() if k not in defaults or v != defaults[k]}
+    return json.dumps(distinguishing, sort_keys=True)
 
 
 def differing_keys(all_settings: Iterable[Settings]) -> list[str]:
@@ -111,18 +111,18 @@ def label_groups(groups: Sequence[Group]) -> None:
         group.settings = {key: as_given.get(key) for key in among_all if key in group.identity}
         keys = dict.fromkeys([*group.first.point, *within_arm[group.arm]])
         _set_labels(group, {key: as_given[key] for key in keys if key in as_given})
-    _tell_namesakes_apart(groups)
+    _disambiguate_labels(groups)
 
 
-def _set_labels(group: Group, telling: Settings) -> None:
-    group.label = " ".join([group.arm, *(short_setting(*item) for item in telling.items())])
-    group.brief_label = " ".join([group.arm, *map(short_value, telling.values())])
+def _set_labels(group: Group, distinguishing: Settings) -> None:
+    group.label = " ".join([group.arm, *(short_setting(*item) for item in distinguishing.items())])
+    group.brief_label = " ".join([group.arm, *map(short_value, distinguishing.values())])
     if group.has_other_code:
         _append(group, f"code={short_code(group.first.code)}")
 
 
-def _tell_namesakes_apart(groups: Sequence[Group]) -> None:
-    """As when a file was edited between two runs."""
+def _disambiguate_labels(groups: Sequence[Group]) -> None:
+    """Add the experiment to equal labels, as when a file was edited between two runs."""
     uses = Counter(group.label for group in groups)
     for group in groups:
         if uses[group.label] > 1:

@@ -73,6 +73,14 @@ class BundledTable(_Record):
     note: str
 
 
+class BundledScore(_Record):
+    higher_is_better: bool
+    is_fraction: bool
+    data: str
+    block_totals: list[float]
+    block_weights: list[Annotated[float, Field(gt=0)]]
+
+
 class BundledRun(_Record):
     uid: Uid
     arm: str
@@ -89,7 +97,7 @@ class BundledRun(_Record):
     progress: float
     error: str | None
     attempt: Count
-    metrics: dict[str, int | float | str | list[int | float] | None]
+    metrics: dict[str, int | float | str | list[int | float] | dict[str, BundledScore] | None]
     seconds: dict[str, float]
     cache: dict[str, bool | None]
     tables: list[BundledTable]
@@ -515,7 +523,7 @@ class _Importer:
 
 def _results(run: BundledRun) -> RunChanges:
     plain: Any = run.model_dump(include=set(RunChanges.__optional_keys__))
-    return plain | {"metrics": Metrics(run.metrics)}
+    return plain | {"metrics": Metrics(plain["metrics"])}
 
 
 def _check_it_can_be_shown(store: Store, name: str) -> None:

@@ -22,7 +22,7 @@ from agpt_core.runs.store.records import Run
 INTERVAL_NOTE = "Intervals are 95%, over both seeds and text. Verdicts are Holm-corrected."
 SEED_NOTE = "Intervals are 95%, over seeds only. Verdicts are Holm-corrected."
 REACH_NOTE = "The arms differ in reach, the most earlier tokens that a prediction may read."
-_MOST_NAMED = 12
+_MAX_LISTED = 12
 
 Column = Callable[[Group], Cell]
 
@@ -75,7 +75,7 @@ def _mean_and_sd(group: Group, metric: ScoreMetric) -> Cell:
 
 
 def what_it_needs(group: Group) -> str:
-    """To settle a difference that was not detected, as in "8 seeds"."""
+    """What it would take to detect the difference, as in "8 seeds"."""
     if group.need is not Need.SEEDS:
         return group.need or ""
     return f"{group.seeds_needed} seeds" if group.seeds_needed else f"over {SEED_COUNTS[-1]} seeds"
@@ -259,12 +259,13 @@ def comparison_notes(comparison: Comparison) -> list[str]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    listed = ", ".join(names[:_MOST_NAMED])
-    more = len(names) - _MOST_NAMED
+    listed = ", ".join(names[:_MAX_LISTED])
+    more = len(names) - _MAX_LISTED
     return f"{listed} and {more:,} more" if more > 0 else listed
 
 
 def finding(ranking: Ranking) -> str:
+    """The ranking's result in one sentence."""
     best = ranking.best
     if not best:
         return "These runs stop before scoring, so the table shows what they made and its cost."
@@ -275,7 +276,7 @@ def finding(ranking: Ranking) -> str:
     if len(ranking.groups) == 1:
         return f"{best.label} has a {measure} of {score}, with nothing yet to compare it with."
     if best.is_baseline:
-        return _baseline_stands(best, ranking)
+        return _baseline_is_best(best, ranking)
     if not (best.against and best.verdict and best.delta is not None):
         return f"{best.label} has the {extreme} {measure}, {score}, but has no baseline."
     unit = " points" if metric.is_fraction else "%"
@@ -289,7 +290,7 @@ def finding(ranking: Ranking) -> str:
     return f"{best.label} leads, {gap}, but that could not be tested."
 
 
-def _baseline_stands(baseline: Group, ranking: Ranking) -> str:
+def _baseline_is_best(baseline: Group, ranking: Ranking) -> str:
     opening = f"Nothing beats the baseline, {baseline.label}"
     others = [group for group in ranking.groups if not group.is_baseline]
     if all(group.verdict is Verdict.WORSE for group in others):

@@ -1,4 +1,4 @@
-"""Copying a run's checkpoint or sample out of the store, without spoiling any other file."""
+"""Copying a run's checkpoint or sample out of the store, without overwriting any other file."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ def check_target(path: Path, *, force: bool) -> None:
 
 
 def check_output(plan: Plan, path: Path, *, force: bool) -> None:
-    """Before a run starts, refuse an `--out` that would spoil its text or cannot hold its model."""
+    """Before a run starts, refuse an `--out` inside its corpus, or one unfit for its model."""
     config = plan.runs[0].config
     for source in input_paths(plan) - {Path(config.init or "")}:
         if path.resolve().is_relative_to(source.resolve()):
@@ -37,7 +37,7 @@ def check_output(plan: Plan, path: Path, *, force: bool) -> None:
 
 
 def export_checkpoint(run: Run, path: Path, *, mgpt: bool = False) -> None:
-    """Without what only a resume needs."""
+    """The weights and their description, without the optimizer's state."""
     source = read_checkpoint(model_of(run).path)
     weights = {k: v for k, v in source.tensors.items() if not k.startswith(TRAINER_PREFIX)}
     checkpoint = Checkpoint(source.description, weights, source.path)

@@ -5,20 +5,20 @@ from statistics import fmean
 
 from agpt_core.base.printable import counted, format_duration
 from agpt_core.base.tables import Columns, Shown, Table, filled_table
-from agpt_core.experiment.metrics import Metrics
+from agpt_core.experiment.metrics import LOSSES, Metrics
 from agpt_core.runs.comparison.labels import run_label
 from agpt_core.runs.store.records import Run, Wait
 from agpt_core.text.sources import short_name
 
-_SECONDS_TO_TELL = 0.5
+_MIN_SECONDS_FOR_ETA = 0.5
 _START_SECONDS = 1
 
 
 def seconds_left(run: Run) -> float | None:
-    """Of its training, once that has gone on long enough to tell."""
+    """The estimated training time left, once there is enough progress to extrapolate from."""
     spent = run.seconds.get("train", 0)
     is_training = run.state == "running" and run.stage == "train"
-    if not is_training or run.progress <= 0 or spent < _SECONDS_TO_TELL:
+    if not is_training or run.progress <= 0 or spent < _MIN_SECONDS_FOR_ETA:
         return None
     return spent * (1 - run.progress) / run.progress
 
@@ -69,17 +69,17 @@ def scored_on(run: Run) -> str:
 
 
 def run_name(run: Run) -> str:
-    """Its own, or else its experiment's."""
+    """The run's name, or else its experiment's."""
     return run.name or run.experiment_name
 
 
 def run_note(run: Run) -> str:
-    """Its experiment's, then its own."""
+    """The experiment's note, then the run's."""
     return "\n".join(filter(None, [run.experiment_remark, run.remark]))
 
 
 def run_result(run: Run, *, brief: bool = False) -> str:
-    """The one figure that says most."""
+    """The run's headline figure."""
     metrics = run.metrics
     if metrics.ppl is not None:
         result = f"ppl {metrics.ppl:.2f} {metrics.seen}"
@@ -179,7 +179,7 @@ def _training(metrics: Metrics) -> str:
 
 
 def _engine(run: Run) -> str:
-    """Nothing, for the usual one."""
+    """Empty for the default engine."""
     metrics = run.metrics
     if run.config.settings.get("train.engine") != "torch" or not metrics.device:
         return ""
@@ -197,6 +197,9 @@ def _score(run: Run) -> dict[str, str]:
         "scored on": f"{metrics.positions:,} tokens of {scored_on(run)}",
         "text": SEEN_MEANINGS[metrics.seen or "unknown"].format("the scored text"),
     }
+    for name, metric in metrics.score_metrics().items():
+        if metric not in LOSSES:
+            facts.setdefault(name, f"{metrics[name]:.4f}, {metric.direction}")
     if metrics.reach is not None:
         facts["reach"] = f"a prediction reads at most {metrics.reach:,} earlier tokens"
     if metrics.left_out:

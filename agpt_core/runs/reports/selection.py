@@ -63,7 +63,7 @@ class Selection:
         return list(filter(None, map(self.store.experiment, names)))
 
     def searches(self) -> list[Findings]:
-        """The whole of each that has a trial here."""
+        """The full results of each search that has a trial among the runs."""
         with_trials = {run.experiment for run in self.runs if run.trial}
         found = [experiment for experiment in self.experiments() if experiment.id in with_trials]
         return [Findings.of(experiment, self.store.runs(experiment.id)) for experiment in found]

@@ -1,6 +1,6 @@
 """Searches: an experiment that queues its trials one by one, then confirms the winner.
 
-All that a search knows is in the store, so any process can take it up where another died.
+A search's whole state is in the store, so any process can resume it after another died.
 """
 
 from agpt_core.base.errors import InputError
@@ -39,7 +39,7 @@ def launch_search(
     proposer = Proposer(store, plan, is_local=not scheduler)
     first = proposer.next_trial([])
     if not first:
-        raise proposer.refusal or InputError("No trial can run.", "Check the search's space.")
+        raise proposer.last_error or InputError("No trial can run.", "Check the search's space.")
     experiment = NewExperiment(
         command="tune",
         preset=plan.preset.model_dump(mode="json"),

@@ -22,8 +22,8 @@ from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import Experiment, ExperimentChanges, NewRun, Run
 
 _TICK_SECONDS = 0.05
-_MOST_REVIVALS = 5
-_CUT_OFF = ("stopped", "interrupted")
+_MAX_RESTARTS = 5
+_INTERRUPTED = ("stopped", "interrupted")
 
 
 class Driver:
@@ -33,11 +33,11 @@ class Driver:
         self.is_local = not experiment.scheduler
         self.plan = SearchPlan(experiment.load_preset(), Search.model_validate(experiment.search))
         self.proposer = Proposer(store, self.plan, is_local=self.is_local)
-        self.revivals: Counter[str] = Counter()
+        self.restarts: Counter[str] = Counter()
 
     def serve(self, lock: BaseFileLock) -> None:
         was_active = None
-        while not self.store.is_lost and keep_held(lock) and self._is_wanted():
+        while not self.store.is_lost and keep_held(lock) and self._is_running():
             with contextlib.suppress(sqlite3.OperationalError):  # a full disk may clear
                 check_queue(self.store)
                 active = {*self.store.ids("queued"), *self.store.ids("running")}
@@ -46,23 +46,23 @@ class Driver:
                 was_active = active
             time.sleep(_TICK_SECONDS)
 
-    def _is_wanted(self) -> bool:
+    def _is_running(self) -> bool:
         return self.experiment in self.store.searching()
 
     def _advance(self) -> None:
-        self._revive()
+        self._restart_interrupted()
         while self._queue_next():
             check_queue(self.store)
 
-    def _revive(self) -> None:
-        """`agpt stop` stops the search too, so whatever else cut a run off was not meant to."""
-        cut_off = [run for run in self._runs() if run.state in _CUT_OFF]
-        for run in cut_off:
-            self.revivals[run.id] += 1
-            if self.revivals[run.id] > _MOST_REVIVALS:
-                raise RunError(f"{run.id} is cut off again and again.", run.error or "")
+    def _restart_interrupted(self) -> None:
+        """`agpt stop` stops the search too, so any other interruption was an accident."""
+        interrupted = [run for run in self._runs() if run.state in _INTERRUPTED]
+        for run in interrupted:
+            self.restarts[run.id] += 1
+            if self.restarts[run.id] > _MAX_RESTARTS:
+                raise RunError(f"{run.id} is interrupted again and again.", run.error or "")
             with self.store.writing():
-                if self._is_wanted():
+                if self._is_running():
                     requeue(self.store, [run])
 
     def _runs(self) -> list[Run]:
@@ -89,12 +89,17 @@ class Driver:
     def _check_metric(self, trials: Sequence[Run]) -> None:
         """Only a finished trial shows which scores the evaluators give."""
         scored = [run.metrics for run in trials if run.state == "done"]
-        if self.plan.search.metric and scored:
-            named_score(self.plan.search.metric, scored)
+        if not (name := self.plan.search.metric) or not scored:
+            return
+        named_score(name, scored)
+        found = (metrics.score_metrics().get(name) for metrics in scored)
+        if len({metric and metric.data for metric in found}) > 1:
+            hint = "Search only keys that leave its data as it is."
+            raise RunError(f"The trials' {name} is not measured on the same data.", hint)
 
     def _queue(self, runs: Sequence[NewRun]) -> bool:
         with self.store.writing():
-            return self._is_wanted() and bool(self.store.add_runs(self.experiment, runs))
+            return self._is_running() and bool(self.store.add_runs(self.experiment, runs))
 
     def _confirmation(self, trials: Sequence[Run]) -> list[NewRun]:
         finished = ranked(trials, trial_metric(self.plan.search, trials))
@@ -114,7 +119,7 @@ class Driver:
 
 
 def _have_ended(runs: Sequence[Run]) -> bool:
-    return not any(run.is_active or run.state in _CUT_OFF for run in runs)
+    return not any(run.is_active or run.state in _INTERRUPTED for run in runs)
 
 
 def _end(store: Store, experiment: str, changes: ExperimentChanges) -> None:

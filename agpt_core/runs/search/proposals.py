@@ -1,10 +1,10 @@
 """The next trial of a search, from Optuna, and its pruning thresholds.
 
-Its study is made anew from the trials each time, with a seed that follows from the trial's number.
-So it keeps no state that a kill could lose.
+The Optuna study is rebuilt from the stored trials each time, seeded by the trial's number, so it
+keeps no state that a kill could lose.
 
-A high learning rate looks poor until it has decayed, so a rule that pruned all below the median
-would favour low ones. The bar is set by the slowest starter among the trials that ended well.
+A high learning rate looks poor until it has decayed, so median pruning would favour low ones. The
+thresholds come from the slowest starter among the better half of the finished trials.
 """
 
 import itertools
@@ -34,7 +34,7 @@ from agpt_core.runs.launching import checked_runs
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import NewRun, Run
 
-_GUIDED_TRIES = 10  # then, at random: a guided sampler keeps asking for what it has had
+_TPE_TRIES = 10  # then random sampling, as TPE can keep proposing points already tried
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -51,20 +51,20 @@ def suggestions(space: Space, observed: Sequence[Observation], seed: int) -> Ite
     distributions = {key: _distribution(dimension) for key, dimension in space.items()}
     trials = [_frozen(observation, space, distributions) for observation in observed]
     for attempt in itertools.count():
-        if attempt == 0 and len(observed) < _spread_trials(space):
-            yield _spread_point(space, len(observed), seed)
+        if attempt == 0 and len(observed) < _startup_trials(space):
+            yield _latin_hypercube_point(space, len(observed), seed)
             continue
         state = np.random.SeedSequence([seed, len(observed), attempt]).generate_state(1)
-        is_guided = attempt < _GUIDED_TRIES
-        study = optuna.create_study(sampler=_sampler(int(state[0]), is_guided))
-        if is_guided:
+        use_tpe = attempt < _TPE_TRIES
+        study = optuna.create_study(sampler=_sampler(int(state[0]), use_tpe))
+        if use_tpe:
             study.add_trials(trials)
         asked = study.ask(distributions).params
         yield {key: _value(dimension, asked[key]) for key, dimension in space.items()}
 
 
-def _sampler(seed: int, is_guided: bool) -> optuna.samplers.BaseSampler:
-    if not is_guided:
+def _sampler(seed: int, use_tpe: bool) -> optuna.samplers.BaseSampler:
+    if not use_tpe:
         return optuna.samplers.RandomSampler(seed)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that these options are experimental
@@ -73,13 +73,13 @@ def _sampler(seed: int, is_guided: bool) -> optuna.samplers.BaseSampler:
         )
 
 
-def _spread_trials(space: Space) -> int:
+def _startup_trials(space: Space) -> int:
     return 3 + 2 * len(space)
 
 
-def _spread_point(space: Space, number: int, seed: int) -> Settings:
-    """A Latin hypercube: the first trials cut each range evenly, where chance would leave gaps."""
-    count = _spread_trials(space)
+def _latin_hypercube_point(space: Space, number: int, seed: int) -> Settings:
+    """The startup trials cover each range evenly, where random sampling would leave gaps."""
+    count = _startup_trials(space)
     random = np.random.default_rng(seed)
     point = {}
     for key, dimension in space.items():
@@ -123,11 +123,11 @@ def _frozen(
     )
 
 
-_SHARES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_PRUNE_AT = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _MARGIN = 1.05
-_FEWEST_FINISHED = 3
-# Under these, losses part of the way say little of each other's ends.
-_UNALIKE_UNDER = ("corpus.", "train.steps", "train.epochs", "train.seconds", "train.schedule")
+_MIN_FINISHED = 3
+# If these vary, intermediate losses do not predict the final ranking.
+_NO_PRUNING_KEYS = ("corpus.", "train.steps", "train.epochs", "train.seconds", "train.schedule")
 
 
 def prune_thresholds(
@@ -138,17 +138,17 @@ def prune_thresholds(
     if not isinstance(metric, LossMetric):  # a high loss need not mean a poor score
         return ()
     finished = ranked(known, metric)
-    varies_curves = any(key.startswith(_UNALIKE_UNDER) for key in search.space)
-    if len(finished) < _FEWEST_FINISHED or varies_curves:
+    varies_curves = any(key.startswith(_NO_PRUNING_KEYS) for key in search.space)
+    if len(finished) < _MIN_FINISHED or varies_curves:
         return ()
     losses = []
     for run in finished[: (len(finished) + 1) // 2]:
         curve = Curves(store, run.id).read().get(PROBE_CURVE)
         if curve is None:  # it took no steps
             return ()
-        losses.append(np.interp(_SHARES, curve["step"] / curve["step"][-1], curve["value"]))
+        losses.append(np.interp(_PRUNE_AT, curve["step"] / curve["step"][-1], curve["value"]))
     highest = _MARGIN * np.max(losses, axis=0)
-    return tuple(zip(_SHARES, highest.round(4).tolist(), strict=True))
+    return tuple(zip(_PRUNE_AT, highest.round(4).tolist(), strict=True))
 
 
 def _observation(trial: Run, metric: ScoreMetric) -> Observation:
@@ -156,7 +156,7 @@ def _observation(trial: Run, metric: ScoreMetric) -> Observation:
     return Observation(trial.point, None if score is None else metric.as_loss(score))
 
 
-_MOST_TRIES = 200
+_MAX_TRIES = 200
 
 
 class Proposer:
@@ -164,11 +164,11 @@ class Proposer:
         self.store = store
         self.plan = plan
         self.is_local = is_local
-        self.refusal: InputError | None = None
-        """Why the last point that could not run was passed over."""
+        self.last_error: InputError | None = None
+        """Why the last invalid point was skipped."""
 
     def known(self, trials: Sequence[Run]) -> Sequence[Run]:
-        """Those that the next trial learns from, and so waits for."""
+        """The trials that the sampler sees for the next one, which so waits for them."""
         return trials[: max(0, len(trials) + 1 - self.plan.search.parallel)]
 
     def next_trial(self, trials: Sequence[Run]) -> NewRun | None:
@@ -180,9 +180,7 @@ class Proposer:
         # Whether one of the rest has ended by now is an accident of timing.
         observed += [Observation(run.point, is_pending=True) for run in trials[len(known) :]]
         tried = [run.point for run in trials]
-        for point in itertools.islice(
-            suggestions(search.space, observed, search.seed), _MOST_TRIES
-        ):
+        for point in itertools.islice(suggestions(search.space, observed, search.seed), _MAX_TRIES):
             if point in tried:
                 continue
             try:
@@ -191,11 +189,11 @@ class Proposer:
                     (run,) = checked_runs(self.store, [planned], is_local=self.is_local)
                     return self._as_trial(run, trials)
             except InputError as error:
-                self.refusal = error
+                self.last_error = error
             tried.append(point)
         return None
 
     def _as_trial(self, run: NewRun, trials: Sequence[Run]) -> NewRun:
         thresholds = prune_thresholds(self.store, self.plan.search, self.known(trials))
         number = max((earlier.trial or 0 for earlier in trials), default=0) + 1
-        return replace(run, trial=number, config=replace(run.config, bar=thresholds))
+        return replace(run, trial=number, config=replace(run.config, prune_thresholds=thresholds))

@@ -1,8 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from agpt_core.runs.comparison import compare
+from agpt_core.base.errors import InputError
+from agpt_core.evaluation.evaluators import Score
+from agpt_core.experiment.metrics import Metrics
+from agpt_core.runs.comparison import compare, group_runs
 from agpt_core.runs.reports.comparisons import comparison_notes, score_tables
 from tests.support.made_up import add_experiment
 
@@ -156,3 +161,49 @@ def test_tokenizers_are_compared_in_bits_per_character(store):
     )
     assert rows(first + second)["bpe"]["delta_percent"] == pytest.approx(-25, abs=1e-3)
     assert "bpc" in score_tables(compare(first + second))[0]["columns"]
+
+
+def with_accuracy(run, accuracy, **options):
+    score = Score("accuracy", [accuracy], higher_is_better=True, is_fraction=True, **options)
+    metrics = run.metrics.updated(scores={"accuracy": score.to_json()}, accuracy=accuracy)
+    return replace(run, metrics=metrics)
+
+
+def test_runs_that_lack_the_score_are_named_and_no_other_arm_becomes_the_baseline(store):
+    runs = add_experiment(store, ARMS, lambda arm, _, seed: 7 + len(arm) + seed / 10)
+    runs = [run if run.arm == "real" else with_accuracy(run, 0.5) for run in runs]
+    comparison = compare(runs, "real", metric="accuracy")
+    assert [(group.arm, group.verdict) for group in comparison.groups] == [
+        ("wrap", None),
+        ("v1", None),
+    ]
+    assert "lacking this score: study-1.1" in comparison_notes(comparison)[0]
+    with pytest.raises(InputError, match=r"no score acuracy.*accuracy"):
+        compare(runs, metric="acuracy")
+
+
+def test_scores_of_different_data_or_tokens_are_never_ranked_together(store):
+    runs = add_experiment(store, ARMS, lambda arm, _, seed: 7 + len(arm) + seed / 10)
+    apart = [with_accuracy(run, 0.5, data=run.arm) for run in runs]
+    assert len(compare(apart, metric="accuracy").rankings) == 3
+    mixed = [replace(run, metrics=run.metrics.updated(tokenizer=run.arm)) for run in runs]
+    with pytest.raises(InputError, match="per token"):
+        compare(mixed, metric="ppl")
+
+
+@pytest.mark.parametrize("finished", [0, 5, 12])
+def test_runs_without_a_score_get_the_groups_and_baselines_of_the_final_table(store, finished):
+    arms = {"real": {}, "wrap": {"synth.method": "wrap"}}
+    runs = add_experiment(
+        store, arms, lambda *key: 7 + key[2] / 10, sweep={"train.lr": [0.001, 0.01]}
+    )
+    queued = [replace(run, state="queued", metrics=Metrics(), code="") for run in runs]
+
+    def pairing(groups):
+        return {
+            g.label: ({run.id for run in g.runs}, g.against and g.against.label) for g in groups
+        }
+
+    live = pairing(group_runs(runs[:finished] + queued[finished:], "real"))
+    assert live == pairing(compare(runs, "real").groups)
+    assert live["wrap lr=0.01"][1] == "real lr=0.01"

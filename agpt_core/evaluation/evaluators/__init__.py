@@ -1,0 +1,138 @@
+"""Evaluators: functions that give a run more scores than its loss.
+
+An evaluator is one file, either in this package or a plugin, and needs no change elsewhere. Those
+here run for every scored run, and a plugin's for the runs that name it.
+"""
+
+import pkgutil
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from agpt_core.base.errors import RunError
+from agpt_core.base.workspace import Workspace
+from agpt_core.evaluation.options import EvalOptions
+from agpt_core.evaluation.protocols import Likelihood
+from agpt_core.evaluation.selection import Selection
+from agpt_core.models.base import LanguageModel
+from agpt_core.text.corpus import Corpus
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What an evaluator is given."""
+
+    model: LanguageModel
+    corpus: Corpus
+    selection: Selection
+    """The tokens of `corpus` to score. In a search's trial, they are the validation slice."""
+    options: EvalOptions
+    workspace: Workspace
+    likelihood: Likelihood
+    """The loss on `selection`, which is already measured."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """A name, a direction, and values by block. The score is their weighted mean.
+
+    Blocks are independent samples of the data: passages, items or paradigms. Two runs are paired
+    block by block, so an evaluator gives the same blocks, in the same order, for every model.
+
+    Args:
+        name: For `--metric` and the run's JSON, in lower case with underscores.
+        values: One for each block.
+        weights: One for each block, such as its length. By default they are equal.
+        higher_is_better: The direction of verdicts and searches.
+        is_fraction: The score runs from 0 to 1, so differences are given in percentage points.
+        data: A checksum of what was scored, if the scored text does not decide that. Runs that
+            differ in it are never ranked together.
+
+    Example:
+        Score("pairs_accuracy", [1, 0, 1, 1], higher_is_better=True, is_fraction=True).value  # 0.75
+    """
+
+    name: str
+    values: ArrayLike
+    weights: ArrayLike | None = None
+    _: KW_ONLY
+    higher_is_better: bool
+    is_fraction: bool = False
+    data: str = ""
+
+    def __post_init__(self) -> None:
+        if fault := self._fault():
+            raise RunError(f"The score {self.name!r} {fault}.", "Fix its evaluator.")
+
+    def _fault(self) -> str | None:
+        values, weights = self._arrays()
+        if not re.fullmatch("[a-z][a-z0-9_]*", self.name):
+            return "needs a name of lower-case letters, digits and underscores"
+        if values.ndim != 1 or not values.size or weights.shape != values.shape:
+            return "needs a list of values, with one weight for each"
+        if not (np.isfinite([values, weights]).all() and (weights > 0).all()):
+            return "needs finite values and positive weights"
+        if self.is_fraction and not 0 <= values.min() <= values.max() <= 1:
+            return "is a fraction, but has values outside 0 to 1"
+        return None
+
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        values = np.asarray(self.values, np.float64)
+        weights = np.ones_like(values) if self.weights is None else self.weights
+        return values, np.asarray(weights, np.float64)
+
+    @property
+    def value(self) -> float:
+        values, weights = self._arrays()
+        return float(np.average(values, weights=weights))
+
+    def to_json(self) -> dict[str, Any]:
+        """What a run stores under `metrics.scores`, which is all that a comparison needs."""
+        values, weights = self._arrays()
+        return {
+            "higher_is_better": bool(self.higher_is_better),
+            "is_fraction": bool(self.is_fraction),
+            "data": str(self.data),
+            "block_totals": (values * weights).tolist(),
+            "block_weights": weights.tolist(),
+        }
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    function: Callable[[Evaluation], Score | Sequence[Score]]
+
+    def __call__(self, evaluation: Evaluation) -> list[Score]:
+        scores = self.function(evaluation)
+        return [scores] if isinstance(scores, Score) else list(scores)
+
+
+def evaluator(function: Callable[[Evaluation], Score | Sequence[Score]]) -> Evaluator:
+    """Mark a function as an evaluator, which the eval stage calls once the loss is measured.
+
+    Args:
+        function: Takes an `Evaluation`, and returns a `Score` or a list of them. The list is
+            empty for a run that it does not apply to.
+
+    Example:
+        @evaluator
+        def under_two_nats(evaluation):
+            loss = evaluation.likelihood
+            per_character = np.divide(loss.block_losses, loss.block_characters)
+            return Score("easy_blocks", per_character < 2, higher_is_better=True, is_fraction=True)
+    """
+    return Evaluator(function)
+
+
+def built_in_modules() -> list[str]:
+    """The modules of this package, by name. Finding them imports none."""
+    return [module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
+
+
+def evaluators_in(module: ModuleType) -> list[Evaluator]:
+    return [found for found in vars(module).values() if isinstance(found, Evaluator)]
