@@ -188,5 +188,5 @@ def test_the_sampler_closes_in_on_a_narrow_optimum():
             (point,) = itertools.islice(suggestions(space, observed, seed), 1)
             miss = abs(math.log10(point["train.lr"] / 0.02))
             observed.append(Observation(point, miss if point["train.lr"] < 0.3 else None))
-        misses.append(min(seen.score for seen in observed if seen.score is not None))
+        misses.append(min(seen.objective for seen in observed if seen.objective is not None))
     assert sorted(misses)[-2] < 0.15  # decades. Twelve points at random miss by 0.2 on average.
