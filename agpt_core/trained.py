@@ -14,7 +14,7 @@ from agpt_core.base.arrays import Doubles, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.machine import usable_cores
 from agpt_core.evaluation.scoring import token_losses
-from agpt_core.experiment.shortcuts import restore_model
+from agpt_core.experiment.from_files import restore_model
 from agpt_core.models.base import LanguageModel
 from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
 from agpt_core.models.generation import generate

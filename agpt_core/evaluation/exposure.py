@@ -1,7 +1,7 @@
-"""Whether a model saw the text that it is scored on.
+"""Contamination: whether a model was trained on the text that it is scored on.
 
-In the text that it learned from, ranges decide. Any other text is compared with that one: closely
-while it is at hand, and otherwise by the sketch that the checkpoint keeps.
+Within the training text itself, character ranges decide. Any other text is compared with a sketch
+of the training text: a fine one while that is available, or else the one in the checkpoint.
 """
 
 import base64
@@ -18,45 +18,45 @@ from agpt_core.evaluation.selection import Selection
 from agpt_core.text import overlap
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.overlap import Match, Sample, Sketch, Stretch
-from agpt_core.text.records import Exposure, Provenance, StoredSample
+from agpt_core.text.overlap import HashSample, Sketch, SketchMatch, TextRange
+from agpt_core.text.records import Exposure, Provenance, StoredHashSample
 from agpt_core.text.samples import SampleFile, read_sample
-from agpt_core.text.sources import is_at_hand, short_name
+from agpt_core.text.sources import is_available, short_name
 from agpt_core.text.split import SplitText, read_split
 
 Seen = Literal["seen", "unseen", "unknown"]
 
 _SEEN_SHARE = 0.05  # less than this is the boilerplate that unrelated texts share
-_FEWEST_TRIED = 20  # with fewer passages to look up, finding none is no evidence
-_SUSPECT_ODDS = 1.25  # two halves of one collection differ by up to about 1.1
-_SUSPECT_DEVIATIONS = 3
+_MIN_SAMPLED = 20  # with fewer passages to look up, finding none is no evidence
+_MAX_ODDS_RATIO = 1.25  # two halves of one collection differ by up to about 1.1
+_MAX_Z_SCORE = 3
 
 
 @dataclass(frozen=True)
-class Overlap:
+class Contamination:
     seen: Seen
     share: float | None = None
-    """Of the scored text, in long passages and whole lines that the model learned from."""
+    """The share of the scored text in long passages and whole lines that were trained on."""
 
 
-def corpus_exposure(split: SplitText, found_at: CorpusOptions, workspace: Workspace) -> Exposure:
-    """The training part."""
-    stretch = Stretch(split.text, split.train.characters, split.is_list)
-    return _exposure(stretch, split.checksum, found_at, workspace)
+def corpus_exposure(split: SplitText, options: CorpusOptions, workspace: Workspace) -> Exposure:
+    """The record that a model was trained on the training part of `split`."""
+    region = TextRange(split.text, split.train.characters, split.is_list)
+    return _exposure(region, split.checksum, options, workspace)
 
 
-def file_exposure(file: SampleFile, found_at: CorpusOptions, workspace: Workspace) -> Exposure:
-    stretch = Stretch(file.text, range(len(file.text)))
-    exposure = _exposure(stretch, file.checksum, found_at, workspace)
-    return exposure.model_copy(update={"is_file": True, "accounted_for": file.is_as_recorded})
+def file_exposure(file: SampleFile, options: CorpusOptions, workspace: Workspace) -> Exposure:
+    region = TextRange(file.text, range(len(file.text)))
+    exposure = _exposure(region, file.checksum, options, workspace)
+    return exposure.model_copy(update={"is_file": True, "accounted_for": file.matches_record})
 
 
 def _exposure(
-    stretch: Stretch, checksum: str, options: CorpusOptions, workspace: Workspace
+    region: TextRange, checksum: str, options: CorpusOptions, workspace: Workspace
 ) -> Exposure:
-    sketch = overlap.cached_sketch(stretch, checksum, overlap.STORED_SIZE, workspace)
+    sketch = overlap.cached_sketch(region, checksum, overlap.STORED_SIZE, workspace)
     stored = [
-        StoredSample(
+        StoredHashSample(
             kind=kind,
             ceiling=sample.ceiling,
             hashes=base64.b64encode(sample.hashes.astype("<u4").tobytes()),
@@ -67,108 +67,115 @@ def _exposure(
     return Exposure(
         name=short_name(options.source),
         checksum=checksum,
-        start=stretch.characters.start,
-        stop=stretch.characters.stop,
+        start=region.characters.start,
+        stop=region.characters.stop,
         sketch=tuple(stored),
         corpus=options,
     )
 
 
-def judge(
+def check_contamination(
     provenance: Provenance,
     split: SplitText,
     selection: Selection,
-    at_hand: Mapping[str, LongText],
+    loaded_texts: Mapping[str, LongText],
     workspace: Workspace,
-) -> Overlap:
-    """`at_hand` has the texts that the run has read, by checksum."""
-    texts = {split.checksum: split.text, **at_hand}
-    overlaps = [
-        _overlap(exposure, split, selection, texts, workspace) for exposure in provenance.exposures
+) -> Contamination:
+    """Label the selected tokens of `split` as seen, unseen or unknown to a model.
+
+    Args:
+        provenance: All that the model, its trie and its starting checkpoint were trained on.
+        loaded_texts: The texts that the run has read already, by checksum.
+    """
+    texts = {split.checksum: split.text, **loaded_texts}
+    results = [
+        _check_exposure(exposure, split, selection, texts, workspace)
+        for exposure in provenance.exposures
     ]
-    labels = {overlap.seen for overlap in overlaps}
-    shares = [overlap.share for overlap in overlaps if overlap.share is not None]
+    labels = {result.seen for result in results}
+    shares = [result.share for result in results if result.share is not None]
     share = max(shares, default=None)
     if "seen" in labels:
-        return Overlap("seen", share)
-    return Overlap(
+        return Contamination("seen", share)
+    return Contamination(
         "unseen" if provenance.complete and "unknown" not in labels else "unknown", share
     )
 
 
-def _overlap(
+def _check_exposure(
     exposure: Exposure,
     split: SplitText,
     selection: Selection,
     texts: Mapping[str, LongText],
     workspace: Workspace,
-) -> Overlap:
-    scored = Stretch(split.text, selection.characters, split.is_list)
+) -> Contamination:
+    scored = TextRange(split.text, selection.characters, split.is_list)
     is_same_text = exposure.checksum == split.checksum
     if is_same_text:
         shared = range(
             max(exposure.start, scored.characters.start), min(exposure.stop, scored.characters.stop)
         )
         if shared:
-            return Overlap("seen", len(shared) / len(scored.characters))
+            return Contamination("seen", len(shared) / len(scored.characters))
         if selection.without_repeats:
-            return Overlap("unseen", 0.0)
-    text = texts.get(exposure.checksum) or _read_again(exposure, workspace)
-    known = _best_sketch(exposure, text, workspace)
-    if known is None:
-        return Overlap("unknown")
-    matches = overlap.match(known, scored, selection.repeats, workspace)
+            return Contamination("unseen", 0.0)
+    text = texts.get(exposure.checksum) or _reread(exposure, workspace)
+    sketch = _best_sketch(exposure, text, workspace)
+    if sketch is None:
+        return Contamination("unknown")
+    matches = overlap.match(sketch, scored, selection.repeats, workspace)
     whole = [matches[overlap.UNITS], matches[overlap.PASSAGES]]
-    tried = sum(match.tried for match in whole)
-    share = max(match.found * match.cover for match in whole)
+    sampled = sum(match.sampled for match in whole)
+    share = max(match.hit_rate * match.coverage for match in whole)
     if share >= _SEEN_SHARE:
-        return Overlap("seen", share)
+        return Contamination("seen", share)
     if not text and exposure.corpus and exposure.corpus.source == split.options.source:
         # The same files, read or split differently: a sketch can miss what they share.
-        return Overlap("unknown", share)
+        return Contamination("unknown", share)
     if is_same_text or exposure.accounted_for:
-        return Overlap("unseen", share)
-    if tried < _FEWEST_TRIED:
-        return Overlap("unknown")
+        return Contamination("unseen", share)
+    if sampled < _MIN_SAMPLED:
+        return Contamination("unknown")
     shorter = min(len(scored.characters), exposure.stop - exposure.start)
-    suspect = any(
-        _is_too_familiar(matches[width], known[width], shorter // int(width))
+    looks_derived = any(
+        _has_excess_overlap(matches[width], sketch[width], shorter // int(width))
         for width in overlap.FRAGMENTS
     )
-    return Overlap("unknown" if suspect else "unseen", share)
+    return Contamination("unknown" if looks_derived else "unseen", share)
 
 
-def _is_too_familiar(match: Match, known: Sample, disjoint_fragments: int) -> bool:
+def _has_excess_overlap(match: SketchMatch, sketch: HashSample, disjoint_fragments: int) -> bool:
     """The sign of a training text that was made from the scored one, as a trie's sample is.
 
     A fresh text from the same source finds its fragments in the training text about as often as
     the training text's own fragments recur. One that finds them clearly more often is not fresh.
     """
-    tried = min(match.tried, disjoint_fragments)
-    if tried <= 0 or not known.hashes.size:
+    sampled = min(match.sampled, disjoint_fragments)
+    if sampled <= 0 or not sketch.hashes.size:
         return False
-    expected = known.repeated
-    spread = math.sqrt(max(expected * (1 - expected), 1 / tried) / tried)
-    is_likelier = match.found * (1 - expected) > _SUSPECT_ODDS * expected * (1 - match.found)
-    return is_likelier and match.found - expected > _SUSPECT_DEVIATIONS * spread
+    expected = sketch.repeated
+    standard_error = math.sqrt(max(expected * (1 - expected), 1 / sampled) / sampled)
+    observed = match.hit_rate
+    is_likelier = observed * (1 - expected) > _MAX_ODDS_RATIO * expected * (1 - observed)
+    return is_likelier and observed - expected > _MAX_Z_SCORE * standard_error
 
 
 def _best_sketch(exposure: Exposure, text: LongText | None, workspace: Workspace) -> Sketch | None:
     if text and 0 <= exposure.start < exposure.stop <= len(text):
         is_list = bool(exposure.corpus and exposure.corpus.documents == "lines")
-        stretch = Stretch(text, range(exposure.start, exposure.stop), is_list)
-        return overlap.cached_sketch(stretch, exposure.checksum, overlap.CLOSE_SIZE, workspace)
+        region = TextRange(text, range(exposure.start, exposure.stop), is_list)
+        return overlap.cached_sketch(region, exposure.checksum, overlap.CACHED_SIZE, workspace)
     stored = {
-        sample.kind: Sample(sample.ceiling, _uint32s(sample.hashes), sample.repeated)
+        sample.kind: HashSample(sample.ceiling, _uint32s(sample.hashes), sample.repeated)
         for sample in exposure.sketch
     }
     return stored if set(stored) >= set(overlap.KINDS) else None
 
 
-def _read_again(exposure: Exposure, workspace: Workspace) -> LongText | None:
-    """Its text, if that is where it was and as it was. Nothing is downloaded for this."""
+def _reread(exposure: Exposure, workspace: Workspace) -> LongText | None:
+    """The exposure's text, if today's reader rebuilds it exactly. Nothing is downloaded."""
     options = exposure.corpus
-    if options is None or not all(map(is_at_hand, options.sources())):
+    if options is None or not all(map(is_available, options.sources())):
         return None
     try:
         found = (read_sample if exposure.is_file else read_split)(options, workspace)

@@ -16,25 +16,27 @@ from agpt_core.text.spans import NO_SPANS, Spans
 from agpt_core.text.symbols import code_points, from_code_points
 
 PUBLISHED_POSITIONS = 4096
-FEWEST_POSITIONS = 64
-"""Of a part that agpt cut off itself."""
+MIN_POSITIONS = 64
+"""The fewest scored tokens that a held-out part or a validation slice may have."""
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The tokens of a corpus that are scored, and the text that they cover."""
+
     tokens: range
     skipped: Spans
     """The tokens in that range that are not scored, since they repeat earlier text."""
     characters: range
     repeats: Spans
-    """Their characters."""
+    """The characters of the skipped tokens."""
     without_repeats: bool
-    """Whether the protocol leaves them out, where there are any."""
+    """Whether the protocol skips repeats."""
     lacking: int
     """The characters in the range that the vocabulary has no token for."""
     scored_characters: int
     checksum: str
-    """Of the text that is scored. Scores compare only where it is the same."""
+    """The SHA-256 of the scored text. Scores are comparable only if it is equal."""
 
     @property
     def positions(self) -> int:
@@ -46,7 +48,7 @@ class Selection:
 
 
 def select(corpus: Corpus, options: EvalOptions, seq_len: int, workspace: Workspace) -> Selection:
-    """`seq_len` matters to the published protocol alone."""
+    """Choose the tokens that `options` score. Only the published protocol uses `seq_len`."""
     tokens, characters = _protocol_range(corpus, options.protocol, seq_len)
     without_repeats = options.protocol in ("heldout", "validation")
     repeats = spans.clipped(corpus.repeats, characters) if without_repeats else NO_SPANS
@@ -58,9 +60,9 @@ def select(corpus: Corpus, options: EvalOptions, seq_len: int, workspace: Worksp
         if kept != tokens:
             read = range(characters.start, corpus.characters(kept).stop)
         skipped = spans.clipped(skipped, kept)
-        lacking, scored, checksum = _tally(corpus, read, repeats)
+        lacking, scored, checksum = _count_characters(corpus, read, repeats)
         if not corpus.tokenizer.is_lossless:
-            checksum = _checksum_as_seen(corpus, kept, skipped)
+            checksum = _checksum_with_unk(corpus, kept, skipped)
         facts = [kept.stop, read.stop, lacking, scored, checksum]
         return {"skipped": skipped, "facts": json_array(facts)}
 
@@ -108,11 +110,11 @@ def _tokens_in(corpus: Corpus, characters: Spans) -> Spans:
     )
 
 
-def _first_positions(tokens: range, skipped: Spans, most: int | None) -> range:
-    """The shortest opening of `tokens` that has `most` which are not skipped."""
-    if most is None:
+def _first_positions(tokens: range, skipped: Spans, limit: int | None) -> range:
+    """The shortest prefix of `tokens` with `limit` tokens that are not skipped."""
+    if limit is None:
         return tokens
-    stop = tokens.start + most
+    stop = tokens.start + limit
     for skip_start, skip_stop in skipped.tolist():
         if skip_start >= stop:
             break
@@ -120,9 +122,9 @@ def _first_positions(tokens: range, skipped: Spans, most: int | None) -> range:
     return range(tokens.start, min(stop, tokens.stop))
 
 
-def _tally(corpus: Corpus, characters: range, repeats: Spans) -> tuple[int, int, str]:
+def _count_characters(corpus: Corpus, characters: range, repeats: Spans) -> tuple[int, int, str]:
     """How many characters the vocabulary lacks, how many are scored, and the checksum of those."""
-    running = hashlib.sha256()
+    hasher = hashlib.sha256()
     lacking = 0
     scored = 0
     for piece in piece_ranges(characters):
@@ -131,33 +133,33 @@ def _tally(corpus: Corpus, characters: range, repeats: Spans) -> tuple[int, int,
         is_left_out = is_lacking | spans.as_mask(repeats, piece)
         if is_left_out.any():
             text = from_code_points(code_points(text)[~is_left_out])
-        running.update(text.encode())
+        hasher.update(text.encode())
         lacking += int(np.count_nonzero(is_lacking))
         scored += len(text)
-    return lacking, scored, running.hexdigest()
+    return lacking, scored, hasher.hexdigest()
 
 
-def _checksum_as_seen(corpus: Corpus, tokens: range, skipped: Spans) -> str:
+def _checksum_with_unk(corpus: Corpus, tokens: range, skipped: Spans) -> str:
     """With `<unk>` in place of words, a model has an easier text to predict than the file's."""
-    running = hashlib.sha256(corpus.tokenizer.kind.encode())
+    hasher = hashlib.sha256(corpus.tokenizer.kind.encode())
     for piece in piece_ranges(tokens):
         kept = corpus.tokens[piece.start : piece.stop][~spans.as_mask(skipped, piece)]
-        running.update(corpus.tokenizer.decode(kept).encode())
+        hasher.update(corpus.tokenizer.decode(kept).encode())
         release(corpus.tokens)
-    return running.hexdigest()
+    return hasher.hexdigest()
 
 
 def _check_enough(corpus: Corpus, options: EvalOptions, selection: Selection) -> None:
-    fewest = 1
+    minimum = 1
     if selection.without_repeats:
-        fewest = min(FEWEST_POSITIONS, options.max_positions or FEWEST_POSITIONS)
-    if selection.positions >= fewest:
+        minimum = min(MIN_POSITIONS, options.max_positions or MIN_POSITIONS)
+    if selection.positions >= minimum:
         return
     amount = "too little" if selection.positions else "nothing"
     message = f"{corpus.split.name} leaves the {options.protocol} protocol {amount} to score"
     if selection.positions:
-        message += f" ({selection.positions} of the {fewest} tokens that a score needs)"
-    if len(selection.tokens) >= fewest:
+        message += f" ({selection.positions} of the {minimum} tokens that a score needs)"
+    if len(selection.tokens) >= minimum:
         raise InputError(
             f"{message}: {selection.left_out:,} tokens repeat earlier text, and are left out.",
             "Remove the repeats, or keep a line's copies on one side: corpus.documents = "

@@ -17,7 +17,7 @@ from agpt_core.experiment.plan import Plan, make_plan
 from agpt_core.experiment.presets import Preset, find_preset, load_preset, preset_files, preset_text
 from agpt_core.experiment.settings import SECTIONS, format_value
 from agpt_core.synthesis.methods import NO_METHOD
-from agpt_core.text.sources import NAMED, is_at_hand, short_name
+from agpt_core.text.sources import NAMED, is_available, short_name
 from agpt_core.training.options import shard_count
 
 _SHARE_OF_PEAK = 0.62
@@ -149,7 +149,7 @@ def list_presets() -> list[Listing]:
 
 
 def corpora_at_hand(plan: Plan) -> dict[str, bool]:
-    return {run.config.corpus.source: is_at_hand(run.config.corpus.source) for run in plan.runs}
+    return {run.config.corpus.source: is_available(run.config.corpus.source) for run in plan.runs}
 
 
 def corpus_status(plan: Plan) -> str:

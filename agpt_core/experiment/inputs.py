@@ -15,18 +15,18 @@ from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.records import Provenance, read_record
 from agpt_core.text.samples import SampleFile, read_sample
-from agpt_core.text.split import SplitText, read_beside, read_split
+from agpt_core.text.split import SplitText, read_secondary, read_split
 from agpt_core.text.symbols import MARKER
 from agpt_core.text.tokenizers import (
     CharTokenizer,
     Tokenizer,
     WordTokenizer,
-    lacking_error,
     restore_tokenizer,
+    unknown_symbols_error,
 )
 from agpt_core.text.vocabulary import all_symbols, grow_words, learn_tokenizer, symbols_in
 
-_UNCUT = {"holdout": 0.0, "validation": False, "max_documents": None}
+_NO_SPLIT = {"holdout": 0.0, "validation": False, "max_documents": None}
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ class Sources:
     checksums: dict[str, str]
 
     def texts(self) -> dict[str, LongText]:
-        """Those that a model may learn from, by checksum."""
+        """The texts that a model may be trained on, by checksum."""
         return {source.checksum: source.text for source in (self.split, self.file) if source}
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The sources as tokens, ready for the later stages."""
+
     sources: Sources
     corpus: Corpus
     scored: Corpus
@@ -54,7 +56,7 @@ class Inputs:
     file_tokens: Tokens | None
     init: Checkpoint | None
     provenance: Provenance
-    """Of all that the run learns from. The corpus stage adds the texts themselves."""
+    """Inherited from the starting checkpoint and samples. The corpus stage adds its own texts."""
     vocab_size: int
     aligned_to: int | None
 
@@ -75,7 +77,7 @@ def check_unchanged(expected: dict[str, str], found: dict[str, str]) -> None:
 
 
 def own_corpus(checkpoint: Checkpoint) -> CorpusOptions | None:
-    """As the run that wrote the checkpoint read and split it."""
+    """The corpus options of the run that wrote the checkpoint, if they are known."""
     try:
         settings = StoredConfig.from_json(checkpoint.description.config).settings
         return CorpusOptions(**nest(settings)["corpus"]) if "corpus.source" in settings else None
@@ -84,6 +86,7 @@ def own_corpus(checkpoint: Checkpoint) -> CorpusOptions | None:
 
 
 def read_sources(config: RunConfig, workspace: Workspace) -> Sources:
+    """Read every input of a run, and refuse one whose checksum has changed."""
     options = config.corpus
     checksums = {plugin: file_checksum(plugin) for plugin in config.plugins}
     split = read_split(options, workspace)
@@ -93,12 +96,12 @@ def read_sources(config: RunConfig, workspace: Workspace) -> Sources:
         checksums[options.test] = split.facts.checksums["test"]
     scored = split
     if config.eval.corpus not in (None, options.source) and config.until == "eval":
-        cut = options.model_copy(update=_UNCUT) if config.eval.protocol == "whole" else options
-        scored = read_beside(cut, str(config.eval.corpus), workspace)
+        cut = options.model_copy(update=_NO_SPLIT) if config.eval.protocol == "whole" else options
+        scored = read_secondary(cut, str(config.eval.corpus), workspace)
         checksums[scored.options.source] = scored.facts.checksum
     vocabulary = None
     if options.vocab:
-        vocabulary = read_beside(options, options.vocab, workspace)
+        vocabulary = read_secondary(options, options.vocab, workspace)
         checksums[options.vocab] = vocabulary.facts.checksum
     file = None
     if isinstance(config.text, FileText):
@@ -143,22 +146,23 @@ def check_same_training_text(
 
 def learns_bpe(config: RunConfig, sources: Sources) -> bool:
     """Whether `prepare_inputs` may be slow."""
-    brought = sources.init.description.tokenizer if sources.init else None
+    inherited = sources.init.description.tokenizer if sources.init else None
     if sources.file and sources.file.record:
-        brought = brought or sources.file.record.tokenizer
-    return (brought["kind"] if brought else config.corpus.tokenizer) == "bpe"
+        inherited = inherited or sources.file.record.tokenizer
+    return (inherited["kind"] if inherited else config.corpus.tokenizer) == "bpe"
 
 
 def prepare_inputs(config: RunConfig, sources: Sources, workspace: Workspace) -> Inputs:
+    """Choose the run's tokenizer, and tokenize its sources."""
     tokenizer = _tokenizer(sources, workspace)
     has_marker = _needs_marker(config, sources)
     if sources.init:
         has_marker |= sources.init.description.vocab_size > tokenizer.size
         if config.task is Task.TRAIN:
-            tokenizer = _grown(tokenizer, sources, workspace)
+            tokenizer = _grow_vocabulary(tokenizer, sources, workspace)
     corpus = tokenize(sources.split, tokenizer, workspace)
     if config.task is not Task.SCORE and not sources.file:
-        _check_nothing_lacks(corpus, workspace)
+        _check_no_unknown_symbols(corpus, workspace)
     scored = corpus
     if sources.scored is not sources.split:
         scored = tokenize(sources.scored, tokenizer, workspace)
@@ -193,7 +197,7 @@ def _tokenizer(sources: Sources, workspace: Workspace) -> Tokenizer:
 
 
 def _symbols(sources: Sources, workspace: Workspace) -> str:
-    """Of every text that is trained on or scored."""
+    """The distinct characters of every text that is trained on or scored."""
     symbols = all_symbols(sources.split, workspace) + all_symbols(sources.scored, workspace)
     if file := sources.file:
         in_file = symbols_in(file.text, file.checksum, range(len(file.text)), workspace)
@@ -201,7 +205,7 @@ def _symbols(sources: Sources, workspace: Workspace) -> str:
     return symbols
 
 
-def _grown(tokenizer: Tokenizer, sources: Sources, workspace: Workspace) -> Tokenizer:
+def _grow_vocabulary(tokenizer: Tokenizer, sources: Sources, workspace: Workspace) -> Tokenizer:
     """A checkpoint's vocabulary, with room for the text that it is fine-tuned on."""
     if isinstance(tokenizer, CharTokenizer):
         return tokenizer.grown([_symbols(sources, workspace)])
@@ -213,13 +217,13 @@ def _grown(tokenizer: Tokenizer, sources: Sources, workspace: Workspace) -> Toke
     return grow_words(tokenizer, split.text, split.checksum, split.train.characters, workspace)
 
 
-def _check_nothing_lacks(corpus: Corpus, workspace: Workspace) -> None:
+def _check_no_unknown_symbols(corpus: Corpus, workspace: Workspace) -> None:
     """Scoring leaves out what the vocabulary lacks. Training on such gaps would teach them."""
     split = corpus.split
     trained = split.train.characters
     if isinstance(corpus.tokenizer, CharTokenizer) and len(corpus.train) < len(trained):
         symbols = symbols_in(split.text, split.checksum, trained, workspace)
-        lacking = lacking_error(set(symbols) - set(corpus.tokenizer.symbols))
+        lacking = unknown_symbols_error(set(symbols) - set(corpus.tokenizer.symbols))
         raise InputError(lacking.message, "Leave out --vocab, and the text brings its own.")
 
 

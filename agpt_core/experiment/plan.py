@@ -31,7 +31,7 @@ from agpt_core.experiment.settings import (
 )
 from agpt_core.models.checkpoint import read_checkpoint
 from agpt_core.models.kinds import MODELS
-from agpt_core.text.sources import NAMED, is_at_hand
+from agpt_core.text.sources import NAMED, is_available
 from agpt_core.training.options import RECIPES
 
 Sweep = dict[str, list[Any]]
@@ -341,5 +341,5 @@ def input_paths(plan: Plan) -> set[Path]:
 def check_paths(plan: Plan) -> None:
     """Check that the inputs exist, without reading them."""
     for path in input_paths(plan):
-        if not is_at_hand(str(path)):
+        if not is_available(str(path)):
             raise InputError(f"There is no corpus at {path}.", "Check the path.")

@@ -23,8 +23,8 @@ from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.attention_timing import time_attention
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.config import RunConfig, WalkedText, resolve
+from agpt_core.experiment.from_files import open_model
 from agpt_core.experiment.settings import Settings
-from agpt_core.experiment.shortcuts import open_model
 from agpt_core.experiment.workspaces import CachingWorkspace, Stopped
 from agpt_core.interactive.messages import (
     Answer,

@@ -14,7 +14,7 @@ from agpt_core.lens.findings import Copy, Excerpt, Precedent
 from agpt_core.lens.subjects import best_guesses
 from agpt_core.models.checkpoint import Checkpoint
 from agpt_core.text.corpus import Corpus, tokenize
-from agpt_core.text.sources import is_at_hand
+from agpt_core.text.sources import is_available
 from agpt_core.text.split import read_split
 from agpt_core.text.symbols import END, SEPARATOR
 from agpt_core.text.tokenizers import Tokenizer
@@ -119,7 +119,7 @@ def training_text(
 ) -> TrainingText | None:
     """None if its corpus is unknown, gone or changed."""
     options = own_corpus(checkpoint)
-    if not options or not all(map(is_at_hand, options.sources())):
+    if not options or not all(map(is_available, options.sources())):
         return None
     try:
         corpus = tokenize(read_split(options, workspace), tokenizer, workspace)

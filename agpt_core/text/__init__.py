@@ -1,7 +1,9 @@
-"""Corpora. Each step below is built once and cached. Only BPE's encoder needs numba.
+"""Corpora. Each step is built once and cached. Only BPE's encoder needs numba.
 
-reading/     from files to text: compressions, tables, folders and ready-made splits
-split/       from text to a training part, a validation slice and a held-out part
-overlap/     the passages that a text repeats, or shares with another
-tokenizers/  from text to tokens
+reading.py     files to text, with sources.py, files.py, folders.py, tables.py and lists.py
+split.py       text to a training part, a validation slice and a held-out part
+corpus.py      text to tokens, with tokenizers.py and vocabulary.py
+overlap.py     the passages that a text repeats, or shares with another
+records.py     what a checkpoint or a sample (samples.py) was trained on or drawn from
+inspection.py  what `agpt inspect` shows
 """

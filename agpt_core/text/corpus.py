@@ -1,4 +1,4 @@
-"""A split text as tokens."""
+"""A corpus as tokens: `load_corpus`, and the `Corpus` that it returns."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from agpt_core.base.mapped import release
 from agpt_core.base.parallel import parallel_stream
 from agpt_core.base.workspace import Arrays, Workspace, json_array, json_value
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.overlap import repeats_of
+from agpt_core.text.overlap import repeated_spans
 from agpt_core.text.spans import Spans
 from agpt_core.text.split import SplitText, read_split
 from agpt_core.text.tokenizers import Tokenizer
@@ -24,6 +24,8 @@ class EncodedPiece(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
+    """A tokenized corpus. `train`, `validation` and `heldout` are ranges of `tokens`."""
+
     split: SplitText
     tokenizer: Tokenizer
     tokens: Tokens
@@ -48,9 +50,9 @@ class Corpus:
 
     def characters(self, tokens: range) -> range:
         """Where a range of tokens lies in the text."""
-        return range(self._place_of(tokens.start), self._place_of(tokens.stop))
+        return range(self._offset_of(tokens.start), self._offset_of(tokens.stop))
 
-    def _place_of(self, token: int) -> int:
+    def _offset_of(self, token: int) -> int:
         for piece in self.pieces:
             if token == piece.tokens.start:
                 return piece.characters.start
@@ -89,7 +91,7 @@ def tokenize(split: SplitText, tokenizer: Tokenizer, workspace: Workspace) -> Co
         range(train_stop, validation_stop),
         range(validation_stop, stop),
         list(_pieces(layout["bounds"])),
-        repeats_of(split, workspace),
+        repeated_spans(split, workspace),
     )
 
 
@@ -99,7 +101,20 @@ def _pieces(bounds: list[list[int]]) -> Iterator[EncodedPiece]:
 
 
 def load_corpus(options: CorpusOptions, workspace: Workspace | None = None) -> Corpus:
-    """Read, split and tokenize a corpus in a vocabulary of its own."""
+    """Read, split and tokenize a corpus, with a vocabulary that is learned from it.
+
+    Args:
+        options: The source, and how to read, split and tokenize it.
+        workspace: Gives threads, a cache and progress. The default caches nothing.
+
+    Raises:
+        InputError: The files cannot be read, or are too short to split.
+
+    Example:
+        >>> corpus = load_corpus(CorpusOptions(source="python-docs", tokenizer="byte"))
+        >>> corpus.tokenizer.size, corpus.train_tokens.dtype.name
+        (256, 'uint16')
+    """
     workspace = workspace or Workspace()
     split = read_split(options, workspace)
     return tokenize(split, learn_tokenizer(split, workspace), workspace)

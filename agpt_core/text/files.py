@@ -29,6 +29,7 @@ def checksum(text: str) -> str:
 
 
 def composed(text: str) -> str:
+    """Unicode NFC: a letter and its accents as one character."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -37,7 +38,7 @@ def check_size(name: Path | str, size: int, limit: int = MAX_CORPUS_BYTES) -> No
         raise InputError(f"{name} is past the limit of {limit / 1e6:,.0f} MB.", "Use a part of it.")
 
 
-class PackedFile:
+class TextFile:
     """A file that may be compressed. What goes wrong in reading it is an `InputError`."""
 
     def __init__(self, path: Path, encoding: str = "utf-8", limit: int = MAX_CORPUS_BYTES) -> None:
@@ -45,7 +46,7 @@ class PackedFile:
         self.encoding = encoding
         self.limit = limit
         self.bytes_read = 0
-        """Of the file as it lies on the disk."""
+        """Compressed bytes, for progress."""
 
     def byte_blocks(self) -> Iterator[bytes]:
         with self._open() as (raw, unpacked):
@@ -81,8 +82,8 @@ class PackedFile:
         if any(unfinished):
             yield "".join(unfinished)
 
-    def what_else(self) -> str | None:
-        """What its first bytes show it to be, if that is not text."""
+    def binary_kind(self) -> str | None:
+        """What its first bytes show it to be: "an archive", "not text", or None for text."""
         with self._open() as (_, unpacked):
             head = unpacked.read(_HEAD)
         if _ARCHIVE.match(head):
@@ -129,4 +130,4 @@ class PackedFile:
 
 
 def read_file(path: Path, encoding: str = "utf-8", limit: int = MAX_CORPUS_BYTES) -> str:
-    return "".join(PackedFile(path, encoding, limit).blocks())
+    return "".join(TextFile(path, encoding, limit).blocks())

@@ -16,7 +16,7 @@ from agpt_core.text.sources import NAMED
 
 Role = Literal["train", "valid", "test"]
 
-_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
+_SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx"}
 _ROLES: dict[str, Role] = {
     "train": "train",
     "training": "train",
@@ -28,7 +28,7 @@ _ROLES: dict[str, Role] = {
     "testing": "test",
 }
 # Of the folder's bytes. A project with a train.py and a test.py is not a data set.
-_LEAST_NAMED_SHARE = 0.25
+_MIN_SPLIT_SHARE = 0.25
 
 
 def files_of(source: str) -> list[Path]:
@@ -56,7 +56,7 @@ def _walk(folder: Path) -> list[Path]:
 
 
 def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _CLUTTER
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
 
 
 def is_included(name: str, patterns: Sequence[str]) -> bool:
@@ -64,25 +64,25 @@ def is_included(name: str, patterns: Sequence[str]) -> bool:
     parts = composed(name).lower().split("/")
     for pattern in patterns:
         wanted = composed(pattern).lower().removeprefix("./").split("/")
-        if _fits(parts, ["**", *wanted] if len(wanted) == 1 else wanted):
+        if _glob_matches(parts, ["**", *wanted] if len(wanted) == 1 else wanted):
             return True
     return not patterns
 
 
-def _fits(parts: list[str], wanted: list[str]) -> bool:
+def _glob_matches(parts: list[str], wanted: list[str]) -> bool:
     if not wanted:
         return not parts
     if wanted[0] in ("**", ""):
-        return any(_fits(parts[skipped:], wanted[1:]) for skipped in range(len(parts) + 1))
-    return bool(parts) and fnmatchcase(parts[0], wanted[0]) and _fits(parts[1:], wanted[1:])
+        return any(_glob_matches(parts[skipped:], wanted[1:]) for skipped in range(len(parts) + 1))
+    return bool(parts) and fnmatchcase(parts[0], wanted[0]) and _glob_matches(parts[1:], wanted[1:])
 
 
 def ready_made_roles(sizes: dict[str, int]) -> dict[str, Role]:
-    """By path inside the folder, for the files that have one. Empty unless it holds splits."""
+    """The split that each file is named for, by relative path. Empty unless there are splits."""
     roles = {name: role for name in sizes if (role := _role(name))}
     training = sum(sizes[name] for name, role in roles.items() if role == "train")
     named = sum(sizes[name] for name in roles)
-    if 0 < training < named and named >= _LEAST_NAMED_SHARE * sum(sizes.values()):
+    if 0 < training < named and named >= _MIN_SPLIT_SHARE * sum(sizes.values()):
         return roles
     return {}
 
@@ -100,46 +100,46 @@ def _role(name: str) -> Role | None:
 _SECOND = 10**9
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     path: str
     size: int = 0
     inode: int = 0
     modified: int = 0
     changed: int = 0
-    """It moves with every write, even one that puts `modified` back."""
+    """The ctime, which moves with every write, even one that restores `modified`."""
 
 
-def stamps(sources: Sequence[str]) -> list[Stamp]:
+def stamps(sources: Sequence[str]) -> list[FileStamp]:
     found = []
     for source in sources:
         if source in NAMED:
             # A corpus without files comes with Python.
-            found += [_stamp(path) for path in NAMED[source].paths()] or [Stamp(sys.version)]
+            found += [_stamp(path) for path in NAMED[source].paths()] or [FileStamp(sys.version)]
         else:
             found += [_stamp(path) for path in files_of(source)]
     return found
 
 
 @contextmanager
-def unchanged(sources: Sequence[str], before: Sequence[Stamp]) -> Iterator[None]:
-    """What is read inside this is what `before` stands for."""
-    _outwait_clock_tick(max((stamp.changed for stamp in before), default=0))
+def unchanged(sources: Sequence[str], before: Sequence[FileStamp]) -> Iterator[None]:
+    """Raise if, after the block, any file differs from its stamp in `before`."""
+    _wait_for_clock_tick(max((stamp.changed for stamp in before), default=0))
     yield
     for stamp in set(stamps(sources)) ^ set(before):
         message = f"{stamp.path} changed while the corpus was being read."
         raise InputError(message, "Try again when it is written.")
 
 
-def _stamp(path: Path) -> Stamp:
+def _stamp(path: Path) -> FileStamp:
     try:
         status = path.stat()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
     times = (status.st_mtime_ns, status.st_ctime_ns)
-    return Stamp(str(path.absolute()), status.st_size, status.st_ino, *times)
+    return FileStamp(str(path.absolute()), status.st_size, status.st_ino, *times)
 
 
-def _outwait_clock_tick(changed: int) -> None:
+def _wait_for_clock_tick(changed: int) -> None:
     """A second write within one tick of the file system's clock would leave the same stamp."""
     tick = 2.0 if changed % _SECOND == 0 else 0.02
     age = (time.time_ns() - changed) / _SECOND

@@ -10,13 +10,13 @@ from agpt_core.base.workspace import Workspace
 from agpt_core.text import spans
 from agpt_core.text.folders import Role
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.overlap import repeats_of
+from agpt_core.text.overlap import repeated_spans
 from agpt_core.text.split import Part, SplitText, read_split
 from agpt_core.text.symbols import END, SEPARATOR
 from agpt_core.text.vocabulary import all_symbols
 
-_OPENING = 240
-_MOST_NAMED = 8
+_PREVIEW_CHARACTERS = 240
+_MAX_LISTED = 8
 _PARTS: dict[Role, str] = {"train": "train", "valid": "validation", "test": "held-out"}
 
 
@@ -28,7 +28,7 @@ class PartView:
     repeated: int
     """The characters that repeat earlier text, and so are not scored."""
     files: list[str]
-    """Those of a ready-made split."""
+    """The files of a ready-made split."""
     opening: str
 
     def summary(self) -> str:
@@ -51,7 +51,7 @@ class Inspection:
     files: int
     document_mode: str
     documents: int
-    """Running text is one."""
+    """Running text counts as one."""
     copies: int
     empty_rows: int
     characters: int
@@ -64,7 +64,7 @@ class Inspection:
         return asdict(self)
 
     def facts(self) -> dict[str, str]:
-        """For people, with the parts left to `PartView.summary`."""
+        """Labelled lines for display. `PartView.summary` describes the parts."""
         facts = {"read as": self._read_as(), "documents": self._documents()}
         facts["size"] = f"{counted(self.characters, 'character')}, {self.symbols:,} distinct"
         reasons = zip(self.skipped, self.skipped_because, strict=True)
@@ -73,7 +73,7 @@ class Inspection:
         return facts
 
     def summary(self) -> str:
-        """In a line."""
+        """The main facts in one line."""
         clauses = [self._read_as()]
         if self.parts[0].documents:
             clauses.append(counted(self.documents, "document"))
@@ -105,7 +105,7 @@ def inspect_corpus(options: CorpusOptions, workspace: Workspace | None = None) -
     workspace = workspace or Workspace()
     split = read_split(options, workspace)
     facts = split.facts
-    repeats = repeats_of(split, workspace)
+    repeats = repeated_spans(split, workspace)
     parts = zip(_PARTS, split.parts(), strict=True)
     return Inspection(
         source=options.source,
@@ -146,7 +146,7 @@ def _view(split: SplitText, role: Role, part: Part, repeats: spans.Spans) -> Par
         documents=part.documents,
         repeated=spans.length(spans.clipped(repeats, part.characters)),
         files=_file_names(split, role) if len(split.facts.checksums) > 1 else [],
-        opening=split.text.read(part.characters[:_OPENING]).replace(END, SEPARATOR),
+        opening=split.text.read(part.characters[:_PREVIEW_CHARACTERS]).replace(END, SEPARATOR),
     )
 
 
@@ -162,7 +162,7 @@ def _file_names(split: SplitText, role: Role) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    listed = ", ".join(names[:_MOST_NAMED])
-    if len(names) > _MOST_NAMED:
-        listed += f" and {len(names) - _MOST_NAMED:,} more"
+    listed = ", ".join(names[:_MAX_LISTED])
+    if len(names) > _MAX_LISTED:
+        listed += f" and {len(names) - _MAX_LISTED:,} more"
     return listed

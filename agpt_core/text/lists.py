@@ -5,9 +5,9 @@ from itertools import pairwise
 
 from agpt_core.text.long_text import LongText
 
-_FEWEST_ITEMS = 20
-_MOST_WORDS = 5
-_MOST_COLUMNS = 48
+_MIN_ITEMS = 20
+_MAX_WORDS = 5
+_MAX_COLUMNS = 48
 _ENDS_CLAUSE = tuple(".,;:!?{}。，；：！？、")
 
 
@@ -19,7 +19,7 @@ def is_list(text: LongText) -> bool:
     else:
         lines = [line for excerpt in excerpts for line in excerpt.split("\n")[1:-1]]
     items = [line.strip() for line in lines if line.strip()]
-    if len(set(items)) < _FEWEST_ITEMS:
+    if len(set(items)) < _MIN_ITEMS:
         return False
     # Blank lines count against it, since they set verse and code apart.
     return _is_sorted(items) or sum(map(is_short_item, lines)) >= 0.9 * len(lines)
@@ -27,10 +27,10 @@ def is_list(text: LongText) -> bool:
 
 def is_short_item(line: str) -> bool:
     item = line.strip()
-    if not 0 < len(item.split()) <= _MOST_WORDS or item.endswith(_ENDS_CLAUSE):
+    if not 0 < len(item.split()) <= _MAX_WORDS or item.endswith(_ENDS_CLAUSE):
         return False
     wide = sum(unicodedata.east_asian_width(character) == "W" for character in item)
-    return len(item) + wide <= _MOST_COLUMNS
+    return len(item) + wide <= _MAX_COLUMNS
 
 
 def _is_sorted(items: list[str]) -> bool:
@@ -38,7 +38,7 @@ def _is_sorted(items: list[str]) -> bool:
     for keys in (items, [_dictionary_key(item) for item in items]):
         steps = [first < second for first, second in pairwise(keys) if first != second]
         in_one_direction = max(steps.count(True), steps.count(False))
-        if len(steps) >= _FEWEST_ITEMS - 1 and in_one_direction >= 0.95 * len(steps):
+        if len(steps) >= _MIN_ITEMS - 1 and in_one_direction >= 0.95 * len(steps):
             return True
     return False
 

@@ -10,7 +10,7 @@ from agpt_core.base.mapped import release
 from agpt_core.base.workspace import Arrays
 
 PIECE = 1 << 18
-"""The characters that are worked on at once."""
+"""The characters in one chunk of streamed work."""
 _BLOCK = 1 << 14
 
 
@@ -27,8 +27,8 @@ class LongText:
     """UTF-8, perhaps memory-mapped, that is addressed by character."""
 
     utf8: Bytes
-    marks: Longs
-    """The characters that begin before each block of bytes, and then all of them."""
+    block_starts: Longs
+    """The character index at which each block of bytes begins, and then the text's length."""
 
     @classmethod
     def from_utf8(cls, utf8: Bytes) -> "LongText":
@@ -49,10 +49,10 @@ class LongText:
         return cls(arrays[name], arrays[f"{name}.marks"])
 
     def to_arrays(self, name: str) -> Arrays:
-        return {name: self.utf8, f"{name}.marks": self.marks}
+        return {name: self.utf8, f"{name}.marks": self.block_starts}
 
     def __len__(self) -> int:
-        return int(self.marks[-1])
+        return int(self.block_starts[-1])
 
     def __str__(self) -> str:
         return self.read(range(len(self)))
@@ -78,12 +78,12 @@ class LongText:
     def characters_before(self, byte_offset: int) -> int:
         block = byte_offset // _BLOCK
         inside = begins_character(self.utf8[block * _BLOCK : byte_offset])
-        return int(self.marks[block] + np.count_nonzero(inside))
+        return int(self.block_starts[block] + np.count_nonzero(inside))
 
     def _byte_offset(self, character: int) -> int:
         if character >= len(self):
             return len(self.utf8)
-        block = int(np.searchsorted(self.marks, character, side="right")) - 1
+        block = int(np.searchsorted(self.block_starts, character, side="right")) - 1
         start = block * _BLOCK
         begins = np.flatnonzero(begins_character(self.utf8[start : start + _BLOCK]))
-        return start + int(begins[character - self.marks[block]])
+        return start + int(begins[character - self.block_starts[block]])

@@ -13,6 +13,15 @@ Documents = Literal["auto", "lines", "files", "separator", "none"]
 
 
 class CorpusOptions(Options):
+    """Which text to use, and how to read, split and tokenize it.
+
+    Its keyword arguments are the keys of a preset's `[corpus]`, each described below.
+
+    Example:
+        >>> CorpusOptions(source="reviews.csv", field="review", tokenizer="bpe").holdout
+        0.1
+    """
+
     source: str = Field(
         "python-docs",
         min_length=1,
@@ -90,6 +99,6 @@ class CorpusOptions(Options):
         return [source for source in (self.source, self.valid, self.test) if source]
 
     def for_other(self, source: str) -> "CorpusOptions":
-        """How a second corpus is read beside this one. What fits this one's files alone is off."""
+        """The options for a second corpus, less those that describe only this one's files."""
         own = {"format", "documents", "include", "valid", "test", "sha256"}
         return CorpusOptions(**self.model_dump(exclude=own) | {"source": source})

@@ -1,4 +1,4 @@
-"""From a corpus's files to its text, which is read once and again only when a file has changed."""
+"""Reading a corpus's files into one normalized text, which is cached until a file changes."""
 
 import hashlib
 import unicodedata
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Arrays, Workspace, json_array, json_value
-from agpt_core.text.files import PackedFile, check_size, checksum, composed
+from agpt_core.text.files import TextFile, check_size, checksum, composed
 from agpt_core.text.folders import Role, files_of, is_included, ready_made_roles, stamps, unchanged
 from agpt_core.text.lists import is_list
 from agpt_core.text.long_text import PIECE, LongText
@@ -23,7 +23,7 @@ _LONGEST_CLUSTER = 256
 
 
 class TextWriter:
-    """Takes a text in blocks that end anywhere, and gives the same result wherever that is."""
+    """Normalizes and stores a streamed text. The result does not depend on where blocks end."""
 
     def __init__(self, name: str, workspace: Workspace, *, compose: bool = True) -> None:
         self.name = name
@@ -31,22 +31,22 @@ class TextWriter:
         self.separators = 0
         self._spool = workspace.spool(np.uint8)
         self._checksum = hashlib.sha256()
-        self._waiting: list[str] = []
-        self._waiting_length = 0
+        self._buffer: list[str] = []
+        self._buffer_length = 0
 
     def write(self, block: str) -> None:
-        self._waiting.append(block)
-        self._waiting_length += len(block)
-        if self._waiting_length >= PIECE:
-            text = "".join(self._waiting)
+        self._buffer.append(block)
+        self._buffer_length += len(block)
+        if self._buffer_length >= PIECE:
+            text = "".join(self._buffer)
             cut = _safe_cut(text)
             self._store(text[:cut])
-            self._waiting = [text[cut:]]
-            self._waiting_length = len(text) - cut
+            self._buffer = [text[cut:]]
+            self._buffer_length = len(text) - cut
 
     def finish(self) -> tuple[LongText, str]:
         """The text, and its checksum with the separators spelled out."""
-        self._store("".join(self._waiting))
+        self._store("".join(self._buffer))
         return LongText.from_utf8(self._spool.finish()), self._checksum.hexdigest()
 
     def _store(self, text: str) -> None:
@@ -59,10 +59,10 @@ class TextWriter:
 
 
 def _safe_cut(text: str) -> int:
-    """A place near the end that parts neither a separator, nor a letter from its accents."""
+    """An index near the end that splits neither a separator, nor a letter from its accents."""
     last = len(text) - len(SEPARATOR)
-    places = range(last, last - _LONGEST_CLUSTER, -1)
-    cut = next((place for place in places if not _joins_previous(text[place])), last)
+    positions = range(last, last - _LONGEST_CLUSTER, -1)
+    cut = next((position for position in positions if not _joins_previous(text[position])), last)
     straddling = text.find(SEPARATOR, cut - len(SEPARATOR) + 1, cut + len(SEPARATOR) - 1)
     return cut if straddling < 0 else straddling
 
@@ -75,7 +75,7 @@ def _joins_previous(character: str) -> bool:
 _ROWS_BETWEEN_REPORTS = 1024
 
 
-class Facts(BaseModel):
+class SourceFacts(BaseModel):
     """How a corpus was read."""
 
     model_config = ConfigDict(defer_build=True)
@@ -84,7 +84,7 @@ class Facts(BaseModel):
     fields: list[str] = []
     files: dict[Role, list[str]] = {}
     skipped: dict[str, str] = {}
-    """Why, by the file's path inside its folder."""
+    """Why each file was skipped, by its path inside the folder."""
     empty_rows: int = 0
     has_separators: bool = False
     is_list: bool = False
@@ -101,21 +101,23 @@ class Facts(BaseModel):
         return checksum(" ".join(f"{role} {value}" for role, value in self.checksums.items()))
 
 
-class Reader:
+class CorpusReader:
+    """Chooses a corpus's files, and reads each as text or as a table."""
+
     def __init__(self, options: CorpusOptions, workspace: Workspace) -> None:
         self.options = options
         self.workspace = workspace
-        self.facts = Facts()
+        self.facts = SourceFacts()
         self._names: dict[Path, str] = {}
-        """Of the files that were found in a folder, inside it."""
-        self._bytes_in_all = 1
+        """The relative path of each file that was found in a folder."""
+        self._total_bytes = 1
         self._bytes_done = 0
 
-    def read(self) -> tuple[dict[Role, LongText], Facts]:
+    def read(self) -> tuple[dict[Role, LongText], SourceFacts]:
         sources = self._sources()
         files = self._choose_files(sources)
-        self._bytes_in_all += sum(path.stat().st_size for paths in files.values() for path in paths)
-        check_size(self.options.source, self._bytes_in_all - 1)
+        self._total_bytes += sum(path.stat().st_size for paths in files.values() for path in paths)
+        check_size(self.options.source, self._total_bytes - 1)
         texts = {}
         for role in ("train", "valid", "test"):
             if role in files:
@@ -166,7 +168,7 @@ class Reader:
             if not is_included(name, self.options.include):
                 continue
             self._names[path] = name
-            if other := self._what_else(path):
+            if other := self._binary_kind(path):
                 self.facts.skipped[name] = other
             else:
                 chosen.append(path)
@@ -175,13 +177,13 @@ class Reader:
     def _format_of(self, path: Path) -> Format:
         return self.options.format or format_of(path)
 
-    def _what_else(self, path: Path) -> str | None:
+    def _binary_kind(self, path: Path) -> str | None:
         if self._format_of(path) == "parquet":
             return None
-        return PackedFile(path, self.options.encoding).what_else()
+        return TextFile(path, self.options.encoding).binary_kind()
 
     def _refuse_unless_text(self, path: Path) -> None:
-        other = self._what_else(path)
+        other = self._binary_kind(path)
         if other == "an archive":
             raise InputError(
                 f"{path} is an archive, or an office document.",
@@ -201,7 +203,7 @@ class Reader:
         has_tables = False
         # Tables come first, since a text file beside them is a document too.
         for path in sorted(paths, key=lambda path: self._format_of(path) == "text"):
-            file = PackedFile(path, self.options.encoding)
+            file = TextFile(path, self.options.encoding)
             if self._format_of(path) == "text":
                 is_document = has_tables or self.options.documents == "files"
                 self._copy_text(file, writer, is_document)
@@ -214,12 +216,12 @@ class Reader:
             _add_once(self.facts.formats, self._format_of(path))
         text, self.facts.checksums[role] = writer.finish()
         if len(text) <= writer.separators:
-            raise self._nothing_in(role, source)
+            raise self._empty_error(role, source)
         if role == "train":
             self.facts.has_separators = writer.separators > 0
         return text
 
-    def _copy_text(self, file: PackedFile, writer: TextWriter, is_document: bool) -> None:
+    def _copy_text(self, file: TextFile, writer: TextWriter, is_document: bool) -> None:
         last = "\n"
         for block in filter(None, file.blocks()):
             writer.write(block)
@@ -230,7 +232,7 @@ class Reader:
         elif file.path in self._names and last != "\n":
             writer.write("\n")
 
-    def _copy_table(self, file: PackedFile, writer: TextWriter) -> bool:
+    def _copy_table(self, file: TextFile, writer: TextWriter) -> bool:
         """False if it turns out to be a folder's other data, such as a package.json."""
         options = self.options
         rows = table_rows(file, self._format_of(file.path), options.field, self.workspace.scratch)
@@ -251,11 +253,11 @@ class Reader:
             return False
         return True
 
-    def _report(self, file: PackedFile) -> None:
-        done = (self._bytes_done + file.bytes_read) / self._bytes_in_all
+    def _report(self, file: TextFile) -> None:
+        done = (self._bytes_done + file.bytes_read) / self._total_bytes
         self.workspace.progress(min(done, 1), "reading the corpus")
 
-    def _nothing_in(self, role: Role, source: str) -> InputError:
+    def _empty_error(self, role: Role, source: str) -> InputError:
         if self.facts.empty_rows:
             message = f"No row of {source} has text in {', '.join(map(repr, self.facts.fields))}."
             return InputError(message, "Name another column: --set corpus.field=NAME.")
@@ -281,14 +283,16 @@ _KEYS = {"source", "valid", "test", "format", "field", "include", "encoding"}
 
 
 @dataclass(frozen=True)
-class Reading:
+class RawCorpus:
+    """A corpus as it was read, before any shuffle or split."""
+
     texts: dict[Role, LongText]
     """In NFC and in the order of the files, with `END` after each row of a table."""
-    facts: Facts
+    facts: SourceFacts
 
 
-def read_corpus(options: CorpusOptions, workspace: Workspace | None = None) -> Reading:
-    """A named corpus is fetched if need be."""
+def read_corpus(options: CorpusOptions, workspace: Workspace | None = None) -> RawCorpus:
+    """Read the files that `options` name. A named corpus is downloaded if it is missing."""
     workspace = workspace or Workspace()
     sources = options.sources()
     for name in NAMED.keys() & sources:
@@ -299,16 +303,16 @@ def read_corpus(options: CorpusOptions, workspace: Workspace | None = None) -> R
 
     def read() -> Arrays:
         with unchanged(sources, inputs["files"]):
-            texts, facts = Reader(options, workspace).read()
+            texts, facts = CorpusReader(options, workspace).read()
         arrays = {"facts": json_array(facts.model_dump())}
         for role, text in texts.items():
             arrays |= text.to_arrays(role)
         return arrays
 
     arrays = workspace.cached("text", inputs, read)
-    facts = Facts(**json_value(arrays["facts"]))
+    facts = SourceFacts(**json_value(arrays["facts"]))
     _check_pinned(options, facts)
-    return Reading({role: LongText.from_arrays(arrays, role) for role in facts.checksums}, facts)
+    return RawCorpus({role: LongText.from_arrays(arrays, role) for role in facts.checksums}, facts)
 
 
 def read_source(source: str, encoding: str = "utf-8") -> str:
@@ -317,7 +321,7 @@ def read_source(source: str, encoding: str = "utf-8") -> str:
     return "".join(map(str, texts.values())).replace(END, SEPARATOR)
 
 
-def _check_pinned(options: CorpusOptions, facts: Facts) -> None:
+def _check_pinned(options: CorpusOptions, facts: SourceFacts) -> None:
     if options.sha256 is None or options.sha256 == facts.checksum:
         return
     raise InputError(

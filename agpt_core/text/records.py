@@ -1,4 +1,4 @@
-"""What a checkpoint or a sampled file came from, kept in it or in a file beside it."""
+"""Provenance: the texts behind a checkpoint or a sample, kept in it or in a file beside it."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -30,8 +30,8 @@ def _without_rules(corpus: Any) -> Any:
 _StoredCorpus = Annotated[CorpusOptions, BeforeValidator(_without_rules)]
 
 
-class StoredSample(BaseModel):
-    """One kind of passage of a sketch."""
+class StoredHashSample(BaseModel):
+    """An `overlap.HashSample` as JSON."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -50,10 +50,10 @@ class Exposure(BaseModel):
     checksum: str
     start: int
     stop: int
-    sketch: tuple[StoredSample, ...] = ()
+    sketch: tuple[StoredHashSample, ...] = ()
     """For finding it inside another text. An exposure of format 1 has none."""
     corpus: _StoredCorpus | None = None
-    """Where it may still be found."""
+    """How to read the text again, if its files are still there."""
     is_file: bool = False
     """It was trained on as `synth.path`, with no split."""
     accounted_for: bool = False
@@ -61,6 +61,8 @@ class Exposure(BaseModel):
 
 
 class Provenance(BaseModel):
+    """Every text that went into a model or a sample."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     exposures: tuple[Exposure, ...] = ()
@@ -73,11 +75,13 @@ class Provenance(BaseModel):
 
 
 class Record(BaseModel):
+    """The `.agpt.json` beside a sample or an MGPT file."""
+
     model_config = ConfigDict(defer_build=True)
 
     format: Literal[2] = 2
     sha256: str
-    """Of the file's content. A record says nothing of a file that was edited since."""
+    """The checksum of the file that it describes. It does not hold for an edited file."""
     tokenizer: dict[str, str]
     provenance: Provenance
     corpus: _StoredCorpus | None = None

@@ -9,7 +9,7 @@ from agpt_core.base.arrays import TOKEN, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.parallel import parallel_stream
 from agpt_core.base.workspace import Arrays, Workspace, digest, json_array, json_value
-from agpt_core.text.files import PackedFile, checksum
+from agpt_core.text.files import TextFile, checksum
 from agpt_core.text.folders import stamps, unchanged
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
@@ -22,18 +22,18 @@ from agpt_core.text.vocabulary import whole_pieces
 
 @dataclass(frozen=True)
 class SampleFile:
-    """A text that is trained on as it stands, with no split."""
+    """A text that is trained on whole, with no split."""
 
     text: LongText
     checksum: str
     record: Record | None
-    is_as_recorded: bool
+    matches_record: bool
 
     @property
     def provenance(self) -> Provenance:
-        """Without a record that fits it, nobody knows what it was made from."""
+        """What it was sampled from. It is incomplete unless the record matches the file."""
         exposures = self.record.provenance.exposures if self.record else ()
-        complete = bool(self.record and self.is_as_recorded and self.record.provenance.complete)
+        complete = bool(self.record and self.matches_record and self.record.provenance.complete)
         return Provenance(exposures=exposures, complete=complete)
 
     @property
@@ -83,7 +83,7 @@ def write_sample(
 
 
 def read_sample(options: CorpusOptions, workspace: Workspace) -> SampleFile:
-    """The file at `options.source`."""
+    """Read the file at `options.source`, and the record beside it if there is one."""
     record = read_record(Path(options.source))
     if record:
         # A seam can put an accent after a new letter, so composing could change the text.
@@ -91,11 +91,11 @@ def read_sample(options: CorpusOptions, workspace: Workspace) -> SampleFile:
         if saved_checksum == record.sha256:
             return SampleFile(text, _digest(text, saved_checksum, workspace), record, True)
         options = options.model_copy(update={"encoding": "utf-8", "format": "text"})
-    reading = read_corpus(options, workspace)
-    text = reading.texts["train"]
-    read_checksum = reading.facts.checksums["train"]
-    is_as_recorded = bool(record and record.sha256 == read_checksum)
-    return SampleFile(text, _digest(text, read_checksum, workspace), record, is_as_recorded)
+    raw = read_corpus(options, workspace)
+    text = raw.texts["train"]
+    read_checksum = raw.facts.checksums["train"]
+    matches_record = bool(record and record.sha256 == read_checksum)
+    return SampleFile(text, _digest(text, read_checksum, workspace), record, matches_record)
 
 
 def _read_as_saved(source: str, workspace: Workspace) -> tuple[LongText, str]:
@@ -104,7 +104,7 @@ def _read_as_saved(source: str, workspace: Workspace) -> tuple[LongText, str]:
     def read() -> Arrays:
         writer = TextWriter(source, workspace, compose=False)
         with unchanged([source], before):
-            for block in PackedFile(Path(source)).blocks():
+            for block in TextFile(Path(source)).blocks():
                 writer.write(block)
         text, saved_checksum = writer.finish()
         return {**text.to_arrays("text"), "checksum": json_array(saved_checksum)}
@@ -114,7 +114,7 @@ def _read_as_saved(source: str, workspace: Workspace) -> tuple[LongText, str]:
 
 
 def _digest(text: LongText, read_checksum: str, workspace: Workspace) -> str:
-    """Of the text as it is in memory, where a separator is one character."""
+    """The SHA-256 of the text as it is in memory, where a separator is one character."""
 
     def compute() -> Arrays:
         return {"checksum": json_array(digest(text.utf8))}

@@ -221,7 +221,7 @@ def locate(source: str, base: Path) -> str:
     return source if source in NAMED else absolute_path(source, base)
 
 
-def is_at_hand(source: str) -> bool:
+def is_available(source: str) -> bool:
     if source in NAMED:
         return not NAMED[source].missing()
     return os.path.exists(source)  # noqa: PTH110 (Path.exists raises on an overlong name)

@@ -1,4 +1,4 @@
-"""Sets of places in a text, as rows of [start, stop) that are in order and do not touch."""
+"""Sets of positions in a text, as sorted, disjoint intervals [start, stop)."""
 
 from collections.abc import Iterable
 
@@ -15,9 +15,9 @@ def merged(starts: np.ndarray, stops: np.ndarray) -> Spans:
         return NO_SPANS
     order = np.argsort(starts, kind="stable")
     starts = starts[order]
-    reach = np.maximum.accumulate(stops[order])
-    gaps = np.flatnonzero(starts[1:] > reach[:-1])
-    return np.column_stack((starts[np.r_[0, gaps + 1]], reach[np.r_[gaps, -1]]))
+    furthest = np.maximum.accumulate(stops[order])
+    gaps = np.flatnonzero(starts[1:] > furthest[:-1])
+    return np.column_stack((starts[np.r_[0, gaps + 1]], furthest[np.r_[gaps, -1]]))
 
 
 def union(sets: Iterable[Spans]) -> Spans:
@@ -25,8 +25,8 @@ def union(sets: Iterable[Spans]) -> Spans:
     return merged(rows[:, 0], rows[:, 1])
 
 
-def holds(spans: Spans, places: np.ndarray) -> NDArray[np.bool_]:
-    return np.searchsorted(spans.reshape(-1), places, side="right") % 2 == 1
+def holds(spans: Spans, positions: np.ndarray) -> NDArray[np.bool_]:
+    return np.searchsorted(spans.reshape(-1), positions, side="right") % 2 == 1
 
 
 def covers(spans: Spans, starts: np.ndarray, stops: np.ndarray) -> NDArray[np.bool_]:
@@ -47,7 +47,7 @@ def length(spans: Spans) -> int:
 
 
 def as_mask(spans: Spans, bounds: range) -> NDArray[np.bool_]:
-    """For each place in `bounds`, whether it is in the set."""
+    """For each position in `bounds`, whether it is in the set."""
     edges = np.r_[bounds.start, clipped(spans, bounds).reshape(-1), bounds.stop]
     return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(edges))
 

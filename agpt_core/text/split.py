@@ -1,6 +1,6 @@
-"""A corpus cut into its training part, validation slice and held-out part.
+"""Splitting a corpus into its training part, validation slice and held-out part.
 
-The order rests on no library's generator, so a split is the same in every release.
+Documents are shuffled by a hash of their content, so a split depends on no random generator.
 """
 
 import hashlib
@@ -17,20 +17,20 @@ from agpt_core.base.mapped import LARGE_BYTES, Spool, release
 from agpt_core.base.workspace import Arrays, Workspace, digest, json_array, json_value
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.reading import Facts, Reading, read_corpus
+from agpt_core.text.reading import RawCorpus, SourceFacts, read_corpus
 from agpt_core.text.sources import short_name
 from agpt_core.text.symbols import END
 from agpt_core.text.tables import BLANK, NotATable
 
 _BATCH = 4096
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _WHITESPACE = BLANK.encode()
 _TERMINATORS = {"lines": b"\n", "files": END.encode(), "separator": END.encode()}
 """What follows each document, by `corpus.documents`. In the source, `END` always ends one too."""
 
 
 class Documents:
-    """Those of a text that are not blank, by their number in it."""
+    """The byte ranges and content hashes of a text's non-blank documents, in source order."""
 
     def __init__(self, utf8: Bytes, terminator: bytes, workspace: Workspace) -> None:
         self.utf8 = utf8
@@ -38,7 +38,7 @@ class Documents:
         self.workspace = workspace
         starts = array("q")
         stops = array("q")
-        keys = bytearray()
+        hashes = bytearray()
         content = utf8.data
         start = 0
         for stop in self._breaks():
@@ -46,15 +46,15 @@ class Documents:
                 starts.append(start)
                 stops.append(stop)
                 letters = document.translate(None, _WHITESPACE)
-                keys += hashlib.sha256(letters).digest()[:8]
+                hashes += hashlib.sha256(letters).digest()[:8]
             start = stop + 1
         self.starts: Longs = np.frombuffer(starts, np.int64)
         self.stops: Longs = np.frombuffer(stops, np.int64)
-        self.keys: UInt64s = np.frombuffer(keys, "<u8")
-        """Copies have the same one, whatever their white space."""
+        self.hashes: UInt64s = np.frombuffer(hashes, "<u8")
+        """Duplicates have the same hash, whatever their white space."""
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.hashes)
 
     def _breaks(self) -> Iterator[int]:
         step = LARGE_BYTES // 8
@@ -66,13 +66,13 @@ class Documents:
             release(self.utf8)
         yield len(self.utf8)
 
-    def write(self, numbers: Longs, spool: Spool) -> None:
+    def write(self, indices: Longs, spool: Spool) -> None:
         content = self.utf8.data
-        for first in range(0, len(numbers), _BATCH):
-            self.workspace.progress(first / len(numbers), "shuffling the documents")
-            batch = numbers[first : first + _BATCH]
-            places = zip(self.starts[batch].tolist(), self.stops[batch].tolist(), strict=True)
-            for start, stop in places:
+        for first in range(0, len(indices), _BATCH):
+            self.workspace.progress(first / len(indices), "shuffling the documents")
+            batch = indices[first : first + _BATCH]
+            bounds = zip(self.starts[batch].tolist(), self.stops[batch].tolist(), strict=True)
+            for start, stop in bounds:
                 document = content[start:stop].tobytes().strip(_WHITESPACE)
                 spool.append(document + self.terminator)
         release(self.utf8)
@@ -80,37 +80,37 @@ class Documents:
 
 @dataclass(frozen=True)
 class Shuffle:
-    """Documents in groups, which no cut divides."""
+    """Shuffled documents in groups of duplicates, which the split never divides."""
 
-    numbers: Longs
+    indices: Longs
     group_starts: Longs
-    """Places in `numbers`, and then its length."""
-    keys: UInt64s
+    """Where each group begins in `indices`, and then its length."""
+    hashes: UInt64s
 
     @property
     def groups(self) -> int:
         return len(self.group_starts) - 1
 
-    def deal(self, groups: range) -> Longs:
+    def documents_in(self, groups: range) -> Longs:
         """The documents of some groups. Copies are scattered, or a model would learn to echo."""
         starts = self.group_starts[groups.start : groups.stop + 1]
-        numbers = self.numbers[starts[0] : starts[-1]]
-        # A hash of each one's key and number among its copies. In place, since they may be many.
-        scattered = self.keys[numbers]
+        indices = self.indices[starts[0] : starts[-1]]
+        # A hash of each one's content and rank among its copies. In place, since they may be many.
+        scattered = self.hashes[indices]
         scattered += np.arange(starts[0], starts[-1], dtype=np.uint64)
         scattered -= np.repeat(starts[:-1], np.diff(starts)).view(np.uint64)
-        scattered *= _ODD
+        scattered *= _HASH_MULTIPLIER
         scattered ^= scattered >> np.uint64(32)
-        scattered *= _ODD
-        return numbers[np.argsort(scattered, kind="stable")]
+        scattered *= _HASH_MULTIPLIER
+        return indices[np.argsort(scattered, kind="stable")]
 
 
-def shuffle_by_content(documents: Documents, most: int | None) -> Shuffle:
-    """So the order in which they were saved makes no difference, and copies form a group."""
-    numbers = np.argsort(documents.keys, kind="stable")[:most]
-    keys = documents.keys[numbers]
-    changes = np.flatnonzero(keys[1:] != keys[:-1]) + 1
-    return Shuffle(numbers, np.concatenate(([0], changes, [len(numbers)])), documents.keys)
+def shuffle_by_content(documents: Documents, limit: int | None) -> Shuffle:
+    """Sort by content hash: the order in the files has no effect, and duplicates form a group."""
+    indices = np.argsort(documents.hashes, kind="stable")[:limit]
+    hashes = documents.hashes[indices]
+    changes = np.flatnonzero(hashes[1:] != hashes[:-1]) + 1
+    return Shuffle(indices, np.concatenate(([0], changes, [len(indices)])), documents.hashes)
 
 
 VALIDATION_SHARE = 0.05
@@ -119,37 +119,37 @@ VALIDATION_SHARE = 0.05
 @dataclass(frozen=True)
 class Layout:
     text: LongText | None
-    """None where it is the text as it was read."""
+    """The three parts in turn, or None if that is the text as it was read."""
     stops: list[int]
-    """Of the three parts, in characters. The validation slice is there even if it is unused."""
+    """Where each part ends, in characters. The validation slice is there even if it is unused."""
     counts: list[int]
     """The documents in each part. Running text has none."""
     copies: int = 0
     """The documents that repeat another."""
 
 
-def document_mode(reading: Reading, options: CorpusOptions) -> str:
-    """What `corpus.documents` comes to."""
+def document_mode(raw: RawCorpus, options: CorpusOptions) -> str:
+    """`corpus.documents`, with "auto" resolved."""
     if options.documents != "auto":
         return options.documents
-    if reading.facts.has_separators:
+    if raw.facts.has_separators:
         return "separator"
-    return "lines" if reading.facts.is_list and options.format != "text" else "none"
+    return "lines" if raw.facts.is_list and options.format != "text" else "none"
 
 
-def lay_out(reading: Reading, options: CorpusOptions, workspace: Workspace) -> Layout:
-    terminator = _TERMINATORS.get(document_mode(reading, options))
-    source = reading.texts["train"]
+def build_layout(raw: RawCorpus, options: CorpusOptions, workspace: Workspace) -> Layout:
+    terminator = _TERMINATORS.get(document_mode(raw, options))
+    source = raw.texts["train"]
     documents = Documents(source.utf8, terminator, workspace) if terminator else None
     if documents is not None and len(documents) >= 2:
-        return _lay_out_documents(documents, reading, options, workspace)
-    cuts = _cuts(len(source), reading, options)
-    if len(reading.texts) == 1:
+        return _document_layout(documents, raw, options, workspace)
+    cuts = _cuts(len(source), raw, options)
+    if len(raw.texts) == 1:
         return Layout(None, cuts[1:], [0, 0, 0])
     spool = workspace.spool(np.uint8)
     stops = []
     length = 0
-    for (start, stop), ready_made in zip(pairwise(cuts), _ready_made(reading), strict=True):
+    for (start, stop), ready_made in zip(pairwise(cuts), _ready_made(raw), strict=True):
         pieces = source.pieces(range(start, stop)) if ready_made is None else ready_made.pieces()
         for piece in pieces:
             spool.append(piece.encode())
@@ -158,37 +158,37 @@ def lay_out(reading: Reading, options: CorpusOptions, workspace: Workspace) -> L
     return Layout(LongText.from_utf8(spool.finish()), stops, [0, 0, 0])
 
 
-def _lay_out_documents(
-    documents: Documents, reading: Reading, options: CorpusOptions, workspace: Workspace
+def _document_layout(
+    documents: Documents, raw: RawCorpus, options: CorpusOptions, workspace: Workspace
 ) -> Layout:
     shuffle = shuffle_by_content(documents, options.max_documents)
-    cuts = _cuts(shuffle.groups, reading, options)
+    cuts = _cuts(shuffle.groups, raw, options)
     spool = workspace.spool(np.uint8)
     byte_stops = []
     counts = []
-    for (start, stop), ready_made in zip(pairwise(cuts), _ready_made(reading), strict=True):
+    for (start, stop), ready_made in zip(pairwise(cuts), _ready_made(raw), strict=True):
         if ready_made is None:
             part = documents
-            numbers = shuffle.deal(range(start, stop))
+            indices = shuffle.documents_in(range(start, stop))
         else:
             part = Documents(ready_made.utf8, documents.terminator, workspace)
-            numbers = np.arange(len(part))
-        part.write(numbers, spool)
+            indices = np.arange(len(part))
+        part.write(indices, spool)
         byte_stops.append(len(spool))
-        counts.append(len(numbers))
+        counts.append(len(indices))
     text = LongText.from_utf8(spool.finish())
     stops = [text.characters_before(stop) for stop in byte_stops]
-    return Layout(text, stops, counts, len(shuffle.numbers) - shuffle.groups)
+    return Layout(text, stops, counts, len(shuffle.indices) - shuffle.groups)
 
 
-def _ready_made(reading: Reading) -> list[LongText | None]:
-    return [None, reading.texts.get("valid"), reading.texts.get("test")]
+def _ready_made(raw: RawCorpus) -> list[LongText | None]:
+    return [None, raw.texts.get("valid"), raw.texts.get("test")]
 
 
-def _cuts(count: int, reading: Reading, options: CorpusOptions) -> list[int]:
+def _cuts(count: int, raw: RawCorpus, options: CorpusOptions) -> list[int]:
     """Where the source's own three parts begin and end. One that is ready-made gets nothing."""
-    holdout = 0 if "test" in reading.texts else options.holdout
-    validation = 0 if "valid" in reading.texts else VALIDATION_SHARE
+    holdout = 0 if "test" in raw.texts else options.holdout
+    validation = 0 if "valid" in raw.texts else VALIDATION_SHARE
     validation_stop = int(round(count * (1 - holdout), 6))
     train_stop = int(round(validation_stop * (1 - validation), 6))
     return [0, train_stop, validation_stop, count]
@@ -202,13 +202,15 @@ class Part:
 
 @dataclass(frozen=True)
 class SplitText:
+    """A corpus as characters, cut into its three parts."""
+
     options: CorpusOptions
-    """With the source's checksum, and what `documents = "auto"` came to."""
-    facts: Facts
+    """With the source's checksum, and with `documents = "auto"` resolved."""
+    facts: SourceFacts
     text: LongText
     """The three parts in turn. Documents are shuffled, and each is closed by `END` or a newline."""
     checksum: str
-    """Of `text`."""
+    """The SHA-256 of `text`."""
     train: Part
     validation: Part
     heldout: Part
@@ -225,7 +227,7 @@ class SplitText:
 
     @property
     def key(self) -> list[str | int]:
-        """All that anything built from it depends on."""
+        """The cache key for whatever is built from it."""
         return [self.checksum, self.train.characters.stop, self.validation.characters.stop]
 
     def parts(self) -> tuple[Part, Part, Part]:
@@ -233,16 +235,17 @@ class SplitText:
 
 
 def read_split(options: CorpusOptions, workspace: Workspace | None = None) -> SplitText:
+    """Read a corpus and split it, without tokenizing. The arguments are `load_corpus`'s."""
     workspace = workspace or Workspace()
-    reading = read_corpus(options, workspace)
-    settled = {"sha256": reading.facts.checksum, "documents": document_mode(reading, options)}
-    options = options.model_copy(update=settled)
-    arrays = _laid_out(reading, options, workspace)
-    text = LongText.from_arrays(arrays, "text") if "text" in arrays else reading.texts["train"]
+    raw = read_corpus(options, workspace)
+    resolved = {"sha256": raw.facts.checksum, "documents": document_mode(raw, options)}
+    options = options.model_copy(update=resolved)
+    arrays = _cached_layout(raw, options, workspace)
+    text = LongText.from_arrays(arrays, "text") if "text" in arrays else raw.texts["train"]
     layout = json_value(arrays["layout"])
     train_stop, validation_stop, _ = layout["stops"]
     in_train, in_validation, in_heldout = layout["counts"]
-    if not options.validation and "valid" not in reading.texts:
+    if not options.validation and "valid" not in raw.texts:
         train_stop = validation_stop
         in_train += in_validation
         in_validation = 0
@@ -253,7 +256,7 @@ def read_split(options: CorpusOptions, workspace: Workspace | None = None) -> Sp
         )
     return SplitText(
         options,
-        reading.facts,
+        raw.facts,
         text,
         layout["checksum"],
         Part(range(train_stop), in_train),
@@ -263,7 +266,7 @@ def read_split(options: CorpusOptions, workspace: Workspace | None = None) -> Sp
     )
 
 
-def read_beside(options: CorpusOptions, source: str, workspace: Workspace) -> SplitText:
+def read_secondary(options: CorpusOptions, source: str, workspace: Workspace) -> SplitText:
     """A second corpus, in the first one's encoding, and from the same column if it has that."""
     other = options.for_other(source)
     try:
@@ -272,10 +275,10 @@ def read_beside(options: CorpusOptions, source: str, workspace: Workspace) -> Sp
         return read_split(other.model_copy(update={"field": None}), workspace)
 
 
-def _laid_out(reading: Reading, options: CorpusOptions, workspace: Workspace) -> Arrays:
+def _cached_layout(raw: RawCorpus, options: CorpusOptions, workspace: Workspace) -> Arrays:
     def build() -> Arrays:
-        layout = lay_out(reading, options, workspace)
-        text = reading.texts["train"] if layout.text is None else layout.text
+        layout = build_layout(raw, options, workspace)
+        text = raw.texts["train"] if layout.text is None else layout.text
         facts = {"stops": layout.stops, "counts": layout.counts, "copies": layout.copies}
         arrays = {"layout": json_array(facts | {"checksum": digest(text.utf8)})}
         return arrays if layout.text is None else {**arrays, **text.to_arrays("text")}

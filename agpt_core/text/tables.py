@@ -20,13 +20,13 @@ from typing import Any, NamedTuple, get_args
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_ROW_CHARACTERS
 from agpt_core.base.printable import counted
-from agpt_core.text.files import COMPRESSIONS, PackedFile, composed
+from agpt_core.text.files import COMPRESSIONS, TextFile, composed
 from agpt_core.text.lists import is_short_item
 from agpt_core.text.options import Format
 
 SAMPLED_ROWS = 1000
 """The rows that show which columns there are, and what they hold."""
-AS_IT_STANDS = 'corpus.format = "text" models the file as it stands.'
+PLAIN_TEXT_HINT = 'corpus.format = "text" models the file as it stands.'
 
 
 class NotATable(InputError):
@@ -45,13 +45,13 @@ def is_named(column: str, name: str) -> bool:
 
 
 def choose_column(
-    path: Path, columns: Sequence[str], with_strings: Sequence[str], field: str | None
+    path: Path, columns: Sequence[str], string_columns: Sequence[str], field: str | None
 ) -> str:
     if field in columns:
         return str(field)
     matches = [column for column in columns if is_named(column, field or "text")]
     if not matches and not field:
-        matches = list(with_strings)
+        matches = list(string_columns)
     if len(matches) == 1:
         return matches[0]
     listed = ", ".join(repr(column[:40]) for column in columns[:30]) or "none"
@@ -64,16 +64,18 @@ def choose_column(
     error = InputError if matches else NotATable
     raise error(
         f"{path} {problem}. Its columns are {listed}.",
-        f"Name one, as in --set corpus.field=NAME. {AS_IT_STANDS}",
+        f"Name one, as in --set corpus.field=NAME. {PLAIN_TEXT_HINT}",
     )
 
 
 def broken_row(path: Path, line: int, problem: str, unit: str = "Line") -> InputError:
-    return InputError(f"{unit} {line:,} of {path} {problem}.", f"Mend or remove it. {AS_IT_STANDS}")
+    return InputError(
+        f"{unit} {line:,} of {path} {problem}.", f"Fix or remove it. {PLAIN_TEXT_HINT}"
+    )
 
 
 _DELIMITERS = ",;\t|"
-_MOST_TITLE_ROWS = 20
+_MAX_TITLE_ROWS = 20
 _NAMES_DELIMITER = re.compile(r'"?sep=."?\n')  # Excel's optional first line
 _COMMENTS = ("# ", "```")
 _NOT_TEXT = re.compile(r"[-+\d\s.,:/%$€£]*(\d[eT][-+\d:.]+Z?)?|true|false|nan|n/?a|null", re.I)
@@ -82,7 +84,7 @@ Row = list[str]
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _CsvLayout:
     delimiter: str
     quoted: bool
     header_row: int
@@ -94,12 +96,12 @@ class _Layout:
     def body(self) -> list[Row]:
         return [row for row in self.below if _filled_width(row)]
 
-    def merit(self, wanted: str) -> tuple[bool, bool, int, float]:
+    def rank(self, wanted: str) -> tuple[bool, bool, int, float]:
         fitting = [len(row) == len(self.header) for row in self.body]
         names_text = any(is_named(name, wanted) for name in self.header)
         return names_text, len(self.header) > 1, -self.header_row, fmean(fitting or [0])
 
-    def with_strings(self) -> list[str]:
+    def string_columns(self) -> list[str]:
         def has_strings(place: int) -> bool:
             cells = (row[place] for row in self.body if place < len(row))
             return not all(_NOT_TEXT.fullmatch(cell) for cell in cells)
@@ -107,12 +109,12 @@ class _Layout:
         return [name for place, name in enumerate(self.header) if has_strings(place)]
 
 
-def csv_cells(file: PackedFile, field: str | None, usual_delimiter: str) -> Iterator[Cell]:
+def csv_cells(file: TextFile, field: str | None, usual_delimiter: str) -> Iterator[Cell]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     layout = _find_layout(file, field or "text", usual_delimiter)
     if layout is None:
         return
-    column = choose_column(file.path, layout.header, layout.with_strings(), field)
+    column = choose_column(file.path, layout.header, layout.string_columns(), field)
     if not is_named(column, field or "text"):
         _check_is_header(file, layout, column)
     place = layout.header.index(column)
@@ -127,13 +129,13 @@ def csv_cells(file: PackedFile, field: str | None, usual_delimiter: str) -> Iter
         yield Cell(column.strip(), line, row[place] if place < len(row) else None)
 
 
-def _check_is_header(file: PackedFile, layout: _Layout, column: str) -> None:
+def _check_is_header(file: TextFile, layout: _CsvLayout, column: str) -> None:
     """A row that is wrongly taken for the header would be lost, or a title trained on."""
     hint = "Put a header above the rows, or name the column: --set corpus.field=NAME."
     if column.startswith(_COMMENTS) or (column.strip() and not is_short_item(column)):
         message = f"{file.path} seems to have no header: {column[:60]!r} is not like a name."
         raise InputError(message, hint)
-    rows = layout.below[:_MOST_TITLE_ROWS]
+    rows = layout.below[:_MAX_TITLE_ROWS]
     is_double_spaced = not any(map(_filled_width, rows[::2])) and len(rows) > 4
     if _filled_width(layout.header) > 1 or is_double_spaced:
         return
@@ -150,7 +152,7 @@ def _reader(lines: Iterable[str], delimiter: str, quoted: bool, *, strict: bool)
     )
 
 
-def _numbered_rows(file: PackedFile, layout: _Layout) -> Iterator[tuple[int, Row]]:
+def _numbered_rows(file: TextFile, layout: _CsvLayout) -> Iterator[tuple[int, Row]]:
     reader = _reader(file.lines(), layout.delimiter, layout.quoted, strict=True)
     line = 1
     try:
@@ -162,7 +164,7 @@ def _numbered_rows(file: PackedFile, layout: _Layout) -> Iterator[tuple[int, Row
         raise broken_row(file.path, line, problem) from None
 
 
-def _find_layout(file: PackedFile, wanted: str, usual_delimiter: str) -> _Layout | None:
+def _find_layout(file: TextFile, wanted: str, usual_delimiter: str) -> _CsvLayout | None:
     """None if the file has no rows."""
     head = list(islice(file.lines(), SAMPLED_ROWS))
     delimiters = dict.fromkeys(usual_delimiter + _DELIMITERS)
@@ -170,13 +172,13 @@ def _find_layout(file: PackedFile, wanted: str, usual_delimiter: str) -> _Layout
     layouts = [layout for layout in found if layout]
     if not layouts:
         return None
-    best = max(layouts, key=lambda layout: layout.merit(wanted))
+    best = max(layouts, key=lambda layout: layout.rank(wanted))
     if best.delimiter == "\t" and not _quotes_are_regular(file):
         return _layout(head, "\t", False, wanted)
     return best
 
 
-def _quotes_are_regular(file: PackedFile) -> bool:
+def _quotes_are_regular(file: TextFile) -> bool:
     """Spreadsheets quote a TSV's fields. Most other programs write a quote as it comes."""
     try:
         deque(_reader(file.lines(), "\t", True, strict=True), maxlen=0)
@@ -185,7 +187,7 @@ def _quotes_are_regular(file: PackedFile) -> bool:
     return True
 
 
-def _layout(head: list[str], delimiter: str, quoted: bool, wanted: str) -> _Layout | None:
+def _layout(head: list[str], delimiter: str, quoted: bool, wanted: str) -> _CsvLayout | None:
     try:
         rows = list(_reader(head, delimiter, quoted, strict=False))
     except csv.Error:
@@ -195,13 +197,13 @@ def _layout(head: list[str], delimiter: str, quoted: bool, wanted: str) -> _Layo
     if not any(map(_filled_width, rows)):
         return None
     header_row = _header_row(rows, wanted)
-    return _Layout(delimiter, quoted, header_row, rows[header_row], rows[header_row + 1 :])
+    return _CsvLayout(delimiter, quoted, header_row, rows[header_row], rows[header_row + 1 :])
 
 
 def _header_row(rows: list[Row], wanted: str) -> int:
     """Above a header there may be titles: rows with fewer cells, or any before an empty one."""
     cells_above = 0
-    for number, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+    for number, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         cells = sum(bool(cell.strip()) for cell in row)
         if cells_above < cells and any(is_named(name, wanted) for name in row):
             return number
@@ -226,10 +228,10 @@ _LONGEST_TOKEN = 16
 Record = dict[str, Any]
 
 
-class _Values:
+class _JsonStream:
     """A file's JSON values, one after another. Only the one being read is held in memory."""
 
-    def __init__(self, file: PackedFile) -> None:
+    def __init__(self, file: TextFile) -> None:
         self.path = file.path
         self.line = 1
         self._blocks = file.blocks()
@@ -293,9 +295,9 @@ def _may_be_cut_off(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated") or error.pos > len(error.doc) - _LONGEST_TOKEN
 
 
-def _records(file: PackedFile) -> Iterator[tuple[int, Any]]:
+def _records(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each with the line on which it begins."""
-    values = _Values(file)
+    values = _JsonStream(file)
     in_array = values.peek() == "["
     if in_array:
         values.skip()
@@ -309,22 +311,22 @@ def _records(file: PackedFile) -> Iterator[tuple[int, Any]]:
             raise broken_row(file.path, values.line, "follows the end of the array of records")
 
 
-def _flat(record: Any, prefix: str = "") -> Record:
+def _flatten(record: Any, prefix: str = "") -> Record:
     """A nested key is named as in `meta.title`. A bare value is a record's text."""
     if not isinstance(record, dict):
         return {"text": record}
     flat: Record = {}
     for key, value in record.items():
         if isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{key}.")
+            flat |= _flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value
     return flat
 
 
-def _unwrapped(file: PackedFile, record: Any, field: str | None) -> list[Any]:
+def _unwrapped(file: TextFile, record: Any, field: str | None) -> list[Any]:
     """The records of a file that holds a single value, such as `{"data": [...]}`."""
-    flat = _flat(record)
+    flat = _flatten(record)
     named = [value for key, value in flat.items() if is_named(key, field or "text")]
     if named:
         return named[0] if isinstance(named[0], list) and not field else [record]
@@ -334,11 +336,11 @@ def _unwrapped(file: PackedFile, record: Any, field: str | None) -> list[Any]:
         return tables[0]
     raise NotATable(
         f"{file.path} holds one object, with the keys {', '.join(map(repr, list(flat)[:30]))}.",
-        f"Give an array of records, or a record on each line. {AS_IT_STANDS}",
+        f"Give an array of records, or a record on each line. {PLAIN_TEXT_HINT}",
     )
 
 
-def json_cells(file: PackedFile, field: str | None) -> Iterator[Cell]:
+def json_cells(file: TextFile, field: str | None) -> Iterator[Cell]:
     records = _records(file)
     head = list(islice(records, SAMPLED_ROWS))
     if len(head) == 1:
@@ -346,15 +348,15 @@ def json_cells(file: PackedFile, field: str | None) -> Iterator[Cell]:
         head = [(line, record) for record in _unwrapped(file, only, field)]
     if not head:
         return
-    sample = [_flat(record) for _, record in head[:SAMPLED_ROWS]]
+    sample = [_flatten(record) for _, record in head[:SAMPLED_ROWS]]
     columns = list(dict.fromkeys(key for record in sample for key in record))
-    with_strings = [key for key in columns if any(isinstance(r.get(key), str) for r in sample)]
-    column = choose_column(file.path, columns, with_strings, field)
+    string_columns = [key for key in columns if any(isinstance(r.get(key), str) for r in sample)]
+    column = choose_column(file.path, columns, string_columns, field)
     for line, record in chain(head, records):
-        yield Cell(column, line, _flat(record).get(column))
+        yield Cell(column, line, _flatten(record).get(column))
 
 
-_ROWS_AT_ONCE = 2048
+_ROWS_PER_FETCH = 2048
 _TABLE = "read_parquet(?, hive_partitioning = false)"
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -363,7 +365,7 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-def parquet_cells(file: PackedFile, field: str | None, scratch: Path | None) -> Iterator[Cell]:
+def parquet_cells(file: TextFile, field: str | None, scratch: Path | None) -> Iterator[Cell]:
     import duckdb
 
     if scratch:
@@ -375,21 +377,21 @@ def parquet_cells(file: PackedFile, field: str | None, scratch: Path | None) -> 
             unpacked.writelines(file.byte_blocks())
         try:
             with duckdb.connect(config={**_SETTINGS, "temp_directory": folder}) as connection:
-                yield from _cells(connection, copy, file.path, field)
+                yield from _query_cells(connection, copy, file.path, field)
         except duckdb.Error as error:
             reason = str(error).replace(str(copy), file.path.name).splitlines()[0]
             message = f"{file.path} is not a whole Parquet file ({reason})."
             raise InputError(message, "Copy or write it again.") from None
 
 
-def _cells(connection: Any, copy: Path, original: Path, field: str | None) -> Iterator[Cell]:
+def _query_cells(connection: Any, copy: Path, original: Path, field: str | None) -> Iterator[Cell]:
     pattern = [glob.escape(str(copy))]
     described = connection.execute(f"DESCRIBE SELECT * FROM {_TABLE}", pattern).fetchall()
     columns = [name for name, *_ in described]
-    with_strings = [name for name, kind, *_ in described if kind == "VARCHAR"]
-    column = choose_column(original, columns, with_strings, field)
+    string_columns = [name for name, kind, *_ in described if kind == "VARCHAR"]
+    column = choose_column(original, columns, string_columns, field)
     result = connection.execute(f"SELECT #{columns.index(column) + 1} FROM {_TABLE}", pattern)
-    batches = iter(lambda: result.fetchmany(_ROWS_AT_ONCE), [])
+    batches = iter(lambda: result.fetchmany(_ROWS_PER_FETCH), [])
     for number, (value,) in enumerate(chain.from_iterable(batches), start=1):
         yield Cell(column, number, value)
 
@@ -398,7 +400,7 @@ _BY_SUFFIX: dict[str, Format] = {f".{name}": name for name in get_args(Format)}
 _BY_SUFFIX[".ndjson"] = "jsonl"
 _LINE_END = re.compile(r"\r\n?")
 BLANK = " \t\n\r\v\f"
-"""What is taken off both ends of a document."""
+"""The white space that is stripped from both ends of a document."""
 
 
 def format_of(path: Path) -> Format:
@@ -408,7 +410,7 @@ def format_of(path: Path) -> Format:
 
 
 def table_rows(
-    file: PackedFile, format_: Format, field: str | None, scratch: Path | None
+    file: TextFile, format_: Format, field: str | None, scratch: Path | None
 ) -> Iterator[tuple[str, str]]:
     """The text column's name and each row's text, which is empty where the row has none."""
     if format_ == "parquet":

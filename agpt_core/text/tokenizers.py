@@ -29,13 +29,24 @@ from agpt_core.text.symbols import (
 )
 
 if TYPE_CHECKING:
-    from agpt_core.text.bpe_encoder import Joins
+    from agpt_core.text.bpe_encoder import Merges
 
 
 _LAST_WORD_END = re.compile(r".*\S(?=[ \n\0])", re.DOTALL)
 
 
 class Tokenizer(ABC):
+    """Turns text into tokens and back. A corpus and a checkpoint each bring their own.
+
+    Args:
+        pieces: The UTF-8 bytes of each token, by id.
+
+    Example:
+        >>> tokenizer = CharTokenizer("hello")
+        >>> tokenizer.size, tokenizer.decode(tokenizer.encode("hole"))
+        (4, 'hole')
+    """
+
     kind: str
     is_learned = False
     """Whether its tokens rest on the training part's statistics, and not only on its symbols."""
@@ -67,22 +78,23 @@ class Tokenizer(ABC):
         return np.zeros(len(text), np.bool_)
 
     def encode(self, text: str) -> Tokens:
+        """The uint16 tokens of `text`. A character without a token is an `InputError`."""
         lacking = self.lacks(text)
         if lacking.any():
-            raise lacking_error({text[place] for place in np.flatnonzero(lacking)})
+            raise unknown_symbols_error({text[index] for index in np.flatnonzero(lacking)})
         return self.encode_known(text)
 
     def starts(self, text: str, tokens: Tokens) -> Longs:
-        """The characters of `text` before each of its `tokens`."""
+        """The character offset in `text` of each of its `tokens`."""
         lengths = self.lengths[tokens]
         return np.cumsum(lengths, dtype=np.int64) - lengths
 
     def safe_cut(self, text: str) -> int:
-        """How much of `text` has the same tokens whatever follows it."""
+        """The length of a prefix of `text` whose tokens do not depend on what follows it."""
         return len(text)
 
     def opening(self) -> Tokens:
-        """What a text is taken to follow: a line's end, if there is a token for one."""
+        """The context of an empty prompt: a newline, if there is a token for one."""
         known = (self.pieces.index(piece) for piece in (b"\n", b" ") if piece in self.pieces)
         return np.array([next(known, 0)], TOKEN)
 
@@ -93,7 +105,7 @@ class Tokenizer(ABC):
         return np.concatenate(parts[1:])
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """A model or a walk can spell half a character in byte tokens, which shows as U+FFFD."""
+        """The text of `tokens`. Byte tokens that form half a character show as U+FFFD."""
         return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
 
 
@@ -103,7 +115,7 @@ def last_word_end(text: str) -> int:
     return found.end() if found else len(text)
 
 
-def lacking_error(symbols: Iterable[str]) -> InputError:
+def unknown_symbols_error(symbols: Iterable[str]) -> InputError:
     lacking = sorted(symbols)
     shown = ", ".join(repr(symbol.replace(END, SEPARATOR)) for symbol in lacking[:8])
     return InputError(
@@ -129,7 +141,16 @@ def symbol_table(tokens: Mapping[str, int], missing: int) -> Tokens:
 
 
 class CharTokenizer(Tokenizer):
-    """The distinct characters of `symbols`, in code-point order or as they come."""
+    """One token for each character.
+
+    Args:
+        symbols: A text, whose distinct characters are the vocabulary.
+        in_order: Number them as they first appear, not by code point.
+
+    Example:
+        >>> CharTokenizer("abc").encode("cab").tolist()
+        [2, 0, 1]
+    """
 
     kind = "char"
 
@@ -146,7 +167,7 @@ class CharTokenizer(Tokenizer):
         self._table = symbol_table(tokens, missing=self.size)
 
     def _look_up(self, text: str) -> Tokens:
-        """With `size` for a character that it lacks."""
+        """Each character's token, or `size` if it has none."""
         tokens = np.empty(len(text), TOKEN)
         for start in range(0, len(text), PIECE):
             points = code_points(text[start : start + PIECE])
@@ -182,7 +203,12 @@ class CharTokenizer(Tokenizer):
 
 
 class ByteTokenizer(Tokenizer):
-    """The 256 bytes, which spell any text in UTF-8."""
+    """One token for each byte of UTF-8, so that any text can be encoded.
+
+    Example:
+        >>> ByteTokenizer().encode("é").tolist()
+        [195, 169]
+    """
 
     kind = "byte"
 
@@ -199,11 +225,20 @@ class ByteTokenizer(Tokenizer):
 UNKNOWN = "<unk>"
 _RESERVED = (UNKNOWN, "\n", END)
 _WORD = re.compile(f"[^\\s{END}]+|[\n{END}]")
-_MOST_COUNTED = 1 << 21
+_MAX_COUNTED_WORDS = 1 << 21
 
 
 class WordTokenizer(Tokenizer):
-    """Split at white space. A line's end is a token, and any word that it lacks is `<unk>`."""
+    """One token for each word between white space, and one for a newline. Others are `<unk>`.
+
+    Args:
+        words: The vocabulary, which follows `<unk>`, the newline and the document separator.
+
+    Example:
+        >>> tokenizer = WordTokenizer(["the", "heron"])
+        >>> tokenizer.decode(tokenizer.encode("the grey heron"))
+        'the <unk> heron'
+    """
 
     kind = "word"
     is_learned = True
@@ -213,13 +248,13 @@ class WordTokenizer(Tokenizer):
         self.words = [word for word in dict.fromkeys(words) if word not in _RESERVED]
         names = [*_RESERVED, *self.words]
         self._tokens = {name: token for token, name in enumerate(names)}
-        spelled = [name if name in ("\n", END) else f" {name}" for name in names]
-        super().__init__([name.encode() for name in spelled])
+        surface = [name if name in ("\n", END) else f" {name}" for name in names]
+        super().__init__([name.encode() for name in surface])
 
     @classmethod
     def learn(cls, pieces: Iterable[str], size: int) -> "WordTokenizer":
-        """The commonest words of a text, whose pieces end between words."""
-        return cls(_commonest(pieces)[: size - len(_RESERVED)])
+        """A vocabulary of `size` tokens: the most frequent words in a text's `pieces`."""
+        return cls(_words_by_frequency(pieces)[: size - len(_RESERVED)])
 
     def encode_known(self, text: str) -> Tokens:
         words = _WORD.findall(text)
@@ -234,7 +269,7 @@ class WordTokenizer(Tokenizer):
 
     def grown(self, pieces: Iterable[str]) -> "WordTokenizer":
         """With a text's new words appended. The old ones keep their numbers."""
-        words = list(dict.fromkeys(self.words + _commonest(pieces)))
+        words = list(dict.fromkeys(self.words + _words_by_frequency(pieces)))
         return WordTokenizer(words[: MAX_VOCABULARY - len(_RESERVED)])
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -244,12 +279,12 @@ class WordTokenizer(Tokenizer):
         return {"kind": self.kind, "words": " ".join(self.words)}
 
 
-def _commonest(pieces: Iterable[str]) -> list[str]:
+def _words_by_frequency(pieces: Iterable[str]) -> list[str]:
     counts: Counter[str] = Counter()
     for piece in pieces:
         counts.update(_WORD.findall(piece))
-        if len(counts) > _MOST_COUNTED:  # the rarest of so many will not make the vocabulary
-            counts = Counter(dict(counts.most_common(_MOST_COUNTED // 2)))
+        if len(counts) > _MAX_COUNTED_WORDS:  # the rarest of so many will not make the vocabulary
+            counts = Counter(dict(counts.most_common(_MAX_COUNTED_WORDS // 2)))
     words = (word for word in counts if word not in _RESERVED)
     return sorted(words, key=lambda word: (-counts[word], word))
 
@@ -261,6 +296,17 @@ _SENTENCE_LENGTH = 1000
 
 
 class BpeTokenizer(Tokenizer):
+    """Byte-pair encoding with byte fallback. SentencePiece learns it, and a kernel encodes.
+
+    Args:
+        model: A serialized SentencePiece model, as `learn` makes one.
+
+    Example:
+        >>> tokenizer = BpeTokenizer.learn("the heron and the ferry", size=300)
+        >>> tokenizer.decode(tokenizer.encode("the café"))
+        'the café'
+    """
+
     kind = "bpe"
     is_learned = True
 
@@ -270,21 +316,22 @@ class BpeTokenizer(Tokenizer):
         self.model = model
         processor = SentencePieceProcessor(model_proto=model)
         byte_tokens = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in range(256)]
-        spelled = {token: bytes([byte]) for byte, token in enumerate(byte_tokens)}
-        spelled[processor.unk_id()] = "\ufffd".encode()
+        surface = {token: bytes([byte]) for byte, token in enumerate(byte_tokens)}
+        surface[processor.unk_id()] = "\ufffd".encode()
         self._learned = {
             processor.id_to_piece(token).replace(_SPACE_PIECE, " "): token
             for token in range(processor.get_piece_size())
-            if token not in spelled
+            if token not in surface
         }
-        spelled |= {token: piece.encode() for piece, token in self._learned.items()}
-        super().__init__([spelled[token] for token in range(len(spelled))])
+        surface |= {token: piece.encode() for piece, token in self._learned.items()}
+        super().__init__([surface[token] for token in range(len(surface))])
         self._byte_tokens = np.array(byte_tokens, TOKEN)
         symbols = {piece: token for piece, token in self._learned.items() if len(piece) == 1}
         self._table = symbol_table(symbols, missing=self.size)
 
     @classmethod
     def learn(cls, text: str, size: int) -> "BpeTokenizer":
+        """Learn a vocabulary of at most `size` tokens from `text`."""
         from sentencepiece import SentencePieceTrainer
 
         model = io.BytesIO()
@@ -314,13 +361,13 @@ class BpeTokenizer(Tokenizer):
         return cls(model.getvalue())
 
     @cached_property
-    def _joins(self) -> "Joins":
-        from agpt_core.text.bpe_encoder import Joins
+    def _merges(self) -> "Merges":
+        from agpt_core.text.bpe_encoder import Merges
 
-        return Joins.among(self._learned, self.size)
+        return Merges.from_vocabulary(self._learned, self.size)
 
     def encode_known(self, text: str) -> Tokens:
-        return self._joins.apply(self._symbols(text), self._learned.get(" ", self.size))
+        return self._merges.apply(self._symbols(text), self._learned.get(" ", self.size))
 
     def _symbols(self, text: str) -> Tokens:
         """A token for each character that has one, and for each byte of the others."""
@@ -347,6 +394,7 @@ def _sentences(text: str) -> Iterator[str]:
 
 
 def restore_tokenizer(description: Any) -> Tokenizer:
+    """The tokenizer whose `describe` gave `description`."""
     try:
         match description["kind"]:
             case "char":

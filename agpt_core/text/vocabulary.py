@@ -35,7 +35,7 @@ def symbols_in(text: LongText, checksum: str, characters: range, workspace: Work
     """`checksum` is that of the whole text."""
 
     def collect() -> Arrays:
-        pieces = _reported(text.pieces(characters), len(characters), workspace)
+        pieces = _with_progress(text.pieces(characters), len(characters), workspace)
         return {"symbols": json_array(symbols_of(pieces))}
 
     inputs = {"text": checksum, "range": [characters.start, characters.stop]}
@@ -91,10 +91,10 @@ def _learn_words(split: SplitText, workspace: Workspace) -> Tokenizer:
 
 
 def _word_pieces(text: LongText, characters: range, workspace: Workspace) -> Iterator[str]:
-    return _reported(whole_pieces(text, characters, last_word_end), len(characters), workspace)
+    return _with_progress(whole_pieces(text, characters, last_word_end), len(characters), workspace)
 
 
-def _reported(pieces: Iterator[str], length: int, workspace: Workspace) -> Iterator[str]:
+def _with_progress(pieces: Iterator[str], length: int, workspace: Workspace) -> Iterator[str]:
     done = 0
     for piece in pieces:
         workspace.progress(done / length, "learning the vocabulary")

@@ -128,7 +128,7 @@ def train(
 
     A file from `agpt sample` brings its source's vocabulary, and is scored on its source.
     """
-    from agpt_core.experiment.shortcuts import training_settings
+    from agpt_core.experiment.from_files import training_settings
     from agpt_tui.cli.launching import SingleRun, find_trained_model, read_settings
     from agpt_tui.cli.progress import preparing
 
@@ -178,7 +178,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run or a checkpoint file on a corpus."""
-    from agpt_core.experiment.shortcuts import scoring_settings
+    from agpt_core.experiment.from_files import scoring_settings
     from agpt_tui.cli.launching import SingleRun, find_trained_model, read_settings
     from agpt_tui.cli.progress import preparing
 

@@ -51,7 +51,7 @@ def generate(
 ) -> None:
     """Continue a prompt."""
     from agpt_core.base.printable import printable
-    from agpt_core.experiment.shortcuts import open_model
+    from agpt_core.experiment.from_files import open_model
     from agpt_core.models import generation
     from agpt_tui.cli.launching import find_trained_model
 

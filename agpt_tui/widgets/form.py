@@ -17,7 +17,7 @@ from agpt_core.experiment.settings import SECTIONS, format_value
 from agpt_core.interactive.messages import Failure, Inspected, InspectRequest, Progress
 from agpt_core.text.inspection import Inspection
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.sources import NAMED, is_at_hand
+from agpt_core.text.sources import NAMED, is_available
 from agpt_tui.launcher import Request
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.styles import bar
@@ -174,7 +174,7 @@ class CorpusPreview(Static):
         self.is_pending = False
         if options is None:
             self._tell("The settings must be right first.")
-        elif not all(map(is_at_hand, options.sources())):
+        elif not all(map(is_available, options.sources())):
             self._tell("The corpus is not at hand. A launch fetches it.")
         else:
             self.is_pending = True

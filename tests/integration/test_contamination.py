@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from agpt_core.base.workspace import Workspace
+from agpt_core.experiment.from_files import scoring_settings, training_settings
 from agpt_core.experiment.outcome import SAMPLE_FILE
-from agpt_core.experiment.shortcuts import scoring_settings, training_settings
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.text.records import record_path
 from agpt_core.text.symbols import SEPARATOR
@@ -44,10 +44,10 @@ def sample_of(corpus, name, **settings):
     return str(Path(name, SAMPLE_FILE).absolute())
 
 
-@pytest.mark.parametrize("is_at_hand", [True, False])
-def test_a_copy_is_seen_whatever_its_white_space_or_order(is_at_hand):
+@pytest.mark.parametrize("is_available", [True, False])
+def test_a_copy_is_seen_whatever_its_white_space_or_order(is_available):
     run = Trained(save("plain.txt", PLAIN))
-    if not is_at_hand:
+    if not is_available:
         Path("plain.txt").unlink()
     copies = {
         "padded.txt": (lines(row + " " for row in ROWS), 0.9),

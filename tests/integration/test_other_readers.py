@@ -11,12 +11,12 @@ import pytest
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.experiment.cache import Cache
+from agpt_core.experiment.from_files import scoring_settings
 from agpt_core.experiment.pipeline import store_config
 from agpt_core.experiment.plan import make_plan
 from agpt_core.experiment.preflight import check_runs
 from agpt_core.experiment.presets import Preset, load_preset
 from agpt_core.experiment.settings import StoredConfig, nest
-from agpt_core.experiment.shortcuts import scoring_settings
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.comparison import compare
@@ -36,7 +36,7 @@ def other_reader(home, monkeypatch):
     shuffle_by_content = split.shuffle_by_content
 
     def reversed_shuffle(documents, most):
-        documents.keys = np.invert(documents.keys)
+        documents.hashes = np.invert(documents.hashes)
         return shuffle_by_content(documents, most)
 
     @contextmanager

@@ -12,10 +12,10 @@ from contextlib import closing
 import pytest
 
 from agpt_core.base.workspace import Workspace
+from agpt_core.experiment.from_files import scoring_settings, training_settings
 from agpt_core.experiment.plugins import load_plugin
 from agpt_core.experiment.presets import load_preset
 from agpt_core.experiment.settings import merge
-from agpt_core.experiment.shortcuts import scoring_settings, training_settings
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.models.generation import generate
 from tests.support import ROOT, TINY, agpt, agpt_json, losses, run_here

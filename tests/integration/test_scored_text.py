@@ -12,7 +12,7 @@ from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation import protocols
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.evaluation.scoring import Probe, token_losses
-from agpt_core.experiment.shortcuts import scoring_settings, training_settings
+from agpt_core.experiment.from_files import scoring_settings, training_settings
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.text.corpus import load_corpus
 from agpt_core.text.options import CorpusOptions

@@ -18,7 +18,7 @@ from agpt_core.text.vocabulary import BPE_SAMPLE
 
 # Tokens are mapped from the cache and given back as a run goes, so only its pieces count.
 _BYTES_PER_TOKEN = 14
-_MOST_BYTES = 100_000_000
+_MAX_BYTES = 100_000_000
 _BPE_BYTES_PER_CHARACTER = 40  # to learn from a script without spaces; with them, half
 
 
@@ -32,7 +32,7 @@ class CorpusStage(Stage):
         return section_settings("corpus", config.corpus)
 
     def memory(self, config: RunConfig, sizes: Sizes) -> int:
-        reading = min(_BYTES_PER_TOKEN * (sizes.characters + sizes.file_tokens), _MOST_BYTES)
+        reading = min(_BYTES_PER_TOKEN * (sizes.characters + sizes.file_tokens), _MAX_BYTES)
         if config.corpus.tokenizer != "bpe":
             return reading
         return max(reading, _BPE_BYTES_PER_CHARACTER * min(sizes.characters, BPE_SAMPLE))
@@ -43,7 +43,7 @@ class CorpusStage(Stage):
     def run(self, job: Job, products: Products) -> Products:
         sources = read_sources(job.config, job.workspace)
         inputs = prepare_inputs(job.config, sources, job.workspace)
-        inputs = replace(inputs, provenance=inputs.provenance.joined(_seen_here(job, inputs)))
+        inputs = replace(inputs, provenance=inputs.provenance.joined(_own_provenance(job, inputs)))
         corpus = inputs.corpus
         saved = job.workspace.folder / CHECKPOINT_FILE
         check_same_training_text(saved, job.config, sources, corpus.tokenizer)
@@ -51,8 +51,8 @@ class CorpusStage(Stage):
         return replace(products, prepared=inputs, tokens=corpus.train_tokens)
 
 
-def _seen_here(job: Job, inputs: Inputs) -> Provenance:
-    """Each text is named as it was queued, not as a cluster's copy of it."""
+def _own_provenance(job: Job, inputs: Inputs) -> Provenance:
+    """The texts that this run trains on, named as queued and not as a cluster's copies."""
     queued = job.queued_corpus
     exposures = []
     if _learns_from_corpus(job.config, inputs):
@@ -68,5 +68,5 @@ def _learns_from_corpus(config: RunConfig, inputs: Inputs) -> bool:
     sources = inputs.sources
     if not sources.file:
         return config.task in (Task.SAMPLE, Task.TRAIN)
-    is_brought = sources.init or sources.vocabulary or sources.file.record
-    return config.model.builds or (inputs.corpus.tokenizer.is_learned and not is_brought)
+    is_inherited = sources.init or sources.vocabulary or sources.file.record
+    return config.model.builds or (inputs.corpus.tokenizer.is_learned and not is_inherited)

@@ -7,7 +7,7 @@ import numpy as np
 
 from agpt_core.base.errors import RunError
 from agpt_core.evaluation.evaluators import Evaluation, built_in_modules, evaluators_in
-from agpt_core.evaluation.exposure import judge
+from agpt_core.evaluation.exposure import check_contamination
 from agpt_core.evaluation.protocols import score_selection
 from agpt_core.evaluation.scoring import Probe
 from agpt_core.evaluation.selection import Selection, select
@@ -94,7 +94,7 @@ def _scored_text(job: Job, inputs: Inputs, selection: Selection) -> dict[str, st
     """Which text was scored, and how much of it the model was trained on."""
     corpus = inputs.scored
     texts = inputs.sources.texts()
-    overlap = judge(inputs.provenance, corpus.split, selection, texts, job.workspace)
+    overlap = check_contamination(inputs.provenance, corpus.split, selection, texts, job.workspace)
     return {
         "protocol": job.config.eval.protocol,
         "seen": overlap.seen,

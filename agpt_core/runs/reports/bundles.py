@@ -148,20 +148,22 @@ def _is_absolute(text: str) -> bool:
     return (text.startswith("/") and len(text) > 1) or PureWindowsPath(text).is_absolute()
 
 
-class PathHider:
-    """One serves a whole bundle, so that a path gets the same stand-in everywhere."""
+class PathRedactor:
+    """Replaces local paths with placeholders. One serves a whole bundle, so they are consistent."""
 
     def __init__(self) -> None:
-        self._stand_ins: dict[str, str] = {}
+        self._placeholders: dict[str, str] = {}
 
     def path(self, path: str) -> str:
-        if path not in self._stand_ins:
+        if path not in self._placeholders:
             parts = [part for part in re.split(r"[/\\]", path) if part.strip(".")]
             kept = parts[-2:] if parts[-1:] == [CHECKPOINT_FILE] else parts[-1:]
             if len(kept) == 2 and not re.search(r"-\d+\.\d+$", kept[0]):  # it is no run's id
                 kept = kept[1:]
-            self._stand_ins[path] = "/".join([ELSEWHERE, str(len(self._stand_ins) + 1), *kept])
-        return self._stand_ins[path]
+            self._placeholders[path] = "/".join(
+                [ELSEWHERE, str(len(self._placeholders) + 1), *kept]
+            )
+        return self._placeholders[path]
 
     def within(self, value: Any, key: str = "") -> Any:
         """Plain JSON, with each path replaced. `key` is the setting that it is the value of."""
@@ -193,10 +195,10 @@ class PathHider:
         about = checkpoint.description
         exposures = []
         for exposure in about.provenance.exposures:
-            found_at = exposure.corpus
-            if found_at:
-                found_at = found_at.model_copy(update=self.within(found_at.model_dump(), "corpus"))
-            exposures.append(exposure.model_copy(update={"corpus": found_at}))
+            corpus = exposure.corpus
+            if corpus:
+                corpus = corpus.model_copy(update=self.within(corpus.model_dump(), "corpus"))
+            exposures.append(exposure.model_copy(update={"corpus": corpus}))
         changes = {
             "config": self.within(about.config),
             "model": self.within(about.model, "model"),
@@ -206,9 +208,9 @@ class PathHider:
 
     def prose(self, text: str) -> str:
         """A note or a message, with files named alone."""
-        for path in sorted(self._stand_ins, key=len, reverse=True):
+        for path in sorted(self._placeholders, key=len, reverse=True):
             if _is_absolute(path):
-                text = text.replace(path, self._stand_ins[path].rpartition("/")[2])
+                text = text.replace(path, self._placeholders[path].rpartition("/")[2])
         home = str(Path.home())
         if len(home) > 1:
             text = re.sub(re.escape(home) + r"(?![\w.-])", "~", text)
@@ -216,7 +218,7 @@ class PathHider:
 
 
 def write_bundle(store: Store, runs: Sequence[Run], path: Path, *, checkpoints: bool) -> None:
-    """Of the runs that have ended."""
+    """Write those of `runs` that have ended to `path`, with their `checkpoints` if asked."""
     by_experiment: dict[str, list[Run]] = {}
     for run in runs:
         if not run.is_active:
@@ -245,7 +247,7 @@ class _Writer:
         self.store = store
         self.archive = archive
         self.with_checkpoints = checkpoints
-        self.hide = PathHider()
+        self.redact = PathRedactor()
         self.runs_written = 0
 
     def experiment(self, experiment: Experiment, runs: Sequence[Run]) -> BundledExperiment:
@@ -256,11 +258,11 @@ class _Writer:
             uid=experiment.uid,
             command=experiment.command,
             name=experiment.name,
-            remark=self.hide.prose(experiment.remark),
-            preset=self.hide.preset(experiment.preset),
-            search=self.hide.within(experiment.search),
+            remark=self.redact.prose(experiment.remark),
+            preset=self.redact.preset(experiment.preset),
+            search=self.redact.within(experiment.search),
             search_state="stopped" if state == "running" else state,
-            search_error=experiment.search_error and self.hide.prose(experiment.search_error),
+            search_error=experiment.search_error and self.redact.prose(experiment.search_error),
             runs=bundled_runs,
         )
 
@@ -270,10 +272,10 @@ class _Writer:
         self.runs_written += 1
         same = {name: getattr(run, name) for name in BundledRun.model_fields if hasattr(run, name)}
         changed = {
-            "config": self.hide.within(run.config.to_json()),
-            "point": self.hide.within(run.point),
-            "remark": self.hide.prose(run.remark),
-            "error": run.error and self.hide.prose(run.error),
+            "config": self.redact.within(run.config.to_json()),
+            "point": self.redact.within(run.point),
+            "remark": self.redact.prose(run.remark),
+            "error": run.error and self.redact.prose(run.error),
             "published": run.published and run.published.to_json(),
             "metrics": dict(run.metrics),
             "curves": self._write_curves(run, number),
@@ -283,8 +285,8 @@ class _Writer:
 
     def _write_curves(self, run: Run, number: int) -> list[str]:
         curves = Curves(self.store, run.id).read()
-        for place, curve in enumerate(curves.values()):
-            self.archive.writestr(curve_entry(number, place), curve.tobytes(), zipfile.ZIP_DEFLATED)
+        for index, curve in enumerate(curves.values()):
+            self.archive.writestr(curve_entry(number, index), curve.tobytes(), zipfile.ZIP_DEFLATED)
         return list(curves)
 
     def _write_checkpoint(self, run: Run, number: int) -> bool:
@@ -293,12 +295,14 @@ class _Writer:
             return False
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder) / CHECKPOINT_FILE
-            self.hide.checkpoint(read_checkpoint(source)).save(copy)
+            self.redact.checkpoint(read_checkpoint(source)).save(copy)
             self.archive.write(copy, checkpoint_entry(number))
         return True
 
 
-_MOST_SHRINKING = 50  # curves and weights hardly compress, so more than this is no bundle's doing
+_MAX_COMPRESSION_RATIO = (
+    50  # curves and weights hardly compress, so more than this is no bundle's doing
+)
 _SLACK_BYTES = 10_000_000
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 
@@ -320,8 +324,8 @@ class Bundle:
         sizes = [(entry.filename, entry.file_size) for entry in self._archive.infolist()]
         records = sum(size for name, size in sizes if name == MANIFEST)
         rest = sum(size for _, size in sizes) - records
-        most = min(MAX_BUNDLE_BYTES, _MOST_SHRINKING * packed + _SLACK_BYTES)
-        if records > MAX_MANIFEST_BYTES or rest > most:
+        limit = min(MAX_BUNDLE_BYTES, _MAX_COMPRESSION_RATIO * packed + _SLACK_BYTES)
+        if records > MAX_MANIFEST_BYTES or rest > limit:
             raise InputError(
                 f"It is too large: it would unpack to {(records + rest) / 1e6:,.0f} MB.",
                 "Ask for fewer runs at a time.",
@@ -345,7 +349,7 @@ class Bundle:
     def _check_entries(self) -> None:
         expected = {MANIFEST}
         for number, run in self.manifest.numbered_runs():
-            expected.update(curve_entry(number, place) for place in range(len(run.curves)))
+            expected.update(curve_entry(number, index) for index in range(len(run.curves)))
             if run.has_checkpoint:
                 expected.add(checkpoint_entry(number))
         found = set(self._archive.namelist())
@@ -359,13 +363,13 @@ class Bundle:
         with self._archive.open(entry) as file:
             return file.read(self._archive.getinfo(entry).file_size + 1)
 
-    def curve(self, run: int, place: int) -> bytes:
-        points = self._read(curve_entry(run, place))
+    def curve(self, run: int, index: int) -> bytes:
+        points = self._read(curve_entry(run, index))
         if not points or len(points) % POINTS.itemsize:
-            raise damaged(f"{curve_entry(run, place)} is cut short")
+            raise damaged(f"{curve_entry(run, index)} is cut short")
         curve = np.frombuffer(points, POINTS)
         if not (np.isfinite(curve["value"]).all() and np.isfinite(curve["seconds"]).all()):
-            raise damaged(f"{curve_entry(run, place)} holds no curve")
+            raise damaged(f"{curve_entry(run, index)} holds no curve")
         return points
 
     def copy_checkpoint(self, run: int, target: Path) -> None:
@@ -391,7 +395,7 @@ def open_bundle(path: Path) -> Iterator[Bundle]:
 @dataclass
 class Imported:
     runs: list[Run] = field(default_factory=list)
-    """All of the bundle's, as this store has them."""
+    """All of the bundle's runs, as this store has them."""
     new_runs: int = 0
     new_checkpoints: int = 0
 
@@ -401,7 +405,7 @@ class Imported:
 
 
 def import_bundle(store: Store, path: Path) -> Imported:
-    """What the store has already is left as it is."""
+    """Add the bundle at `path` to the store: all of it or nothing. Runs it has are skipped."""
     with (
         open_bundle(path) as bundle,
         tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", store.home) as staging,
@@ -414,7 +418,7 @@ class _Importer:
         self.store = store
         self.bundle = bundle
         self.staging = staging
-        self.hide = PathHider()
+        self.redact = PathRedactor()
         self.result = Imported()
         self.places: dict[int, Run] = {}
         """By a run's number in the bundle."""
@@ -446,7 +450,7 @@ class _Importer:
                     raise damaged(
                         f"the checkpoint of its run {number + 1} cannot be read"
                     ) from None
-                self.hide.checkpoint(checkpoint).save(staged[number])
+                self.redact.checkpoint(checkpoint).save(staged[number])
         return staged
 
     def _place(self, checkpoint: Path, run: Run) -> list[Path]:
@@ -468,19 +472,19 @@ class _Importer:
                     added = self.store.add_experiment(self._new_experiment(experiment), [])
                     local_ids[experiment.uid] = added
                 self._add_runs(local_ids[experiment.uid], experiment)
-                _check_it_can_be_shown(self.store, local_ids[experiment.uid])
+                _check_displayable(self.store, local_ids[experiment.uid])
         except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
             raise damaged("its records do not fit together") from None
 
     def _new_experiment(self, bundled: BundledExperiment) -> NewExperiment:
-        preset = Preset.model_validate(self.hide.preset(bundled.preset))
+        preset = Preset.model_validate(self.redact.preset(bundled.preset))
         return NewExperiment(
             uid=bundled.uid,
             command=bundled.command,
             name=bundled.name,
             remark=bundled.remark,
             preset=preset.model_dump(mode="json"),
-            search=self.hide.within(bundled.search),
+            search=self.redact.within(bundled.search),
             search_state=bundled.search_state,
             search_error=bundled.search_error,
         )
@@ -499,8 +503,8 @@ class _Importer:
         ids = self.store.add_runs(experiment, [self._new_run(run) for run in new.values()])
         for run_id, (number, run) in zip(ids, new.items(), strict=True):
             self.store.update(run_id, _results(run))
-            for place, name in enumerate(run.curves):
-                self.store.add_curve(run_id, name, self.bundle.curve(number, place))
+            for index, name in enumerate(run.curves):
+                self.store.add_curve(run_id, name, self.bundle.curve(number, index))
             added = self.store.run(run_id)
             assert added
             self.places[number] = added
@@ -512,8 +516,8 @@ class _Importer:
             uid=run.uid,
             arm=run.arm,
             trial=run.trial,
-            config=StoredConfig.from_json(self.hide.within(run.config)),
-            point=self.hide.within(run.point),
+            config=StoredConfig.from_json(self.redact.within(run.config)),
+            point=self.redact.within(run.point),
             published=PublishedScore(**published) if published else None,
             memory_estimate=run.memory_estimate,
             device_memory_estimate=run.device_memory_estimate,
@@ -526,7 +530,7 @@ def _results(run: BundledRun) -> RunChanges:
     return plain | {"metrics": Metrics(plain["metrics"])}
 
 
-def _check_it_can_be_shown(store: Store, name: str) -> None:
+def _check_displayable(store: Store, name: str) -> None:
     """A record that no view can read would break every later listing of the store."""
     runs = store.runs(name)
     comparison = compare(runs)

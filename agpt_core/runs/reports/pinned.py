@@ -14,15 +14,17 @@ from agpt_core.runs.store.records import Experiment, Run
 
 
 def experiment_preset(experiment: Experiment, runs: Sequence[Run]) -> str:
-    """Of all its runs."""
+    """The TOML of a preset that reproduces all of an experiment's runs."""
     preset = experiment.load_preset()
     if not experiment.search:
-        preset = _as_planned(preset, runs) if _fit_the_plan(preset, runs) else _by_row(preset, runs)
+        preset = (
+            _as_planned(preset, runs) if _match_the_plan(preset, runs) else _by_row(preset, runs)
+        )
     return _heading(experiment.id, runs) + preset_toml(preset)
 
 
 def runs_preset(experiment: Experiment, runs: Sequence[Run]) -> str:
-    """Of some of its runs."""
+    """The TOML of a preset that reproduces only `runs`."""
     preset = _by_row(experiment.load_preset(), runs)
     return _heading(", ".join(run.id for run in runs), runs) + preset_toml(preset)
 
@@ -43,7 +45,7 @@ def winning_preset(findings: Findings) -> str:
     return preset_toml(preset.model_copy(update=changes))
 
 
-def _fit_the_plan(preset: Preset, runs: Sequence[Run]) -> bool:
+def _match_the_plan(preset: Preset, runs: Sequence[Run]) -> bool:
     """Whether arms × sweep can say all that the runs did."""
     corpora: dict[str, set[str]] = {}
     for run in runs:
@@ -80,7 +82,7 @@ def _by_row(preset: Preset, runs: Sequence[Run]) -> Preset:
 
 
 def _repeatable(run: Run) -> Settings:
-    """A budget of seconds gives way to the steps that it came to."""
+    """Its settings, with a time budget replaced by the steps that it took."""
     if run.metrics.budgeted_steps:
         return merge(run.config.settings, {"train.steps": run.metrics.budgeted_steps})
     return run.config.settings
@@ -99,7 +101,7 @@ def _with_arms(
 
 
 def _heading(subject: str, runs: Sequence[Run]) -> str:
-    """What a preset has no key for."""
+    """Comments with what a preset has no key for: versions and the checksums of other inputs."""
     lines = [f"Reproduces {subject}."]
     versions = {run.machine["agpt"] for run in runs if "agpt" in run.machine}
     codes = dict.fromkeys(short_code(run.code) for run in runs if run.code)

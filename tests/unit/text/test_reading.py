@@ -220,7 +220,7 @@ def test_a_second_reading_opens_no_file_and_a_changed_file_is_noticed(home, monk
     options = CorpusOptions(source=save("rows.jsonl", as_jsonl(sentences(0))), tokenizer="word")
     first = load_corpus(options, workspace)
     with monkeypatch.context() as patch:
-        patch.setattr(files.PackedFile, "_open", None)
+        patch.setattr(files.TextFile, "_open", None)
         patch.setattr(LongText, "read", None)
         assert load_corpus(options, workspace).tokens.tolist() == first.tokens.tolist()
 

@@ -10,7 +10,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.text import long_text, overlap, spans
 from agpt_core.text.long_text import LongText
-from agpt_core.text.overlap import LINE, PASSAGE, Stretch
+from agpt_core.text.overlap import LINE, PASSAGE, TextRange
 from agpt_core.text.symbols import END, SEPARATOR
 from tests.support import prose
 from tests.support.texts import lines, names, parts_of, save, sentences, separated, split_of
@@ -125,7 +125,7 @@ def repeats_by_definition(text, start):
 @given(st.randoms(use_true_random=False).map(lambda draw: draw.getrandbits(32)))
 def test_repeats_are_found_exactly(monkeypatch, seed):
     monkeypatch.setattr(long_text, "PIECE", 700)
-    monkeypatch.setattr(overlap, "_WINDOWS_AT_ONCE", 200)
+    monkeypatch.setattr(overlap, "_WINDOWS_PER_BATCH", 200)
     draw = random.Random(seed)
     text = prose(2000, seed).replace("o", "ö").replace("e.\n", f"e.{END}")
     for _ in range(6):
@@ -135,8 +135,8 @@ def test_repeats_are_found_exactly(monkeypatch, seed):
             [copy, copy.replace(" ", "\n "), f"\n{draw.choice(text.split(END))}{END}"]
         )
         text += prose(draw.randrange(200), draw.random())
-    stretch = Stretch(LongText.from_string(text), range(1500, len(text)))
-    found = spans.as_mask(overlap.find_repeats(stretch, Workspace(2)), range(len(text)))
+    region = TextRange(LongText.from_string(text), range(1500, len(text)))
+    found = spans.as_mask(overlap.find_repeats(region, Workspace(2)), range(len(text)))
     expected, places = repeats_by_definition(text, text.index(text[1500:].lstrip(), 1500))
     first_line = text.index("\n", 1500)
     assert [p for p in places if found[p] and p > first_line] == [
@@ -146,7 +146,7 @@ def test_repeats_are_found_exactly(monkeypatch, seed):
 
 def test_rules_and_borders_are_no_repeats():
     text = "".join(f"{row}\n+{'-' * 60}+{'-' * 60}+\n" for row in sentences(0))
-    assert not len(overlap.repeats_of(split_of(save("a.txt", text)), Workspace()))
+    assert not len(overlap.repeated_spans(split_of(save("a.txt", text)), Workspace()))
 
 
 @pytest.mark.parametrize("name", ["shakespeare", "gutenberg-5m"])
@@ -154,4 +154,4 @@ def test_the_named_corpora_hold_no_repeats(corpora, monkeypatch, name):
     monkeypatch.setenv("AGPT_DATA", str(corpora))
     split = split_of(name, validation=True)
     assert split.options.documents == "none"
-    assert not len(overlap.repeats_of(split, Workspace()))
+    assert not len(overlap.repeated_spans(split, Workspace()))

@@ -12,7 +12,7 @@ from agpt_core.base.files import write_atomically
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.outcome import Earlier, Outcome, Point, Status, Update
 from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS, StoredConfig
-from agpt_core.text.files import PackedFile
+from agpt_core.text.files import TextFile
 from agpt_core.text.folders import files_of, is_included
 from agpt_core.text.records import record_path
 from agpt_core.text.sources import NAMED
@@ -128,7 +128,7 @@ def _is_read(path: Path, spec: InputSpec) -> bool:
         return False
     if spec.takes_any_file or format_of(path) == "parquet":
         return True
-    return PackedFile(path, spec.encoding).what_else() is None
+    return TextFile(path, spec.encoding).binary_kind() is None
 
 
 def _mirrored(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""The settings that a lone file implies, for commands that take no preset."""
+"""For commands that take files and no preset: the settings that those imply, and their models."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,12 +16,12 @@ from agpt_core.models.base import LanguageModel
 from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.records import read_record
-from agpt_core.text.sources import NAMED, absolute_path, is_at_hand, locate
+from agpt_core.text.sources import NAMED, absolute_path, is_available, locate
 from agpt_core.text.split import SplitText, read_split
 from agpt_core.text.tokenizers import Tokenizer
 from agpt_core.text.vocabulary import learn_tokenizer
 
-_NOT_BROUGHT = {"source", "sha256", "validation", "tokenizer", "vocab_size", "vocab"}
+_NOT_INHERITED = {"source", "sha256", "validation", "tokenizer", "vocab_size", "vocab"}
 
 
 def corpus_options(settings: Settings) -> CorpusOptions:
@@ -60,7 +60,7 @@ def _origin_settings(
         other = _split_if_readable(origin, {"corpus.source": scored}, workspace)
         if other and other.options.sha256 == origin.sha256:  # the source, wherever it is now
             return settings | {"corpus.source": scored}
-    if origin.source in NAMED or is_at_hand(origin.source):
+    if origin.source in NAMED or is_available(origin.source):
         return settings | {"eval.corpus": scored}
     if not scored:
         message = f"{Path(sample).name} was sampled from {origin.source}, which is gone."
@@ -83,14 +83,14 @@ def scoring_settings(path: Path, given: Settings, workspace: Workspace) -> Setti
     for options in _corpora_of(checkpoint):
         split = _split_if_readable(options, given, workspace)
         if split and (split.checksum in learned or split.options.sha256 == options.sha256):
-            return settings | _as_settings(options, _NOT_BROUGHT)
+            return settings | _as_settings(options, _NOT_INHERITED)
         if split and options.field and split.facts.fields:
             settings["corpus.field"] = options.field
     return settings | {"eval.protocol": "whole"}
 
 
 def _corpora_of(checkpoint: Checkpoint) -> Iterator[CorpusOptions]:
-    """Those that it was trained on, the latest first."""
+    """The corpora that it was trained on, the latest first."""
     exposures = checkpoint.description.provenance.exposures
     known = [own_corpus(checkpoint), *(e.corpus for e in reversed(exposures) if not e.is_file)]
     yield from dict.fromkeys(options for options in known if options)
@@ -98,10 +98,10 @@ def _corpora_of(checkpoint: Checkpoint) -> Iterator[CorpusOptions]:
         yield CorpusOptions(format="text")
 
 
-def _as_settings(options: CorpusOptions, left_out: set[str]) -> Settings:
-    """Less what followed from that run's own task and protocol."""
-    left_out = left_out | ({"holdout"} if not options.holdout else set())
-    values = options.model_dump(mode="json", exclude=left_out | options.unused())
+def _as_settings(options: CorpusOptions, excluded: set[str]) -> Settings:
+    """`options` as dotted keys, less `excluded` and what that run's own protocol implied."""
+    excluded = excluded | ({"holdout"} if not options.holdout else set())
+    values = options.model_dump(mode="json", exclude=excluded | options.unused())
     return {f"corpus.{key}": value for key, value in values.items() if value is not None}
 
 
