@@ -1,4 +1,4 @@
-"""The lens itself: one model or two, on one text, in the tokens of the first."""
+"""Per-token losses of one model or two on one text, aligned to the first model's tokens."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ from agpt_core.lens.findings import (
     CloseUp,
     Extremes,
     Losses,
+    LossSlice,
     Passage,
-    Share,
     TokenizedText,
 )
-from agpt_core.lens.subjects import MOST_TOKENS, Reading, Subject, TextChoice, token_name
+from agpt_core.lens.subjects import MAX_TOKENS, Subject, TextChoice, TokenScorer, token_name
 from agpt_core.runs.reports.runs import PROTOCOL_NAMES
 from agpt_core.text import spans
 from agpt_core.text.symbols import code_points
@@ -36,8 +36,8 @@ class Lens:
         self, subject: Subject, other: Subject | None, text: TextChoice, workspace: Workspace
     ) -> None:
         self.workspace = workspace
-        self.first = Reading(subject, text, workspace)
-        self.other = Reading(other, text, workspace, self.first.seq_len) if other else None
+        self.first = TokenScorer(subject, text, workspace)
+        self.other = TokenScorer(other, text, workspace, self.first.seq_len) if other else None
 
     @cached_property
     def text(self) -> TokenizedText:
@@ -49,8 +49,8 @@ class Lens:
     def _notes(self) -> list[str]:
         first = self.first
         notes = []
-        if first.is_cut_short:
-            notes.append(f"Only the first {MOST_TOKENS:,} tokens are scored here.")
+        if first.is_truncated:
+            notes.append(f"Only the first {MAX_TOKENS:,} tokens are scored here.")
         if skipped := spans.length(first.selection.skipped):
             notes.append(f"{counted(skipped, 'token')} repeat earlier text, and are not scored.")
         if lacking := first.selection.lacking:
@@ -73,13 +73,13 @@ class Lens:
         )
 
     def _other_starts(self) -> np.ndarray:
-        """Among the first one's characters."""
+        """The other model's token offsets, within the first model's scored characters."""
         assert self.other
         shift = self.other.selection.characters.start - self.first.selection.characters.start
         return (self.other.starts + shift).clip(0, len(self.text.text))
 
     def losses(self, most: int | None = None) -> Losses:
-        """Of about the first `most` tokens, or else of all."""
+        """Per-token losses, of about the first `most` tokens or else of all."""
         nll = self.first.losses(most)
         return Losses(nll, self._other_losses(nll, most) if self.other else None)
 
@@ -91,8 +91,8 @@ class Lens:
         characters = len(self.text.text)
         stop = self.text.characters(range(min(most or len(own), len(own)))).stop
         losses = self.other.losses(int(starts.searchsorted(stop)) if most else None)
-        shared_out = onto_tokens(losses, starts, self.text.starts, characters)
-        return np.where(np.isnan(own), np.nan, shared_out)
+        realigned = realign_losses(losses, starts, self.text.starts, characters)
+        return np.where(np.isnan(own), np.nan, realigned)
 
     @cached_property
     def training(self) -> "TrainingText | None":
@@ -103,8 +103,8 @@ class Lens:
 
     def training_notes(self) -> list[str]:
         if not self.training:
-            return ["The training text is not at hand, so nothing is looked up in it."]
-        if self.training.is_cut_short:
+            return ["The training text is not available, so nothing is looked up in it."]
+        if self.training.is_truncated:
             return [
                 f"Only the first {len(self.training.trie.tokens):,} training tokens are looked up."
             ]
@@ -126,18 +126,18 @@ class Lens:
 
     def close_up(self, position: int) -> CloseUp:
         first = self.first
-        guesses = [first.guesses(position)]
+        predictions = [first.predictions(position)]
         if self.other:
-            guesses.append(self.other.guesses(self._other_position(position)))
-        precedent = None
+            predictions.append(self.other.predictions(self._other_position(position)))
+        context_match = None
         if self.training:
             in_corpus = first.selection.tokens[position]
-            precedent = self.training.precedent(first.corpus.tokens, in_corpus)
+            context_match = self.training.context_match(first.corpus.tokens, in_corpus)
         token = token_name(first.corpus.tokenizer, int(first.tokens[position]))
-        return CloseUp(position, token, guesses, precedent)
+        return CloseUp(position, token, predictions, context_match)
 
     def _other_position(self, position: int) -> int:
-        """Of the other's token in which this one's first character lies."""
+        """The position of the other model's token that holds this token's first character."""
         if self._shares_tokens:
             return position
         character = self.text.starts[position]
@@ -148,18 +148,18 @@ KINDS = ("first of a word", "inside a word", "between words", "never seen")
 _FIRST, _INSIDE, _BETWEEN, _NEVER_SEEN = range(4)
 _MATCH_BOUNDS = (0, 3, 5, 9, 17, 32)
 _PASSAGE_CHARACTERS = 60
-_FEWEST_PASSAGE_TOKENS = 8
-_MOST_PASSAGES = 100
+_MIN_PASSAGE_TOKENS = 8
+_MAX_PASSAGES = 100
 
 
-def owners(starts: Ints, characters: int) -> Longs:
-    """For each token, itself, or else the one that began the character which it completes."""
+def leading_tokens(starts: Ints, characters: int) -> Longs:
+    """For each token, the index of the token that begins its character: usually its own."""
     has_characters = np.diff(starts, append=characters) > 0
     return np.maximum.accumulate(np.where(has_characters, np.arange(len(starts)), 0))
 
 
-def onto_tokens(losses: Floats, its_starts: Ints, starts: Ints, characters: int) -> Floats:
-    """Losses of other tokens of the same text, shared out evenly over each one's characters."""
+def realign_losses(losses: Floats, its_starts: Ints, starts: Ints, characters: int) -> Floats:
+    """Move losses to another tokenization, by spreading each evenly over its characters."""
     its_places = np.append(its_starts, characters)
     totals = np.append(0, np.nancumsum(losses, dtype=np.float64))
     is_last_at_its_place = np.diff(its_places, append=characters + 1) > 0
@@ -174,19 +174,19 @@ def onto_tokens(losses: Floats, its_starts: Ints, starts: Ints, characters: int)
 
 def extremes(text: TokenizedText, losses: Losses) -> Extremes:
     size = round(_PASSAGE_CHARACTERS * len(text) / max(1, len(text.text.encode())))
-    size = min(max(size, _FEWEST_PASSAGE_TOKENS), len(text))
+    size = min(max(size, _MIN_PASSAGE_TOKENS), len(text))
     gaps = np.nan_to_num(losses.gap)
     sums = _window_sums(gaps, size)
-    merit = -sums
+    priority = -sums
     if losses.other_nll is None:
         is_whole = _window_sums(np.isnan(losses.nll), size) == 0  # what is skipped is not easy
-        merit = is_whole / (1 + sums)
+        priority = is_whole / (1 + sums)
 
     def passage(start: int) -> Passage:
         peak = start + int(np.argmax(gaps[start : start + size] * np.sign(sums[start])))
         return Passage(start, start + size, float(sums[start]), peak)
 
-    return Extremes([*map(passage, _peaks(merit, size))], [*map(passage, _peaks(sums, size))])
+    return Extremes([*map(passage, _peaks(priority, size))], [*map(passage, _peaks(sums, size))])
 
 
 def _window_sums(values: np.ndarray, size: int) -> NDArray[np.float64]:
@@ -194,15 +194,15 @@ def _window_sums(values: np.ndarray, size: int) -> NDArray[np.float64]:
     return totals[size:] - totals[:-size]
 
 
-def _peaks(merit: np.ndarray, size: int) -> list[int]:
-    """The starts of the windows of most merit that do not overlap. Each has a merit above 0."""
+def _peaks(priority: np.ndarray, size: int) -> list[int]:
+    """Non-maximum suppression: the starts of the top windows above 0 that do not overlap."""
     # Each one that is taken rules out fewer than 2 × size others.
-    enough = min(len(merit), 2 * size * _MOST_PASSAGES)
-    candidates = np.argpartition(-merit, enough - 1)[:enough]
-    is_free = np.ones(len(merit), np.bool_)
+    enough = min(len(priority), 2 * size * _MAX_PASSAGES)
+    candidates = np.argpartition(-priority, enough - 1)[:enough]
+    is_free = np.ones(len(priority), np.bool_)
     peaks: list[int] = []
-    for start in candidates[np.lexsort((candidates, -merit[candidates]))].tolist():
-        if merit[start] <= 0 or len(peaks) == _MOST_PASSAGES:
+    for start in candidates[np.lexsort((candidates, -priority[candidates]))].tolist():
+        if priority[start] <= 0 or len(peaks) == _MAX_PASSAGES:
             break
         if is_free[start]:
             peaks.append(start)
@@ -211,7 +211,7 @@ def _peaks(merit: np.ndarray, size: int) -> list[int]:
 
 
 def token_kinds(text: TokenizedText, is_never_seen: NDArray[np.bool_]) -> Longs:
-    """Places in `KINDS`. A word is a run of letters, digits and their accents."""
+    """Indices into `KINDS`. A word is a run of letters, digits and their accents."""
     points = code_points(text.text)
     is_word = np.zeros(int(points.max()) + 1, np.bool_)
     for point in np.flatnonzero(np.bincount(points)).tolist():
@@ -224,20 +224,20 @@ def token_kinds(text: TokenizedText, is_never_seen: NDArray[np.bool_]) -> Longs:
         return np.diff(before[text.starts], append=before[-1]) > 0
 
     kinds = np.select([tokens_with(begins_word), tokens_with(in_word)], [_FIRST, _INSIDE], _BETWEEN)
-    return np.where(is_never_seen, _NEVER_SEEN, kinds[owners(text.starts, len(points))])
+    return np.where(is_never_seen, _NEVER_SEEN, kinds[leading_tokens(text.starts, len(points))])
 
 
-def by_kind(kinds: Longs, losses: Losses) -> list[Share]:
-    return _shares(kinds, KINDS, losses)
+def by_kind(kinds: Longs, losses: Losses) -> list[LossSlice]:
+    return _slices(kinds, KINDS, losses)
 
 
-def by_match(lengths: Longs, losses: Losses) -> list[Share]:
+def by_match(lengths: Longs, losses: Losses) -> list[LossSlice]:
     names = [f"{low} to {high - 1}" for low, high in pairwise(_MATCH_BOUNDS)]
     names.append(f"{_MATCH_BOUNDS[-1]} or more")
-    return _shares(np.searchsorted(_MATCH_BOUNDS, lengths, side="right") - 1, names, losses)
+    return _slices(np.searchsorted(_MATCH_BOUNDS, lengths, side="right") - 1, names, losses)
 
 
-def _shares(classes: Longs, names: Sequence[str], losses: Losses) -> list[Share]:
+def _slices(classes: Longs, names: Sequence[str], losses: Losses) -> list[LossSlice]:
     is_scored = ~np.isnan(losses.nll)
     shares = []
     for number, name in enumerate(names):
@@ -245,5 +245,5 @@ def _shares(classes: Longs, names: Sequence[str], losses: Losses) -> list[Share]
         if chosen.any():
             other = None if losses.other_nll is None else losses.other_nll[chosen]
             nll, *others = Losses(losses.nll[chosen], other).means()
-            shares.append(Share(name, int(chosen.sum()), nll, others[0] if others else None))
+            shares.append(LossSlice(name, int(chosen.sum()), nll, others[0] if others else None))
     return shares

@@ -32,7 +32,7 @@ class TokenizedText:
 
 @dataclass(frozen=True)
 class Losses:
-    """Of each token in nats. NaN marks one that is not scored, or not yet."""
+    """Each token's loss in nats. NaN marks one that is not scored, or not yet."""
 
     nll: Floats
     other_nll: Floats | None
@@ -52,7 +52,7 @@ class Passage:
     start: int
     stop: int
     gap: float
-    """The sum of its tokens'."""
+    """The sum of its tokens' loss gaps, in nats."""
     peak: int
     """The token that adds most to it."""
 
@@ -71,8 +71,8 @@ class Extremes:
 
 
 @dataclass(frozen=True)
-class Share:
-    """Of a text's loss, for the tokens of one kind."""
+class LossSlice:
+    """The mean loss over the tokens of one kind."""
 
     kind: str
     tokens: int
@@ -82,37 +82,37 @@ class Share:
 
 @dataclass(frozen=True)
 class Breakdown:
-    by_kind: list[Share]
-    by_match: list[Share]
+    by_kind: list[LossSlice]
+    by_match: list[LossSlice]
     """By the length of the longest context that the training text holds. Empty without one."""
 
 
 @dataclass(frozen=True)
-class Guess:
+class Prediction:
     token: str
     probability: float
-    is_right: bool
+    is_target: bool
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Of the training text."""
+    """A match in the training text, with what surrounds it."""
 
     before: str
     found: str
     after: str
     place: int
-    """The characters before `found`."""
+    """The character offset of `found`."""
 
 
 @dataclass(frozen=True)
-class Precedent:
-    """What the training text has after the longest context that it shares with a token."""
+class ContextMatch:
+    """The longest suffix of a token's context in the training text, and what follows it there."""
 
     length: int
-    """Of that context, in tokens."""
+    """The suffix's length in tokens."""
     count: int
-    followers: list[Guess]
+    next_tokens: list[Prediction]
     example: Excerpt
 
 
@@ -120,14 +120,14 @@ class Precedent:
 class CloseUp:
     position: int
     token: str
-    guesses: list[list[Guess]]
-    """Each model's likeliest tokens. The true one is last, if it is not among them."""
-    precedent: Precedent | None
+    predictions: list[list[Prediction]]
+    """Each model's top-k tokens. The target comes last, if it is not among them."""
+    context_match: ContextMatch | None
 
 
 @dataclass(frozen=True)
 class Copy:
-    """A stretch of a text that the training text holds too."""
+    """A span of text that is verbatim in the training text."""
 
     start: int
     stop: int
@@ -147,9 +147,9 @@ def summary(names: Sequence[str], losses: Losses) -> str:
     if not others:
         return f"{names[0]} has a mean loss of {nll:.4f}, or a perplexity of {math.exp(nll):.2f}."
     gap = nll - others[0]
-    standing = "gains" if gap <= 0 else "loses"
+    verb = "gains" if gap <= 0 else "loses"
     return (
-        f"{names[0]} {standing} {abs(gap):.4f} nats a token on {names[1]}: "
+        f"{names[0]} {verb} {abs(gap):.4f} nats a token on {names[1]}: "
         f"{nll:.4f} against {others[0]:.4f}."
     )
 
@@ -174,7 +174,7 @@ def breakdown_table(breakdown: Breakdown) -> Table:
     return Table(title=title, columns=columns, rows=rows, note=note)
 
 
-def _row(label: str, share: Share, tokens: int) -> list[Cell]:
+def _row(label: str, share: LossSlice, tokens: int) -> list[Cell]:
     part = share.tokens / tokens
     row: list[Cell] = [label, Shown(f"{part:.1%}", part), _figure(share.nll)]
     if share.other_nll is None:

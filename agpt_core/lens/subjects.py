@@ -17,7 +17,7 @@ from agpt_core.experiment.config import Task, resolve
 from agpt_core.experiment.inputs import prepare_inputs, read_sources
 from agpt_core.experiment.plugins import load_plugin
 from agpt_core.experiment.settings import Settings, StoredConfig
-from agpt_core.lens.findings import Guess
+from agpt_core.lens.findings import Prediction
 from agpt_core.models.base import LanguageModel
 from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
 from agpt_core.runs.store import Store
@@ -35,7 +35,7 @@ class Subject:
     name: str
     checkpoint: Checkpoint
     config: StoredConfig
-    """Of the run that scored it."""
+    """The config of the run that scored it."""
     scored_checksum: str | None = None
 
 
@@ -88,7 +88,7 @@ def whole_text(subject: Subject, source: str, reading: Settings | None = None) -
 def read_text(
     subject: Subject, text: TextChoice, workspace: Workspace
 ) -> tuple[Corpus, EvalOptions]:
-    """In the subject's own tokens."""
+    """The text in the subject's own tokens, and how to score it."""
     config = replace(
         resolve(text.settings),
         task=Task.SCORE,
@@ -106,26 +106,28 @@ def read_text(
     return prepare_inputs(config, sources, workspace).scored, config.eval
 
 
-MOST_TOKENS = 4_000_000
-GUESSES = 6
+MAX_TOKENS = 4_000_000
+TOP_K = 6
 
 
 def token_name(tokenizer: Tokenizer, token: int) -> str:
-    """Bytes that make no whole character are spelled out."""
+    """Bytes that make no whole character are escaped."""
     return tokenizer.pieces[token].decode(errors="backslashreplace")
 
 
-def best_guesses(tokenizer: Tokenizer, weights: np.ndarray, true_token: int) -> list[Guess]:
-    likeliest = np.argsort(-weights, kind="stable")[:GUESSES]
+def top_predictions(tokenizer: Tokenizer, weights: np.ndarray, true_token: int) -> list[Prediction]:
+    likeliest = np.argsort(-weights, kind="stable")[:TOP_K]
     tokens = likeliest[weights[likeliest] > 0].tolist()
     if true_token not in tokens:
         tokens.append(true_token)
     total = float(weights.sum())
-    return [Guess(token_name(tokenizer, t), weights[t] / total, t == true_token) for t in tokens]
+    return [
+        Prediction(token_name(tokenizer, t), weights[t] / total, t == true_token) for t in tokens
+    ]
 
 
-class Reading:
-    """Positions count from the first token that the protocol selects."""
+class TokenScorer:
+    """One model's per-token losses and predictions. Position 0 is the first selected token."""
 
     def __init__(
         self, subject: Subject, text: TextChoice, workspace: Workspace, seq_len: int | None = None
@@ -136,9 +138,9 @@ class Reading:
         self.corpus, self.options = read_text(subject, text, workspace)
         self.seq_len = seq_len or subject.checkpoint.options().seq_len
         self.selection = select(self.corpus, self.options, self.seq_len, workspace)
-        self.is_cut_short = self.selection.positions > MOST_TOKENS
-        if self.is_cut_short:
-            fewer = self.options.model_copy(update={"max_positions": MOST_TOKENS})
+        self.is_truncated = self.selection.positions > MAX_TOKENS
+        if self.is_truncated:
+            fewer = self.options.model_copy(update={"max_positions": MAX_TOKENS})
             self.selection = select(self.corpus, fewer, self.seq_len, workspace)
         self._stride = 1 if self.options.protocol == "published" else None
 
@@ -154,7 +156,7 @@ class Reading:
 
     @cached_property
     def starts(self) -> Ints:
-        """The selected characters before each token."""
+        """Each token's character offset within the selection."""
         selected = self.selection.tokens
         parts = []
         for piece in self.corpus.pieces:
@@ -181,8 +183,8 @@ class Reading:
         losses[: len(tokens)][is_scored] = np.concatenate([[], *parts])
         return losses
 
-    def guesses(self, position: int) -> list[Guess]:
-        """From the same window that the token's loss came from."""
+    def predictions(self, position: int) -> list[Prediction]:
+        """The top-k tokens, from the same window that gave the token's loss."""
         tokenizer = self.corpus.tokenizer
         selected = self.selection.tokens
         if selected[position] == 0:
@@ -193,4 +195,6 @@ class Reading:
             tokens = self.corpus.tokens
             logits = logits_at(self.model, tokens, scored, selected[position], self._stride)
         symbols = logits[: tokenizer.size].astype(np.float64)  # without the marker
-        return best_guesses(tokenizer, np.exp(symbols - symbols.max()), int(self.tokens[position]))
+        return top_predictions(
+            tokenizer, np.exp(symbols - symbols.max()), int(self.tokens[position])
+        )

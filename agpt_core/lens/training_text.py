@@ -10,8 +10,8 @@ from agpt_core.base.arrays import Longs, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.experiment.inputs import own_corpus
-from agpt_core.lens.findings import Copy, Excerpt, Precedent
-from agpt_core.lens.subjects import best_guesses
+from agpt_core.lens.findings import ContextMatch, Copy, Excerpt
+from agpt_core.lens.subjects import top_predictions
 from agpt_core.models.checkpoint import Checkpoint
 from agpt_core.text.corpus import Corpus, tokenize
 from agpt_core.text.sources import is_available
@@ -22,7 +22,7 @@ from agpt_core.trie.matching import longest_match, match_lengths
 from agpt_core.trie.radix import build_trie
 
 LONGEST_CONTEXT = 32
-MOST_INDEXED = 50_000_000
+MAX_INDEXED = 50_000_000
 SHORTEST_COPY = 24
 """In bytes of UTF-8, which is about five words in any script."""
 _REPEATS = re.compile(r"(.)\1+", re.DOTALL)
@@ -35,8 +35,8 @@ class TrainingText:
 
     def __init__(self, corpus: Corpus, workspace: Workspace) -> None:
         self.corpus = corpus
-        self.is_cut_short = len(corpus.train) > MOST_INDEXED
-        self.trie = build_trie(corpus.train_tokens[:MOST_INDEXED], LONGEST_CONTEXT, workspace)
+        self.is_truncated = len(corpus.train) > MAX_INDEXED
+        self.trie = build_trie(corpus.train_tokens[:MAX_INDEXED], LONGEST_CONTEXT, workspace)
 
     def lacks(self, tokens: Tokens) -> NDArray[np.bool_]:
         counts = np.zeros(self.corpus.tokenizer.size, np.int64)
@@ -44,7 +44,7 @@ class TrainingText:
         return counts[tokens] == 0
 
     def context_lengths(self, tokens: Tokens, positions: range) -> Longs:
-        """For each position, how many of the tokens just before it stand here in a row."""
+        """For each position, the length of its context's longest suffix in the training text."""
         first = max(0, positions.start - LONGEST_CONTEXT)
         lengths = match_lengths(self.trie, tokens[first : positions.stop])
         # A match that starts later never ends sooner, so the ends are in order.
@@ -52,21 +52,23 @@ class TrainingText:
         wanted = np.arange(positions.start - first, positions.stop - first)
         return wanted - ends.searchsorted(wanted)
 
-    def precedent(self, tokens: Tokens, position: int) -> Precedent:
+    def context_match(self, tokens: Tokens, position: int) -> ContextMatch:
         length = int(self.context_lengths(tokens, range(position, position + 1))[0])
-        while not len(starts := self._followed(tokens[position - length : position])):
-            length -= 1  # it stands only at the very end
+        while not len(starts := self._occurrences(tokens[position - length : position])):
+            length -= 1  # it occurs only at the very end
         tokenizer = self.corpus.tokenizer
-        followers = self.trie.tokens[starts + length]
-        counts = np.bincount(followers, minlength=tokenizer.size)
+        next_tokens = self.trie.tokens[starts + length]
+        counts = np.bincount(next_tokens, minlength=tokenizer.size)
         true_token = int(tokens[position])
         shown = true_token if counts[true_token] else counts.argmax()
-        start = int(starts[np.argmax(followers == shown)])
+        start = int(starts[np.argmax(next_tokens == shown)])
         example = self._excerpt(range(start, start + length))
-        return Precedent(length, len(starts), best_guesses(tokenizer, counts, true_token), example)
+        return ContextMatch(
+            length, len(starts), top_predictions(tokenizer, counts, true_token), example
+        )
 
-    def _followed(self, context: Tokens) -> Longs:
-        """Where it stands with a token after it."""
+    def _occurrences(self, context: Tokens) -> Longs:
+        """The start of each occurrence that has a token after it."""
         trie = self.trie
 
         def path(start: int) -> list[int]:
@@ -89,7 +91,7 @@ class TrainingText:
         )
 
     def copies_in(self, text: str) -> list[Copy]:
-        """From the left, each as long as it goes on."""
+        """Verbatim spans of the training text, by greedy longest match from the left."""
         tokenizer = self.corpus.tokenizer
         readable = text.replace(SEPARATOR, END)
         tokens = tokenizer.encode_known(readable)

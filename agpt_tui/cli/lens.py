@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def lens(
     model: Model,
-    other: Annotated[str | None, Argument(help="A second model, to set against it.")] = None,
+    other: Annotated[str | None, Argument(help="A second model, to compare it with.")] = None,
     text: Annotated[
         str | None, Option(metavar="FILE", help="Score all of this. [default: the scored text]")
     ] = None,
@@ -76,7 +76,7 @@ def _print_findings(opened: "Lens", losses: "Losses", breakdown: "Breakdown", mo
     from agpt_tui.cli.output import console, print_line, print_tables, say
 
     text = opened.text
-    names = [reading.subject.name for reading in (opened.first, opened.other) if reading]
+    names = [scorer.subject.name for scorer in (opened.first, opened.other) if scorer]
     for note in opened.training_notes():
         say(f"Note: {note}", "yellow")
     print_line(f"{text.title}: {len(text):,} tokens", "bold")

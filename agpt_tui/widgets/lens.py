@@ -18,7 +18,7 @@ from textual.strip import Strip
 
 from agpt_core.base.arrays import Floats, Longs
 from agpt_core.base.printable import counted
-from agpt_core.lens.findings import CloseUp, Excerpt, Guess, Precedent, TokenizedText
+from agpt_core.lens.findings import CloseUp, ContextMatch, Excerpt, Prediction, TokenizedText
 from agpt_tui.background import Background
 from agpt_tui.charts.shading import Scale, character_bands, drawn, line_starts, shaded
 from agpt_tui.text import error_words
@@ -218,34 +218,36 @@ def close_up_lines(
     for place, (name, loss) in enumerate(zip(names, losses, strict=True)):
         figure = "no loss" if math.isnan(loss) else f"loss {loss:.2f}"
         line = Text.assemble((set_cell_size(name, margin), "bold"), figure.ljust(_LOSS_WIDTH))
-        lines.append(line.append(_guesses(close_up.guesses[place], room)) if close_up else line)
-    if close_up and (precedent := close_up.precedent):
-        times = f"{precedent.count:,}×".ljust(_LOSS_WIDTH)
-        followers = _guesses(precedent.followers, room)
-        lines.append(Text.assemble((_TRAINING.ljust(margin), "bold"), times, followers))
-        lines.append(_context_line(precedent, width))
+        lines.append(
+            line.append(_predictions(close_up.predictions[place], room)) if close_up else line
+        )
+    if close_up and (context_match := close_up.context_match):
+        times = f"{context_match.count:,}×".ljust(_LOSS_WIDTH)
+        next_tokens = _predictions(context_match.next_tokens, room)
+        lines.append(Text.assemble((_TRAINING.ljust(margin), "bold"), times, next_tokens))
+        lines.append(_context_line(context_match, width))
     return lines
 
 
-def _guesses(guesses: Sequence[Guess], width: int) -> Text:
+def _predictions(predictions: Sequence[Prediction], width: int) -> Text:
     """The true token is underlined, and is never among those left off."""
-    shown = list(guesses)
-    while (line := Text("  ").join(map(_guess, shown))).cell_len > width and len(shown) > 1:
-        shown.remove(next(guess for guess in reversed(shown) if not guess.is_right))
+    shown = list(predictions)
+    while (line := Text("  ").join(map(_prediction, shown))).cell_len > width and len(shown) > 1:
+        shown.remove(next(prediction for prediction in reversed(shown) if not prediction.is_target))
     return line
 
 
-def _guess(guess: Guess) -> Text:
-    share = f"{guess.probability:.0%}" if guess.probability >= 0.01 else "<1%"
-    share = share if guess.probability else "never"
-    if guess.is_right:
-        return Text.assemble((f"{spelled(guess.token)} {share}", "bold underline"))
-    return Text.assemble(spelled(guess.token), (f" {share}", "dim"))
+def _prediction(prediction: Prediction) -> Text:
+    share = f"{prediction.probability:.0%}" if prediction.probability >= 0.01 else "<1%"
+    share = share if prediction.probability else "never"
+    if prediction.is_target:
+        return Text.assemble((f"{spelled(prediction.token)} {share}", "bold underline"))
+    return Text.assemble(spelled(prediction.token), (f" {share}", "dim"))
 
 
-def _context_line(precedent: Precedent, width: int) -> Text:
-    lead = f"after a match of {counted(precedent.length, 'token')}, as in "
-    return Text.assemble((lead, "dim"), excerpt_line(precedent.example, width - len(lead)))
+def _context_line(context_match: ContextMatch, width: int) -> Text:
+    lead = f"after a match of {counted(context_match.length, 'token')}, as in "
+    return Text.assemble((lead, "dim"), excerpt_line(context_match.example, width - len(lead)))
 
 
 def excerpt_line(excerpt: Excerpt, width: int) -> Text:

@@ -61,7 +61,7 @@ def lens_of(subject, other=None):
     ],
     ids=["ngram", "bpe", "byte", "word", "published", "counted", "torch"],
 )
-def test_losses_average_to_the_score_and_agree_with_the_guesses(trained, settings):
+def test_losses_average_to_the_score_and_agree_with_the_predictions(trained, settings):
     if "train.engine" in settings:
         pytest.importorskip("torch")
     subject, metrics = trained(settings)
@@ -71,7 +71,11 @@ def test_losses_average_to_the_score_and_agree_with_the_guesses(trained, setting
     assert len(scored) == metrics.positions
     assert losses.means()[0] == pytest.approx(metrics.nll, rel=1e-5)
     for position in scored[[0, 1, 17, 40, -1]].tolist():
-        (right,) = (guess for guess in lens.close_up(position).guesses[0] if guess.is_right)
+        (right,) = (
+            prediction
+            for prediction in lens.close_up(position).predictions[0]
+            if prediction.is_target
+        )
         assert -math.log(right.probability) == pytest.approx(losses.nll[position], abs=1e-3)
     breakdown = lens.breakdown(losses)
     for shares in (breakdown.by_kind, breakdown.by_match):
@@ -90,19 +94,19 @@ def test_models_with_other_tokens_keep_their_total_loss(trained):
         lens = lens_of(first, other)
         assert lens.losses().other_nll.sum() == pytest.approx(metrics.nll * metrics.positions, 1e-4)
         assert "The tokens differ" in lens.text.notes[0]
-        assert len(lens.close_up(9).guesses) == 2
+        assert len(lens.close_up(9).predictions) == 2
 
 
 def test_a_loss_is_shared_out_over_its_characters():
     # "ab三c" as the bytes a, b, 三₁, 三₂, 三₃, c, and as the pieces a, b三, c.
     by_bytes, by_pieces = np.array([0, 1, 2, 3, 3, 3]), np.array([0, 1, 3])
-    onto_pieces = comparison.onto_tokens(np.arange(1.0, 7), by_bytes, by_pieces, 4)
+    onto_pieces = comparison.realign_losses(np.arange(1.0, 7), by_bytes, by_pieces, 4)
     assert onto_pieces.tolist() == [1, 2 + 3 + 4 + 5, 6]
-    onto_bytes = comparison.onto_tokens(np.array([1.0, 8, 3]), by_pieces, by_bytes, 4)
+    onto_bytes = comparison.realign_losses(np.array([1.0, 8, 3]), by_pieces, by_bytes, 4)
     assert onto_bytes.tolist() == [1, 4, 4, 0, 0, 3]
 
 
-def test_matches_and_followers_are_those_of_a_plain_search(trained):
+def test_matches_and_next_tokens_are_those_of_a_plain_search(trained):
     lens = lens_of(trained(NGRAM)[0])
     corpus = lens.first.corpus
     text = str(corpus.split.text)
@@ -117,12 +121,14 @@ def test_matches_and_followers_are_those_of_a_plain_search(trained):
         places = [p for p in range(length, len(training)) if training.endswith(context, 0, p)]
         if not places:  # it stands only at the very end
             continue
-        followers = Counter(training[place] for place in places)
-        precedent = lens.close_up(position).precedent
-        assert (precedent.length, precedent.count) == (length, len(places))
-        for guess in precedent.followers:
-            assert guess.probability == pytest.approx(followers[guess.token] / len(places))
-        example = precedent.example
+        next_tokens = Counter(training[place] for place in places)
+        context_match = lens.close_up(position).context_match
+        assert (context_match.length, context_match.count) == (length, len(places))
+        for prediction in context_match.next_tokens:
+            assert prediction.probability == pytest.approx(
+                next_tokens[prediction.token] / len(places)
+            )
+        example = context_match.example
         assert example.found == context
         assert training.startswith(context + example.after, example.place)
 
@@ -171,8 +177,8 @@ def test_another_text_is_scored_whole_even_when_the_corpus_has_changed(trained, 
     lens = Lens(subject, None, whole_text(subject, "other.txt"), Workspace())
     assert (lens.text.text, len(lens.text)) == ("the €nd", 6)
     assert np.isfinite(lens.losses().nll).all()
-    assert lens.close_up(0).precedent is None
-    assert "not at hand" in lens.training_notes()[0]
+    assert lens.close_up(0).context_match is None
+    assert "not available" in lens.training_notes()[0]
 
 
 def test_the_command_lists_each_token_and_prints_the_passages(store, corpus):
