@@ -35,7 +35,7 @@ class TokenScores:
     """What `TrainedModel.score` returns. Iterating gives each token's text with its loss."""
 
     tokens: list[str]
-    """A character that takes several tokens stands in the last, and the others are empty."""
+    """Each token's text. A character of several tokens is in the last, and the others are empty."""
     nll: Doubles
     """Each token's loss, in nats."""
     characters: int

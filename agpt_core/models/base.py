@@ -63,7 +63,7 @@ class LanguageModel(ABC):
     """
 
     rows_per_call = 512
-    """Positions to score in one call: enough to hide its overhead, and few enough for the cache."""
+    """The scoring batch, in positions: enough to amortize a call, and few enough for the cache."""
     thread_safe = True
     """Whether several threads may score with it at once."""
     device_name = "cpu"

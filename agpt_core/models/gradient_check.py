@@ -8,7 +8,7 @@ from agpt_core.models.neural import NeuralModel
 from agpt_core.nn.batch import Batch
 
 _DIRECTIONS = 6
-# Rounding spoils a short step and a ReLU's kink a long one, so the best of several counts.
+# A small step suffers from rounding and a large one from a ReLU's kink, so the best one counts.
 _STEPS = (3e-2, 1e-2, 3e-3, 1e-3)
 _NOISE_FLOOR = 1e-3  # derivatives this small are lost in float32's rounding
 
@@ -101,7 +101,7 @@ def _relative_error(
 def _central_differences(
     model: NeuralModel, batch: Batch, name: str, perturbations: Doubles
 ) -> Doubles:
-    """The central difference of the loss, for each move of one parameter."""
+    """The central difference of the loss, for each perturbation of one parameter."""
     weight = model.parameters.weights[name]
     start = weight.copy()
     unused = model.parameters.views(np.empty_like(model.parameters.flat))

@@ -111,7 +111,7 @@ class GraphAttention(NeuralModel):
             return np.broadcast_to(np.diff(due) > 0, windows.shape)
         if options.rule == "entropy":
             return self.graph["uncertainty"][windows] < options.fraction
-        # A hash of the token and its place, so that a window is scored the same each time.
+        # A hash of the token and its position, so that a window is scored the same each time.
         bits = (windows + (positions.astype(np.uint32) << 16) + 1) * np.uint32(0x9E3779B1)
         bits = (bits ^ (bits >> 15)) * np.uint32(0x85EBCA6B)
         return bits / 2**32 < options.fraction
@@ -236,7 +236,7 @@ class GraphAttention(NeuralModel):
         self._set_graph(graph)
 
     def load_grown(self, tensors: Arrays, growth: VocabularyGrowth) -> None:
-        """A new token has no place on the sphere, so it is its own only neighbour."""
+        """A new token has no point on the sphere, so it is its own only neighbour."""
         old = checked_tensor(tensors, "neighbours", (-1, -1), np.int32)
         super().load_grown({**tensors, "neighbours": growth.renumber(old)}, growth)
         new = np.arange(growth.old_size, growth.old_size + growth.added)

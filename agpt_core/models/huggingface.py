@@ -120,7 +120,7 @@ def _llama_config(options: TransformerOptions, vocab_size: int, eos: int | None)
 
 
 def _llama_weights(options: TransformerOptions, tensors: Arrays, vocab_size: int) -> Arrays:
-    """Our layers multiply from the right and PyTorch's from the left, so each is transposed."""
+    """Our weights are [in, out] and PyTorch's are [out, in], so each is transposed."""
     weights = {
         "model.embed_tokens": tensors["embedding"][:vocab_size],
         "model.norm": tensors["norm.gain"][0],
@@ -239,7 +239,7 @@ def _byte_pairs(tokenizer: Tokenizer) -> _Pipeline:
 
 
 def _merges(pieces: Sequence[str]) -> list[tuple[str, str]]:
-    """Every way to make each piece of two others."""
+    """The BPE merges: every split of a piece into two other pieces."""
     known = set(pieces)
     halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
     return [(left, right) for left, right in halves if left in known and right in known]
@@ -248,7 +248,7 @@ def _merges(pieces: Sequence[str]) -> list[tuple[str, str]]:
 def _words(tokenizer: Tokenizer) -> _Pipeline:
     names = [piece.decode().removeprefix(" ") for piece in tokenizer.pieces[: tokenizer.size]]
     model = {"type": "WordLevel", "vocab": _numbered(names), "unk_token": _UNKNOWN}
-    # Their \s takes fewer characters than Python's does.
+    # The \s of `tokenizers` matches fewer characters than Python's does.
     spaces = "".join(filter(str.isspace, map(chr, range(sys.maxunicode + 1))))
     decoder = _decoders(
         {"type": "WordPiece", "prefix": "\0", "cleanup": False},  # a space between any two

@@ -45,12 +45,12 @@ class ModelOptions(Options):
 
     @property
     def builds(self) -> bool:
-        """Whether the model's `build` derives a structure from the corpus, once and for all."""
+        """Whether the model's `build` derives a fixed structure from the corpus."""
         return False
 
     @property
     def counts_its_text(self) -> bool:
-        """Whether `build` counts the text that is trained on, which a checkpoint cannot bring."""
+        """Whether `build` counts the training text, and so must run again after a `load`."""
         return False
 
     @property
@@ -60,7 +60,7 @@ class ModelOptions(Options):
 
     @property
     def more_code(self) -> list[str]:
-        """Modules that the model loads for these options, beside its kind's `code`."""
+        """Modules that the model imports for these options, beside its kind's `code`."""
         return []
 
     def fixed(self) -> dict[str, object]:
@@ -76,7 +76,7 @@ class ModelOptions(Options):
         return 6 * parameters
 
     def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
-        """Roughly the memory beside the weights, for `rows` positions of a text of `tokens`."""
+        """The estimated memory beside the weights, for `rows` positions of a text of `tokens`."""
         return 0
 
 
@@ -324,7 +324,7 @@ class GraphAttentionOptions(TrigramOptions):
         unused = set() if self.attention == "mixed" else {"fraction", "rule"}
         if self.fraction in (0, 1):
             unused.add("rule")
-        if self.attention == "geometric":  # all that it attends to stands at one position
+        if self.attention == "geometric":  # all its keys are at the query's position
             unused.add("rope")
         if self.attention != "windowed":
             unused.add("window")

@@ -19,7 +19,7 @@ _SIZE_KEYS = {"seq_len", "d_model", "n_layers", "n_heads"}
 
 class _Matrix(NamedTuple):
     tensor: str
-    """The tensor of ours that it is, or is a part of."""
+    """The name of the checkpoint's tensor that holds it."""
     rows: int
     columns: int
     first_column: int = 0
@@ -36,7 +36,7 @@ def _norm(name: str, width: int) -> Iterator[_Matrix]:
 
 
 def _matrices(width: int, layers: int, vocab_size: int) -> Iterator[_Matrix]:
-    """In the file's order."""
+    """The file's matrices, in order."""
     yield _Matrix("embedding", vocab_size, width)
     for layer in range(layers):
         block = f"block{layer}"

@@ -81,7 +81,7 @@ def curvature(tokens: Tokens, neighbours: Ints) -> Floats:
 def uncertainty_ranks(tokens: Tokens, size: int) -> Floats:
     """For each token, the share of the text whose tokens have a higher next-token entropy.
 
-    A token counts half of its own places, so those under a fraction cover about that fraction.
+    A token counts half of its own occurrences, so those under a fraction cover about that fraction.
     """
     terms = transitions(tokens, size)
     terms.data = -terms.data * np.log(terms.data)

@@ -1,4 +1,4 @@
-"""A short sample, with each token's part in its walk named."""
+"""A short sample, with each token labelled by its part of the walk."""
 
 from itertools import groupby
 from typing import Literal

@@ -19,7 +19,7 @@ def suffix_link(source: Source, _: WalkOptions) -> Routes:
 
     def build() -> Arrays:
         entries = internal_nodes(source)
-        linked = _link_places(trie, entries)
+        linked = _link_positions(trie, entries)
 
         def after_bridge(ranks: slice) -> Ints:
             return linked.take(trie.starts[ranks] + (trie.depth + 1), mode="clip")
@@ -40,22 +40,22 @@ def internal_nodes(source: Source) -> Entries:
         return Entries(nodes.first[inside], nodes.mass[inside], nodes.stop[inside])
 
     def of_subtree(batches: Iterator[Nodes]) -> Entries:
-        return _joined(map(of_batch, batches))
+        return _concatenate(map(of_batch, batches))
 
     root = Entries(
         first=np.zeros(1, np.int32),
         mass=np.full(1, len(trie.starts), np.int32),
         skip=np.zeros(1, np.uint8),
     )
-    return _joined([root, *trie.each_subtree(of_subtree, source.workspace)])
+    return _concatenate([root, *trie.each_subtree(of_subtree, source.workspace)])
 
 
-def _joined(parts: Iterable[Entries]) -> Entries:
+def _concatenate(parts: Iterable[Entries]) -> Entries:
     return Entries(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def _link_places(trie: Trie, entries: Entries) -> Ints:
-    """For each place in the text, the deepest of the entries whose path ends there."""
+def _link_positions(trie: Trie, entries: Entries) -> Ints:
+    """For each position in the text, the deepest of the entries whose path ends there."""
     longest = np.zeros(len(trie.tokens) + 1, np.uint8)
     linked = np.zeros(len(trie.tokens) + 1, np.int32)
     _longest_tails(trie.starts, *entries, longest, linked)

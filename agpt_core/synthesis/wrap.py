@@ -57,7 +57,7 @@ def _wrap_at_spaces(source: Source) -> Routes:
 
 
 def _last_spaces(source: Source, spaces: list[int]) -> Bytes:
-    """For each rank, the place of the last space in its leaf's edge, or else the trie's depth."""
+    """For each rank, the index of the last space in its leaf's edge, or else the trie's depth."""
     trie = source.trie
     edge_start = source.leaves.edge_start
     is_space = np.zeros(source.tokenizer.size, np.uint8)

@@ -22,10 +22,10 @@ class Profile:
     """Entry d − 1 of each array is for depth d."""
 
     nodes: Doubles
-    """Those whose edge ends at this depth."""
+    """The number of nodes whose edge ends at this depth."""
     edge_chars: Doubles
     entropy: Doubles
-    """Of the symbol after this depth, in nats, averaged over starts."""
+    """The entropy of the symbol after this depth, in nats, averaged over starts."""
     branching: Doubles
     """The share of starts that are on an edge which is not a cap's."""
     caps: int

@@ -11,16 +11,17 @@ from agpt_core.nn.parameters import checked_tensor
 
 class Unigram(CountModel):
     def fit(self, tokens: Tokens, workspace: Workspace) -> None:
-        self.odds = np.log1p(np.bincount(tokens, minlength=self.vocab_size)).astype(np.float32)
+        counts = np.bincount(tokens, minlength=self.vocab_size)
+        self.log_counts = np.log1p(counts).astype(np.float32)
 
     def logits(self, windows: Windows, last: int) -> np.ndarray:
-        return np.broadcast_to(self.odds, (len(windows), last, self.vocab_size))
+        return np.broadcast_to(self.log_counts, (len(windows), last, self.vocab_size))
 
     def tensors(self) -> Arrays:
-        return {"odds": self.odds}
+        return {"odds": self.log_counts}
 
     def load(self, tensors: Arrays) -> None:
-        self.odds = checked_tensor(tensors, "odds", (self.vocab_size,), np.float32)
+        self.log_counts = checked_tensor(tensors, "odds", (self.vocab_size,), np.float32)
 
 
 MODELS.register(ModelKind(name="unigram", summary="Token frequencies.", code=Unigram, neural=False))

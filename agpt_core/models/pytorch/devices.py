@@ -53,7 +53,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def memory_in_use_mb() -> float | None:
-    """What this process's tensors hold of any GPU, or None if it uses none."""
+    """The GPU memory that this process has reserved, or None if it uses none."""
     if torch.cuda.is_initialized():
         return sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count()))) / 1e6
     if torch.backends.mps.is_available():
@@ -62,7 +62,7 @@ def memory_in_use_mb() -> float | None:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """As `torch.manual_seed`, which takes longer than a small step does."""
+    """Seed one device. `torch.manual_seed` seeds all, and takes longer than a small step."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)

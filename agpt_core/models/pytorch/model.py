@@ -29,7 +29,7 @@ from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import checked_tensor
 
 ParamGroup = Literal["hidden", "table", "vector"]
-"""Muon takes the hidden matrices. Adam takes the rest, and decays all but the vectors."""
+"""Muon updates the hidden matrices, and Adam the rest. Vectors get no weight decay."""
 
 _CPU_ROWS = 2048
 _GPU_ROWS = 65_536
@@ -63,7 +63,7 @@ class TorchModel(GradientModel):
         seed_device(self.device, seed)
 
     def set_dropout(self, rate: float) -> None:
-        """Take `train.dropout`, if the module has a use for it."""
+        """Apply `train.dropout`, if the module supports it."""
 
     def extras(self, batch: Batch) -> list[NDArray[Any]]:
         """The module's inputs beside the batch's tokens.
@@ -90,7 +90,7 @@ class TorchModel(GradientModel):
             raise
 
     def use_threads(self, threads: int | None) -> None:
-        """PyTorch's sums depend on its threads, so they never follow the cores that are free."""
+        """PyTorch's rounding depends on the thread count, so that stays fixed for a run."""
         torch.set_num_threads(threads or 1)
 
     def set_training(self, training: bool) -> None:
@@ -138,12 +138,12 @@ class TorchModel(GradientModel):
 
 
 def to_arrays(tensors: dict[str, Tensor]) -> dict[str, NDArray[Any]]:
-    """Copies, on the host."""
+    """Copy the tensors to the host."""
     return {name: _storable(tensor).cpu().numpy().copy() for name, tensor in tensors.items()}
 
 
 def load_arrays(tensors: dict[str, Tensor], arrays: Arrays) -> None:
-    """Fill the tensors where they lie, from what `to_arrays` gave."""
+    """Fill the tensors in place, from what `to_arrays` gave."""
     for name, tensor in tensors.items():
         dtype = _storable(torch.empty(0, dtype=tensor.dtype)).numpy().dtype.type
         array = checked_tensor(arrays, name, tuple(tensor.shape), dtype)

@@ -127,7 +127,7 @@ def _field(module: str, argument: inspect.Parameter) -> tuple[Any, Any]:
 
 
 def _seq_len_field(argument: inspect.Parameter) -> dict[str, Any]:
-    """The usual key, with its limits, under the module's default if it has one."""
+    """The standard `seq_len` key and its limits, with the module's default if it has one."""
     if not isinstance(argument.default, int):
         return {}
     standard = ModelOptions.model_fields["seq_len"]

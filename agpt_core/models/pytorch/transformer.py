@@ -98,7 +98,7 @@ class Rope(nn.Module):
 
 
 def _complex_product(a: Tensor, b: Tensor) -> Tensor:
-    """Each is [..., 2]. The compiler fuses real arithmetic only."""
+    """Each is [..., 2]. torch.compile fuses real arithmetic only."""
     if torch.compiler.is_compiling():
         signs = 2 * torch.arange(2, device=a.device) - 1
         return a * b[..., :1] + a.flip(-1) * b[..., 1:] * signs
@@ -186,7 +186,7 @@ class TransformerModule(nn.Module):
         return x
 
     def stored_parameters(self) -> dict[str, nn.Parameter]:
-        """Under a checkpoint's names."""
+        """The parameters, by their names in a checkpoint."""
         named = {}
         for path, parameter in self.named_parameters():
             name = path.replace("blocks.", "block").replace("embedding.weight", "embedding")
