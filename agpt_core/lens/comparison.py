@@ -36,6 +36,7 @@ class Lens:
         self, subject: Subject, other: Subject | None, text: TextChoice, workspace: Workspace
     ) -> None:
         self.workspace = workspace
+        self._is_runs_text = "corpus.sha256" in text.settings
         self.first = TokenScorer(subject, text, workspace)
         self.other = TokenScorer(other, text, workspace, self.first.seq_len) if other else None
 
@@ -51,6 +52,11 @@ class Lens:
         notes = []
         if first.is_truncated:
             notes.append(f"Only the first {MAX_TOKENS:,} tokens are scored here.")
+        elif self._is_runs_text and first.subject.scored_checksum not in (
+            None,
+            first.selection.checksum,
+        ):
+            notes.append("Its run scored another part of this corpus. It may have seen this one.")
         if skipped := spans.length(first.selection.skipped):
             notes.append(f"{counted(skipped, 'token')} repeat earlier text, and are not scored.")
         if lacking := first.selection.lacking:

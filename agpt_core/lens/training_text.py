@@ -119,12 +119,16 @@ def _with_separators(text: str, place: int) -> int:
 def training_text(
     checkpoint: Checkpoint, tokenizer: Tokenizer, workspace: Workspace
 ) -> TrainingText | None:
-    """None if its corpus is unknown, gone or changed."""
+    """None if its corpus is unknown, gone, changed, or split differently today."""
     options = own_corpus(checkpoint)
     if not options or not all(map(is_available, options.sources())):
         return None
     try:
         corpus = tokenize(read_split(options, workspace), tokenizer, workspace)
     except InputError:
+        return None
+    exposures = checkpoint.description.provenance.exposures
+    learned = {exposure.checksum for exposure in exposures if exposure.name == corpus.split.name}
+    if learned and corpus.split.checksum not in learned:
         return None
     return TrainingText(corpus, workspace) if corpus.train else None

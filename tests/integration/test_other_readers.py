@@ -17,6 +17,9 @@ from agpt_core.experiment.plan import make_plan
 from agpt_core.experiment.preflight import check_runs
 from agpt_core.experiment.presets import Preset, load_preset
 from agpt_core.experiment.settings import StoredConfig, nest
+from agpt_core.lens.comparison import Lens
+from agpt_core.lens.subjects import open_subject, scored_text
+from agpt_core.lens.training_text import training_text
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.comparison import compare
@@ -119,6 +122,17 @@ def test_its_model_serves_as_a_start_and_is_never_unseen(
     scored = run_here(scoring_settings(path, given, Workspace()) | given, Path("eval"))
     tuned = run_here(settings | {"model.init": str(path)}, Path("tuned"))
     assert (scored.metrics.seen, tuned.metrics.seen) == (label, label)
+
+
+def test_the_lens_does_not_pass_todays_split_off_as_the_runs(store, other_reader, settings):
+    with other_reader():
+        old = stored_run(store, settings, "done")
+    for run, is_rebuilt in [(old, False), (stored_run(store, settings, "done"), True)]:
+        subject = open_subject(store, run.id)
+        notes = Lens(subject, None, scored_text(subject), Workspace()).text.notes
+        assert any("may have seen" in note for note in notes) != is_rebuilt
+        found = training_text(subject.checkpoint, subject.checkpoint.tokenizer(), Workspace())
+        assert (found is not None) == is_rebuilt
 
 
 def test_files_that_were_read_differently_are_never_unseen():
