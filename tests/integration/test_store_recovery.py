@@ -79,7 +79,7 @@ def test_the_released_store_is_rebuilt_once_it_has_been_opened(tmp_path):
 
 def test_a_record_of_an_older_format_is_migrated(home):
     old = sqlite3.connect(
-        f"{(ROOT / 'tests/released/home/store.sqlite').as_uri()}?immutable=1", uri=True
+        f"{(ROOT / 'tests/released/0.1.0/home/store.sqlite').as_uri()}?immutable=1", uri=True
     )
     old.row_factory = sqlite3.Row
     record = {
