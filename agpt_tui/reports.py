@@ -8,9 +8,9 @@ from agpt_core.runs.comparison import compare, searched_metric
 from agpt_core.runs.comparison.groups import Group, Ranking
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.reports import comparisons
+from agpt_core.runs.reports.plots import Label, label_of_group
 from agpt_core.runs.reports.searches import search_finding, search_notes, trial_table
 from agpt_core.runs.store.records import Experiment, Run
-from agpt_tui.text import Label, label_of_group
 
 
 @dataclass(frozen=True)

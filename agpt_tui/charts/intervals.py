@@ -1,4 +1,4 @@
-"""Each group's score, and its interval on a scale of percent from the baseline."""
+"""Rendering an `IntervalPlot` as text: each row's score, and its change from the baseline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from agpt_core.runs.comparison.groups import Group, Ranking
+from agpt_core.runs.reports.plots import Interval, IntervalPlot
 from agpt_tui.charts.canvas import Picture
-from agpt_tui.charts.palette import GroupKey, Look, group_key
+from agpt_tui.charts.palette import colour, marker
 from agpt_tui.styles import BEST_MARK, STATUS_STYLES
-from agpt_tui.text import fit_labels, label_of_group
+from agpt_tui.text import fit_labels
 
 _SCORE_WIDTH = 8  # with the best one's mark
 _VERDICT_WIDTH = 26
@@ -24,106 +24,94 @@ class _Scale:
     high: float
     columns: int
 
-    def place(self, percent: float) -> int:
-        return round((percent - self.low) / (self.high - self.low) * (self.columns - 1))
+    def column_of(self, delta: float) -> int:
+        return round((delta - self.low) / (self.high - self.low) * (self.columns - 1))
 
 
-def interval_picture(
-    ranking: Ranking,
-    looks: dict[GroupKey, Look],
-    width: int,
-    height: int,
-    focus: Group | None = None,
-) -> Picture:
-    """If the groups do not all fit, the best one and `focus` are among those that show."""
-    best = ranking.best
+def draw_intervals(plot: IntervalPlot, dark: bool, width: int, height: int) -> Picture:
+    """If the rows do not all fit, the best one and the selected one are among those shown."""
+    rows = plot.rows
     verdicts = _VERDICT_WIDTH if width >= _NARROWEST_WITH_VERDICTS else 0
     room = width - 2 - _SCORE_WIDTH - verdicts
-    all_labels = list(map(label_of_group, ranking.groups))
-    fitted = fit_labels(all_labels, max(room // 2, min(24, room)))
-    labels = dict(zip(ranking.groups, fitted, strict=True))
+    fitted = fit_labels([row.label for row in rows], max(room // 2, min(24, room)))
+    labels = dict(zip(rows, fitted, strict=True))
     label_width = max(map(cell_len, fitted))
-    scale = _scale(ranking.groups, room - label_width - 1)
-    shown = _those_that_fit(ranking, height - 1, best, focus)
-    if len(ranking.groups) == height and not scale:
-        shown = ranking.groups
+    scale = _scale(rows, room - label_width - 1)
+    shown = rows if len(rows) == height and not scale else _rows_that_fit(rows, height - 1)
     lines = []
-    for group in shown:
-        colour, mark = looks[group_key(group.first)]
-        words = set_cell_size(labels[group], label_width)
-        score = ranking.metric.text(group.mean(ranking.metric.name))
-        star = BEST_MARK if group is best and len(ranking.groups) > 1 else " "
-        line = Text.assemble((f"{mark} ", colour), words, score.rjust(_SCORE_WIDTH - 1), star)
-        if group is best:
+    for row in shown:
+        rgb = colour(row.style, dark)
+        line = Text.assemble(
+            (f"{marker(row.style)} ", rgb),
+            set_cell_size(labels[row], label_width),
+            row.score.rjust(_SCORE_WIDTH - 1),
+            BEST_MARK if row.rank == 0 and len(rows) > 1 else " ",
+        )
+        if row.rank == 0:
             line.stylize("bold", 2)
         if scale:
-            line.append(" ").append(_interval(group, scale, Look(colour, mark)))
-        if verdicts and group.verdict:
-            line.append(f"  {group.verdict}", STATUS_STYLES.get(group.verdict, ""))
+            line.append(" ").append(_error_bar(row, scale, rgb))
+        if verdicts and row.verdict:
+            line.append(f"  {row.verdict}", STATUS_STYLES.get(row.verdict, ""))
         lines.append(line)
-    hidden = len(ranking.groups) - len(shown)
+    hidden = len(rows) - len(shown)
     start = label_width + 3 + _SCORE_WIDTH
-    footer = (f"+{hidden:,} more" if hidden else "").ljust(start) + _scale_ends(scale)
-    if verdicts and any(group.published_delta is not None for group in shown):
+    footer = (f"+{hidden:,} more" if hidden else "").ljust(start) + _scale_ends(scale, plot.unit)
+    if verdicts and any(row.published is not None for row in shown):
         footer += "  P: published"
     return Picture([*lines, Text(footer, "dim")])
 
 
-def _those_that_fit(
-    ranking: Ranking, rows: int, best: Group | None, focus: Group | None
-) -> list[Group]:
-    """The baseline next, and then by score. They keep their order."""
+def _rows_that_fit(rows: Sequence[Interval], count: int) -> list[Interval]:
+    """Keep the best, the selected row and a lone baseline, then go by rank. The order stays."""
+    has_one_baseline = sum(row.is_baseline for row in rows) == 1
 
-    def urgency(group: Group) -> tuple[bool, bool, bool, float]:
-        is_lone_baseline = group.is_baseline and baselines == 1
-        score = group.mean(ranking.metric.name)
-        return group is not best, group is not focus, not is_lone_baseline, score
+    def priority(row: Interval) -> tuple[bool, bool, bool, int]:
+        return row.rank == 0, row.is_selected, row.is_baseline and has_one_baseline, -row.rank
 
-    baselines = sum(group.is_baseline for group in ranking.groups)
-    kept = set(sorted(ranking.groups, key=urgency)[: max(1, rows)])
-    return [group for group in ranking.groups if group in kept]
+    kept = set(sorted(rows, key=priority, reverse=True)[: max(1, count)])
+    return [row for row in rows if row in kept]
 
 
-def _scale(groups: Sequence[Group], columns: int) -> _Scale | None:
+def _scale(rows: Sequence[Interval], columns: int) -> _Scale | None:
     """None if it would be too narrow to read, or if nothing differs."""
-    percents = [0.0]
-    for group in groups:
-        own = (*(group.interval or ()), group.delta, group.published_delta)
-        percents += [percent for percent in own if percent is not None]
-    if columns < _NARROWEST_SCALE or min(percents) == max(percents):
+    deltas = [0.0]
+    for row in rows:
+        deltas += [p for p in (*(row.bounds or ()), row.delta, row.published) if p is not None]
+    if columns < _NARROWEST_SCALE or min(deltas) == max(deltas):
         return None
-    return _Scale(min(percents), max(percents), columns)
+    return _Scale(min(deltas), max(deltas), columns)
 
 
-def _interval(group: Group, scale: _Scale, look: Look) -> Text:
+def _error_bar(row: Interval, scale: _Scale, rgb: str) -> Text:
     cells = [(" ", "")] * scale.columns
-    cells[scale.place(0)] = "┊", "dim"
-    if group.interval:
-        start, stop = map(scale.place, group.interval)
-        cells[start : stop + 1] = [("─", look.colour)] * (stop + 1 - start)
-        cells[start] = "├", look.colour
-        cells[stop] = "┤", look.colour
-    if group.is_baseline or group.delta is not None:
-        cells[scale.place(group.delta or 0)] = look.mark, look.colour
-    if group.published_delta is not None:
-        cells[scale.place(group.published_delta)] = "P", "bold"
+    cells[scale.column_of(0)] = "┊", "dim"
+    if row.bounds:
+        start, stop = map(scale.column_of, row.bounds)
+        cells[start : stop + 1] = [("─", rgb)] * (stop + 1 - start)
+        cells[start] = "├", rgb
+        cells[stop] = "┤", rgb
+    if row.delta is not None:
+        cells[scale.column_of(row.delta)] = marker(row.style), rgb
+    if row.published is not None:
+        cells[scale.column_of(row.published)] = "P", "bold"
     return Text.assemble(*cells)
 
 
-def _scale_ends(scale: _Scale | None) -> str:
+def _scale_ends(scale: _Scale | None, unit: str) -> str:
     if not scale:
         return ""
-    low = _percent(scale.low)
-    high = _percent(scale.high)
+    low = _signed(scale.low, unit)
+    high = _signed(scale.high, unit)
     if len(low) + len(high) >= scale.columns:
         return ""
-    zero = scale.place(0)
+    zero = scale.column_of(0)
     if len(low) < zero < scale.columns - len(high) - 1:
         low = low.ljust(zero) + "0"
     return low + high.rjust(scale.columns - len(low))
 
 
-def _percent(value: float) -> str:
+def _signed(value: float, unit: str) -> str:
     if not value:
         return "0"
-    return f"{value:+.1f}%" if abs(value) < 10 else f"{value:+.0f}%"
+    return f"{value:+.1f}{unit}" if abs(value) < 10 else f"{value:+.0f}{unit}"

@@ -1,9 +1,4 @@
-"""Each arm's colour and mark. They follow its place in its experiment, so they never shift."""
-
-from collections.abc import Iterable
-from typing import NamedTuple
-
-from agpt_core.runs.store.records import Run
+"""Colours and markers, for dark and light themes."""
 
 # For a dark background and for a light one.
 _COLOURS = (
@@ -18,38 +13,24 @@ _COLOURS = (
     ("#9bd050", "#4a8a00"),
     ("#40e0e0", "#008b99"),
 )
-_MARKS = "●■▲◆▼○□△◇▽✚"  # one more than the colours, so that pairs repeat only after 110
+_MARKERS = "●■▲◆▼○□△◇▽✚"  # one more than the colours, so that pairs repeat only after 110
 _BACKGROUNDS = {True: "#121212", False: "#e0e0e0"}
 
-GroupKey = tuple[str, str, str]
+
+def colour(style: int | None, dark: bool) -> str:
+    """None is grey."""
+    if style is None:
+        return "#808080" if dark else "#777777"
+    on_dark, on_light = _COLOURS[style % len(_COLOURS)]
+    return on_dark if dark else on_light
 
 
-class Look(NamedTuple):
-    colour: str
-    mark: str
+def marker(style: int) -> str:
+    return _MARKERS[style % len(_MARKERS)]
 
 
-def look(slot: int, dark: bool) -> Look:
-    on_dark, on_light = _COLOURS[slot % len(_COLOURS)]
-    return Look(on_dark if dark else on_light, _MARKS[slot % len(_MARKS)])
-
-
-def grey(dark: bool) -> str:
-    return "#808080" if dark else "#777777"
-
-
-def faded(colour: str, strength: float, dark: bool) -> str:
-    """The background at a strength of 0, and the colour at 1."""
-    channels = zip(bytes.fromhex(colour[1:]), bytes.fromhex(_BACKGROUNDS[dark][1:]), strict=True)
-    mixed = bytes(round(strength * front + (1 - strength) * back) for front, back in channels)
+def faded(rgb: str, opacity: float, dark: bool) -> str:
+    """The colour, blended with the background."""
+    channels = zip(bytes.fromhex(rgb[1:]), bytes.fromhex(_BACKGROUNDS[dark][1:]), strict=True)
+    mixed = bytes(round(opacity * front + (1 - opacity) * back) for front, back in channels)
     return f"#{mixed.hex()}"
-
-
-def group_key(run: Run) -> GroupKey:
-    return run.experiment, run.arm, repr(run.point)
-
-
-def looks(runs: Iterable[Run], dark: bool) -> dict[GroupKey, Look]:
-    """Give it all of an experiment's runs."""
-    keys = dict.fromkeys(map(group_key, runs))
-    return {key: look(slot, dark) for slot, key in enumerate(keys)}

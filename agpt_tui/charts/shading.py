@@ -11,7 +11,7 @@ from agpt_core.base.arrays import Floats, Longs
 from agpt_core.base.printable import printable
 from agpt_core.lens.findings import TokenizedText
 from agpt_core.text.symbols import END, SEPARATOR, code_points
-from agpt_tui.charts.palette import faded, look
+from agpt_tui.charts.palette import colour, faded
 
 _LOSS_BOUNDS = (0.5, 1.5, 3, 5)
 _GAP_BOUNDS = (-3, -1.5, -0.5, 0.5, 1.5, 3)
@@ -50,9 +50,9 @@ class Scale:
             return (*self._ramp(0, (0.6, 0.4, 0.2)), "", *self._ramp(1, (0.2, 0.4, 0.6)), _UNSCORED)
         return ("", *self._ramp(6, (0.15, 0.3, 0.48, 0.68)), _UNSCORED)
 
-    def _ramp(self, slot: int, strengths: tuple[float, ...]) -> list[str]:
-        colour = look(slot, self.dark).colour
-        return [f"on {faded(colour, strength, self.dark)}" for strength in strengths]
+    def _ramp(self, style: int, opacities: tuple[float, ...]) -> list[str]:
+        rgb = colour(style, self.dark)
+        return [f"on {faded(rgb, opacity, self.dark)}" for opacity in opacities]
 
     def bands(self, values: Floats) -> np.ndarray:
         bands = np.searchsorted(self.bounds, values, side="right")

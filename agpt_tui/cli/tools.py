@@ -81,8 +81,8 @@ def attention(
     """Time each attention mode's forward pass over context lengths."""
     from agpt_core.base.errors import InputError
     from agpt_core.evaluation.attention_timing import MODES, time_attention
-    from agpt_core.runs.reports.figures.page import IMAGE_FORMATS, Picture
-    from agpt_core.runs.reports.figures.tables import draw_timings
+    from agpt_core.runs.reports.figures import IMAGE_FORMATS, save_plots
+    from agpt_core.runs.reports.plots import timing_plot
     from agpt_core.runs.reports.run_files import check_target
     from agpt_core.runs.reports.text_formats import TEXT_FORMATS, tables_text, write_text
     from agpt_tui.cli.output import print_json, print_line, print_tables
@@ -108,7 +108,7 @@ def attention(
         print()
         print_tables([timings.table()])
     if out and format_ in IMAGE_FORMATS:
-        draw_timings(timings.lengths, timings.seconds, Picture(out, format_))
+        save_plots([timing_plot(timings.lengths, timings.seconds)], out, format_)
     elif out:
         write_text(out, tables_text([timings.table()], format_))
 

@@ -1,14 +1,12 @@
 """The attention benchmark, as a dialog."""
 
-import numpy as np
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
 from agpt_core.evaluation.attention_timing import Timings
 from agpt_core.interactive.messages import AttentionTimes, Failure, Progress, TimingRequest
-from agpt_tui.charts.palette import look
-from agpt_tui.charts.plot import Entry, Plot, Series
+from agpt_core.runs.reports.plots import Plot, timing_plot
 from agpt_tui.dialogs import Dialog
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.styles import bar
@@ -42,22 +40,7 @@ class Bench(Dialog):
             case Failure(message):
                 chart.plot(Plot(empty=message))
             case AttentionTimes() as times:
-                chart.plot(_plot(times, self.app.current_theme.dark))
+                chart.plot(timing_plot(times.lengths, times.seconds))
                 table = Timings(times.lengths, times.seconds).table()
                 self.query_one(ResultsTable).show(table)
                 self.query_one("#timed", Static).update(literal(table["note"], "dim"))
-
-
-def _plot(times: AttentionTimes, dark: bool) -> Plot:
-    lengths = np.array(times.lengths, float)
-    series = []
-    legend = []
-    for slot, (mode, seconds) in enumerate(times.seconds.items()):
-        colour, mark = look(slot, dark)
-        microseconds = 1e6 * np.array(seconds)
-        series.append(Series(lengths, microseconds, colour))
-        series.append(Series(lengths, microseconds, colour, mark))
-        legend.append(Entry(mark, mode, colour))
-    x_range = lengths[0], lengths[-1]
-    y_range = min(one.y.min() for one in series), max(one.y.max() for one in series)
-    return Plot(series, legend, x_range, y_range, log_x=True, log_y=True, x_ticks=tuple(lengths))

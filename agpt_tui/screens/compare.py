@@ -190,8 +190,7 @@ class CompareScreen(LabScreen):
 
     def _follow_cursor(self) -> None:
         if isinstance(self.report, StudyReport) and self.row:
-            runs = [run for run in self.picker.runs if not run.trial]
-            self.views.show_intervals(self.report.ranking, runs, self.row.group)
+            self.views.show_intervals(self.report.ranking, self.row.run)
 
     @on(ResultsTable.ColumnChanged)
     def _explain(self, event: ResultsTable.ColumnChanged) -> None:
@@ -220,15 +219,15 @@ class CompareScreen(LabScreen):
             self.app.tell("A search confirms its best trial by itself, once all have ended.")
 
     def action_next_view(self) -> None:
-        self.views.turn_to(self.views.current + 1)
+        self.views.show_view(self.views.current + 1)
 
     def action_axis(self, side: str) -> None:
         sweep = self.views.sweep
         if isinstance(self.report, SearchReport):
-            self.views.turn_effects(int(self.views.effects.display))
-            self.views.bring_up(self.views.effects)
+            self.views.scroll_effects(int(self.views.effects.display))
+            self.views.show_panel(self.views.effects)
         elif sweep.view:
-            self.views.bring_up(sweep)
+            self.views.show_panel(sweep)
             current = sweep.view.x if side == "x" else sweep.view.y
             options = {name: _axis_words(axis) for name, axis in sweep.axes.items()}
             dialog = Pick(f"The {side} axis", options, current.name)
@@ -236,7 +235,7 @@ class CompareScreen(LabScreen):
 
     def action_scale(self, side: str) -> None:
         if isinstance(self.report, StudyReport):
-            self.views.bring_up(self.views.sweep)
+            self.views.show_panel(self.views.sweep)
             self.views.sweep.flip_scale(side)
 
     def action_next_table(self) -> None:

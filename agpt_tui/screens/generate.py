@@ -15,7 +15,7 @@ from textual.widgets import Button, Input, Label, Static
 from agpt_core.interactive.messages import Copied, Failure, Generated, GenerateRequest
 from agpt_core.lens.findings import Copy
 from agpt_core.text.files import composed
-from agpt_tui.charts.palette import look
+from agpt_tui.charts.palette import colour
 from agpt_tui.charts.shading import drawn
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.screens.base import LabScreen
@@ -104,7 +104,7 @@ class Pane(Vertical):
         styles = ["bold"] if place < len(self.prompt) else []
         for number, copy in enumerate(self.copies):
             if copy.start <= place < copy.stop:
-                styles.append(look(number % 2, self.app.current_theme.dark).colour)
+                styles.append(colour(number % 2, self.app.current_theme.dark))
                 styles.append("reverse" if number == self.chosen else "underline")
         return " ".join(styles)
 

@@ -11,24 +11,24 @@ from textual.widget import Widget
 from textual.widgets import Input
 
 from agpt_core.base.machine import total_memory
-from agpt_core.runs.comparison import preset_baseline
+from agpt_core.runs.comparison import preset_baseline, searched_metric
 from agpt_core.runs.comparison.trials import Findings
+from agpt_core.runs.curves import CurveCache
 from agpt_core.runs.store.records import Run
-from agpt_tui.charts.arms import Scene
-from agpt_tui.charts.curve_cache import CurveCache
-from agpt_tui.charts.loss_view import CHANGES
-from agpt_tui.charts.memory import memory_picture
+from agpt_tui.charts.canvas import Picture
+from agpt_tui.charts.losses import CHANGES
+from agpt_tui.charts.memory import draw_memory
 from agpt_tui.dialogs import LogView
 from agpt_tui.screens import extending, run_actions
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.widgets.chart import Chart
 from agpt_tui.widgets.fields import Field
 from agpt_tui.widgets.hints import Hint
-from agpt_tui.widgets.monitor import LossChart, RunDetail, Scores
+from agpt_tui.widgets.monitor import LossChart, RunDetail, SceneBuilder, Scores
 from agpt_tui.widgets.rows import Rows
 from agpt_tui.widgets.run_list import RunList
 
-_URGENCY = ("running", "failed", "interrupted", "done", "stopped", "pruned", "queued")
+_STATE_PRIORITY = ("running", "failed", "interrupted", "done", "stopped", "pruned", "queued")
 _CHART_KEYS = (
     ("v", "losses", "Show the held-out loss, the training loss or both"),
     ("a", "difference", "Show each arm's difference from the baseline"),
@@ -46,10 +46,10 @@ _CHART_KEYS = (
 )
 
 
-def _on_one_text(runs: list[Run], chosen: Run | None) -> list[Run]:
-    """A search's trials score another text than its confirmation, which shows once it starts."""
+def _runs_to_chart(runs: list[Run], selected: Run | None) -> list[Run]:
+    """A search's trials or its confirmation runs, never both: they score different texts."""
     others = [run for run in runs if not run.trial]
-    shows_trials = chosen.trial if chosen else not any(run.attempt for run in others)
+    shows_trials = selected.trial if selected else not any(run.attempt for run in others)
     trials = [run for run in runs if run.trial]
     return trials if trials and shows_trials else others
 
@@ -85,6 +85,7 @@ class MonitorScreen(LabScreen):
     def __init__(self) -> None:
         super().__init__()
         self.curves = CurveCache(self.app.store)
+        self.scenes = SceneBuilder()
         self.filter = Field(placeholder="words, or lr=0.01", id="filter")
         self.list = RunList()
         self.detail = RunDetail()
@@ -144,9 +145,9 @@ class MonitorScreen(LabScreen):
 
     @property
     def subject(self) -> Run | None:
-        """The run under the cursor, or the one of its experiment that most needs looking at."""
-        candidates = _on_one_text(self.list.targets, self.list.run)
-        return min(candidates, key=lambda run: _URGENCY.index(run.state), default=None)
+        """The run under the cursor, or its experiment's first run by `_STATE_PRIORITY`."""
+        candidates = _runs_to_chart(self.list.targets, self.list.run)
+        return min(candidates, key=lambda run: _STATE_PRIORITY.index(run.state), default=None)
 
     def _show_selection(self) -> None:
         snapshot = self.list.snapshot
@@ -154,25 +155,25 @@ class MonitorScreen(LabScreen):
         own = snapshot.by_experiment.get(name, [])
         pinned = [snapshot.runs[id_] for id_ in sorted(self.list.pinned & snapshot.runs.keys())]
         pinned = [run for run in pinned if run.experiment != name]
-        charted = _on_one_text(own, self.list.run)
+        charted = _runs_to_chart(own, self.list.run)
         matching = {run.id for run in self.list.matching.get(name, [])}
-        scene = Scene(
-            everything=charted + pinned,
-            matching=[run for run in charted if run.id in matching] + pinned,
-            chosen=self.list.run,
-            baseline=preset_baseline(snapshot.experiments.get, charted),
-            dark=self.app.current_theme.dark,
-        )
+        shown = [run for run in charted if run.id in matching] + pinned
+        baseline = preset_baseline(snapshot.experiments.get, charted)
+        metric = searched_metric([snapshot.experiments[name]] if own else [])
+        scene = partial(self.scenes.build, charted + pinned, shown, self.list.run, baseline, metric)
         subject = self.subject
         self.loss.show(scene)
         self.detail.show(subject, brief=not self.has_class("-tall"))
         if charted and charted[0].trial:
-            self.scores.show_search(Findings.of(snapshot.experiments[name], own), scene.dark)
+            self.scores.show_search(Findings.of(snapshot.experiments[name], own))
         else:
-            self.scores.show(charted, scene)
-        self.memory.paint(
-            partial(memory_picture, self.curves, scene, subject, total_memory() / 1e6)
-        )
+            self.scores.show(charted, baseline, metric, scene)
+
+        def paint_memory(dark: bool, width: int, height: int) -> Picture:
+            budget_mb = total_memory() / 1e6
+            return draw_memory(self.curves, scene(), subject, budget_mb, dark, width, height)
+
+        self.memory.paint(paint_memory)
 
     def action_view(self, change: str) -> None:
         self.loss.change(CHANGES[change](self.loss.view))

@@ -1,9 +1,11 @@
 """Looking inside a trie, and at the text that each method makes of it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 from rich.text import Text
 from textual import on
 from textual.binding import Binding, BindingType
@@ -29,11 +31,10 @@ from agpt_core.interactive.messages import (
     TrieNode,
     TrieProfile,
 )
+from agpt_core.runs.reports.plots import Plot, Series, Shape, line_plot
 from agpt_core.synthesis.methods import METHODS
 from agpt_core.text.sources import locate
-from agpt_tui.charts.palette import look
-from agpt_tui.charts.plot import Plot
-from agpt_tui.charts.tries import profile_plot
+from agpt_tui.charts.palette import colour
 from agpt_tui.glossary import meaning_of
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.screens.base import LabScreen, titled
@@ -190,9 +191,9 @@ class TrieScreen(LabScreen):
     def _styles(self) -> dict[str, str]:
         dark = self.app.current_theme.dark
         return {
-            "branching": f"bold {look(0, dark).colour}",
-            "tunnel": f"italic {look(1, dark).colour}",
-            "transition": f"reverse {look(3, dark).colour}",
+            "branching": f"bold {colour(0, dark)}",
+            "tunnel": f"italic {colour(1, dark)}",
+            "transition": f"reverse {colour(3, dark)}",
         }
 
     def _draw(self, asked: type[NumericsRequest], answer: Answer) -> None:
@@ -214,7 +215,7 @@ class TrieScreen(LabScreen):
 
     def _draw_profile(self, profile: TrieProfile) -> None:
         chart = self.query_one("#profile", Chart)
-        chart.plot(profile_plot(profile, self.app.current_theme.dark))
+        chart.plot(_profile_plot(profile))
         d_star = profile.d_star or f"beyond {len(profile.nodes)}"
         chart.border_title = f"Depth profile: D* {d_star}"
         chart.border_subtitle = f"{profile.radix_count:,} nodes, {profile.caps:,} caps"
@@ -288,3 +289,20 @@ class TrieScreen(LabScreen):
 def _child_row(child: TrieNode) -> list[Cell]:
     entropy = Shown("cap" if child.is_cap else f"{child.entropy:.2f}", child.entropy)
     return [child.mass, entropy, child.edge.replace(" ", "␣")]
+
+
+def _profile_plot(profile: TrieProfile) -> Plot:
+    depths = np.arange(1.0, len(profile.nodes) + 1)
+    forks = np.append(profile.nodes[:-1], 0)  # the leaves would dwarf the rest
+    curves = {
+        "branching %": 100 * profile.branching,
+        "entropy": 100 * profile.entropy / (profile.entropy.max() or 1),
+        "forks": 100 * forks / (forks.max() or 1),
+    }
+    plot = line_plot(depths, curves, Shape.LINE)
+    markers = [
+        Series(depths[2 * style + 2 :: 8], line.y[2 * style + 2 :: 8], style, Shape.MARKERS)
+        for style, line in enumerate(plot.series)
+    ]
+    series = [*plot.series, *markers][::-1]
+    return replace(plot, series=series, x_label="depth", y_range=(0, 100), cursor=profile.d_star)

@@ -12,13 +12,13 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from agpt_core.base.printable import printable
+from agpt_core.runs.reports.plots import Plot
 from agpt_tui.background import Background
 from agpt_tui.charts.canvas import Picture, draw, hint
-from agpt_tui.charts.plot import Plot
 from agpt_tui.text import error_words, one_line
 
-Painter = Callable[[int, int], Picture]
-"""Gives the picture for a width and a height."""
+Painter = Callable[[bool, int, int], Picture]
+"""Renders a chart, given whether the theme is dark, a width and a height."""
 
 
 def to_strip(line: Text, console: Console, width: int, style: Style) -> Strip:
@@ -58,7 +58,7 @@ class Chart(Widget):
         self.repaint()
 
     def repaint(self) -> None:
-        # Its thread would otherwise hold the interpreter while a key's answer waits to be shown.
+        # Otherwise the drawing thread would hold the GIL while a key press waits for its frame.
         self.call_after_refresh(self._start)
 
     def _start(self) -> None:
@@ -68,9 +68,10 @@ class Chart(Widget):
             return
         console = self.app.console
         style = self.rich_style
+        dark = self.app.current_theme.dark
 
         def work() -> tuple[Picture, list[Strip]]:
-            picture = painter(width, height)
+            picture = painter(dark, width, height)
             lines = [*picture.lines, *[Text()] * height][:height]
             return picture, [to_strip(line, console, width, style) for line in lines]
 

@@ -1,6 +1,6 @@
 """Compare's widgets: what to compare, and the plots and tables below the results."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from textual.app import ComposeResult
@@ -11,14 +11,19 @@ from textual.widgets import Label, Static
 from agpt_core.experiment.settings import format_value
 from agpt_core.runs.comparison import preset_baseline
 from agpt_core.runs.comparison.axes import Axis, axes_of, default_axes
-from agpt_core.runs.comparison.groups import Group, Ranking
+from agpt_core.runs.comparison.groups import Ranking
+from agpt_core.runs.comparison.trials import Findings
+from agpt_core.runs.reports.plots import (
+    Plot,
+    SweepView,
+    effect_plot,
+    interval_plot,
+    progress_plot,
+    sweep_plot,
+)
 from agpt_core.runs.store.records import Run
-from agpt_tui.charts.canvas import Picture, draw
-from agpt_tui.charts.intervals import interval_picture
-from agpt_tui.charts.palette import looks
-from agpt_tui.charts.plot import Plot
-from agpt_tui.charts.searches import effects_picture, progress_plot
-from agpt_tui.charts.sweeps import SweepView, sweep_plot
+from agpt_tui.charts.canvas import Picture, draw, draw_side_by_side
+from agpt_tui.charts.intervals import draw_intervals
 from agpt_tui.feed import Snapshot
 from agpt_tui.reports import Report, SearchReport, StudyReport
 from agpt_tui.text import literal, one_line
@@ -27,7 +32,9 @@ from agpt_tui.widgets.fields import Choice
 from agpt_tui.widgets.hints import Hint, set_hints
 from agpt_tui.widgets.tables import ResultsTable
 
-_MOST_BASELINES = 200
+_MAX_BASELINES = 200
+_MAX_SWEEP_LINES = 20
+_MIN_EFFECT_WIDTH = 36
 
 
 class ComparisonPicker(Horizontal):
@@ -77,7 +84,7 @@ class ComparisonPicker(Horizontal):
         names = self.experiments if len(self.experiments) > 1 else []
         names += [run.arm for run in runs]
         names += [f"{k}={format_value(value)}" for run in runs for k, value in run.point.items()]
-        return list(dict.fromkeys(names))[:_MOST_BASELINES]
+        return list(dict.fromkeys(names))[:_MAX_BASELINES]
 
 
 class SweepChart(Chart):
@@ -86,13 +93,13 @@ class SweepChart(Chart):
         self.ranking: Ranking | None = None
         self.axes: dict[str, Axis] = {}
         self.view: SweepView | None = None
-        self._chosen: dict[str, str] = {}
+        self._axis_names: dict[str, str] = {}
         """Axes' names, under "x" and "y"."""
         self._logarithmic: dict[str, bool] = {}
         """By an axis's name. Otherwise, its values decide."""
 
     def choose(self, side: str, name: str) -> None:
-        self._chosen[side] = name
+        self._axis_names[side] = name
         self.show(self.ranking)
 
     def flip_scale(self, side: str) -> None:
@@ -108,18 +115,18 @@ class SweepChart(Chart):
             self.view = None
             self.plot(Plot(title="Plot", empty="Nothing to plot yet."))
             return
-        usual_x, usual_y = default_axes(ranking)
-        x = self.axes.get(self._chosen.get("x", ""), usual_x)
-        y = self.axes.get(self._chosen.get("y", ""), usual_y)
+        default_x, default_y = default_axes(ranking)
+        x = self.axes.get(self._axis_names.get("x", ""), default_x)
+        y = self.axes.get(self._axis_names.get("y", ""), default_y)
         self.view = SweepView(x, y, self._is_log(x, ranking), self._is_log(y, ranking))
-        self.paint(partial(_picture, ranking, self.view, self.app.current_theme.dark))
+        self.paint(partial(_draw_sweep, ranking, self.view))
 
     def _is_log(self, axis: Axis, ranking: Ranking) -> bool:
         wanted = self._logarithmic.get(axis.name, axis.suits_log_scale(ranking.groups))
         return wanted and axis.can_be_logarithmic(ranking.groups)
 
     def export_options(self) -> list[str]:
-        """For `agpt export` to draw the same."""
+        """The options with which `agpt export` draws the same plot."""
         if not (view := self.view):
             return []
         logarithmic = [side for side, is_log in (("x", view.log_x), ("y", view.log_y)) if is_log]
@@ -130,8 +137,22 @@ class SweepChart(Chart):
         ]
 
 
-def _picture(ranking: Ranking, view: SweepView, dark: bool, width: int, height: int) -> Picture:
-    return draw(sweep_plot(ranking, view, dark, width, height), width, height)
+def _draw_sweep(ranking: Ranking, view: SweepView, dark: bool, width: int, height: int) -> Picture:
+    plot = sweep_plot(ranking, view, _MAX_SWEEP_LINES)
+    empty = f"{plot.empty} Press x or y for another axis."
+    return draw(replace(plot, x_label="", empty=empty), dark, width, height)
+
+
+def _draw_effects(findings: Findings, first: int, dark: bool, width: int, height: int) -> Picture:
+    """As many of the search's settings as fit, from the `first` one on."""
+    keys = list(findings.search.space)
+    count = max(1, min(len(keys), width // _MIN_EFFECT_WIDTH))
+    shown = [keys[(first + offset) % len(keys)] for offset in range(count)]
+    plots = [effect_plot(findings, key, drop_outliers=True) for key in shown]
+    picture = draw_side_by_side(plots, dark, width, height)
+    if count == len(keys):
+        return picture
+    return replace(picture, title=f"{picture.title}, {count} of {len(keys)}")
 
 
 _TITLES = {
@@ -175,7 +196,7 @@ class ComparisonViews(Container):
             yield panel.add_class("panel")
 
     def on_resize(self) -> None:
-        self.turn_to(self.current)
+        self.show_view(self.current)
 
     @property
     def _study_panels(self) -> list[Widget]:
@@ -187,25 +208,25 @@ class ComparisonViews(Container):
             return [self.progress, self.effects, self.notes_panel]
         return [*self._study_panels, self.notes_panel]
 
-    def turn_to(self, place: int) -> None:
+    def show_view(self, index: int) -> None:
         panels = self.panels
-        self.current = place % len(panels)
+        self.current = index % len(panels)
         is_large = self.screen.has_class("-wide") and self.screen.has_class("-tall")
         shown = panels[:-1] if is_large else [panels[self.current]]
-        following = panels[(place + 1) % len(panels)].id or ""
+        following = panels[(index + 1) % len(panels)].id or ""
         turning = [] if is_large else [Hint("v", following, "screen.next_view")]
         for panel in self.children:
             panel.display = panel in shown
         for panel in shown:
             set_hints(panel, [*_OWN_HINTS.get(panel.id or "", []), *turning], self.size.width)
 
-    def bring_up(self, panel: Widget) -> None:
-        self.turn_to(self.panels.index(panel))
+    def show_panel(self, panel: Widget) -> None:
+        self.show_view(self.panels.index(panel))
 
     def show(self, report: Report | None) -> None:
         is_same_kind = type(report) is type(self.report)
         self.report = report
-        self.turn_to(self.current if is_same_kind else 0)
+        self.show_view(self.current if is_same_kind else 0)
         self.notes.update(literal("\n".join(report.notes)) if report else "")
         if isinstance(report, StudyReport):
             self.cost.show(report.cost, report.labels, report.best)
@@ -213,27 +234,22 @@ class ComparisonViews(Container):
             self.notes.update(literal("\n".join([*report.notes, report.cost["note"]])))
             self.sweep.show(report.ranking)
         elif isinstance(report, SearchReport):
-            self.progress.plot(progress_plot(report.findings, self.app.current_theme.dark))
-            self.turn_effects(0)
+            self.progress.plot(progress_plot(report.findings, drop_outliers=True))
+            self.scroll_effects(0)
         else:
             self.cost.clear()
             self.settings.clear()
             self.intervals.plot(Plot(empty="Nothing to plot yet."))
             self.sweep.show(None)
 
-    def turn_effects(self, step: int) -> None:
+    def scroll_effects(self, step: int) -> None:
         if isinstance(self.report, SearchReport):
             self.first_effect += step
-            dark = self.app.current_theme.dark
-            self.effects.paint(
-                partial(effects_picture, self.report.findings, self.first_effect, dark)
-            )
+            self.effects.paint(partial(_draw_effects, self.report.findings, self.first_effect))
 
-    def show_intervals(self, ranking: Ranking, runs: Sequence[Run], focus: Group | None) -> None:
-        dark = self.app.current_theme.dark
-
-        def paint(width: int, height: int) -> Picture:
-            return interval_picture(ranking, looks(runs, dark), width, height, focus)
+    def show_intervals(self, ranking: Ranking, selected: Run) -> None:
+        def paint(dark: bool, width: int, height: int) -> Picture:
+            return draw_intervals(interval_plot(ranking, selected), dark, width, height)
 
         if ranking.protocol:
             self.intervals.paint(paint)

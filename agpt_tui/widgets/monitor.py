@@ -1,6 +1,7 @@
 """The Monitor's panes: the loss chart, one run's state, and an experiment's scores."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rich.text import Text
@@ -10,21 +11,17 @@ from textual.containers import VerticalScroll
 from textual.widgets import Static
 
 from agpt_core.base.printable import format_duration
-from agpt_core.runs.comparison import compare
-from agpt_core.runs.comparison.groups import Comparison, Ranking
+from agpt_core.runs.comparison import compare, group_runs
+from agpt_core.runs.comparison.groups import Comparison
 from agpt_core.runs.comparison.labels import run_label
 from agpt_core.runs.comparison.trials import Findings
+from agpt_core.runs.curves import CurveCache
+from agpt_core.runs.reports.plots import Plot, Row, Scene, interval_plot, plot_rows, progress_plot
 from agpt_core.runs.reports.runs import run_activity, run_facts, run_note, seconds_left
 from agpt_core.runs.store.records import Run
-from agpt_tui.charts.arms import Scene
 from agpt_tui.charts.canvas import MARGIN, Picture, draw, hint
-from agpt_tui.charts.curve_cache import CurveCache
-from agpt_tui.charts.intervals import interval_picture
-from agpt_tui.charts.loss_view import View
-from agpt_tui.charts.losses import loss_plot
-from agpt_tui.charts.palette import group_key, looks
-from agpt_tui.charts.plot import Plot
-from agpt_tui.charts.searches import progress_plot
+from agpt_tui.charts.intervals import draw_intervals
+from agpt_tui.charts.losses import View, loss_plot
 from agpt_tui.text import literal
 from agpt_tui.widgets.chart import Chart, set_title
 from agpt_tui.widgets.hints import Hint, HintBorder
@@ -32,51 +29,95 @@ from agpt_tui.widgets.hints import Hint, HintBorder
 _NO_RUNS = "No run to show. To start some, press 1, pick quickstart, and press l."
 
 
+MAX_SHOWN_RUNS = 48
+
+
+class SceneBuilder:
+    """Builds the charts' scene in their threads. It regroups only when a run starts or ends."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._key: object = None
+        self._rows: list[Row] = []
+
+    def build(
+        self,
+        runs: list[Run],
+        matching: list[Run],
+        selected: Run | None,
+        baseline: str | None,
+        metric: str | None,
+    ) -> Scene:
+        """`runs` are an experiment's and then the pinned ones. `matching` pass the filter."""
+        started = [run for run in matching if run.attempt]
+        started.sort(key=lambda run: (run is selected, run.is_active, run.number))
+        shown = sorted(started[-MAX_SHOWN_RUNS:], key=lambda run: run.number)
+        key = baseline, [(run.id, run.state, run.code) for run in runs]
+        with self._lock:
+            if key != self._key:
+                self._rows = _name_pinned(
+                    plot_rows(group_runs(runs, baseline, metric=metric)), runs
+                )
+                self._key = key
+            return Scene(runs, self._rows, shown, selected)
+
+
+def _name_pinned(rows: list[Row], runs: list[Run]) -> list[Row]:
+    """A row from another experiment starts with that experiment's id."""
+    pinned = {run.id: run.experiment for run in runs if run.experiment != runs[0].experiment}
+    return [
+        replace(row, label=row.label._replace(arm=f"{name} {row.label.arm}"))
+        if (name := pinned.get(row.seeds[0])) and name not in row.label.settings
+        else row
+        for row in rows
+    ]
+
+
 class LossChart(Chart):
     def __init__(self, cache: CurveCache) -> None:
         super().__init__("loss")
         self.cache = cache
         self.view = View()
-        self.scene: Scene | None = None
+        self.build_scene: Callable[[], Scene] | None = None
         self.bottom = HintBorder()
         """For the screen to place below it."""
         self.bottom.hints = _hints(self.view)
 
-    def show(self, scene: Scene) -> None:
-        self.scene = scene
+    def show(self, build_scene: Callable[[], Scene]) -> None:
+        self.build_scene = build_scene
         view = self.view
 
-        def paint(width: int, height: int) -> Picture:
-            self.cache.keep_only(scene.everything if view.difference else scene.runs)
-            return draw(loss_plot(self.cache, scene, view, width, height), width, height)
+        def paint(dark: bool, width: int, height: int) -> Picture:
+            scene = build_scene()
+            self.cache.keep_only(run.id for run in (scene.runs if view.difference else scene.shown))
+            if not scene.runs:
+                return draw(Plot(title="Loss", empty=_NO_RUNS), dark, width, height)
+            return draw(loss_plot(self.cache, scene, view, width, height), dark, width, height)
 
-        if scene.everything:
-            self.paint(paint)
-        else:
-            self.plot(Plot(title="Loss", empty=_NO_RUNS))
+        self.paint(paint)
 
     def change(self, view: View) -> None:
         self.view = view
         self.bottom.hints = _hints(view)
-        if self.scene:
-            self.show(self.scene)
+        if self.build_scene:
+            self.show(self.build_scene)
 
-    def _pointed(self, event: events.MouseEvent) -> View:
+    def _view_at_mouse(self, event: events.MouseEvent) -> View:
         offset = event.get_content_offset(self)
         if offset is None:
             return self.view
-        share = (offset.x - MARGIN) / max(1, self.plotted_columns - 1)
-        return replace(self.view, cursor=min(max(share, 0.0), 1.0))
+        fraction = (offset.x - MARGIN) / max(1, self.plotted_columns - 1)
+        return replace(self.view, cursor=min(max(fraction, 0.0), 1.0))
 
     def on_click(self, event: events.Click) -> None:
         if event.get_content_offset(self) is not None:
-            self.change(self._pointed(event))
+            self.change(self._view_at_mouse(event))
 
     def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
-        self.change(self._pointed(event).zoomed(0.8))
+        self.change(self._view_at_mouse(event).zoomed(0.8))
 
     def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
-        self.change(self._pointed(event).zoomed(1.25))
+        self.change(self._view_at_mouse(event).zoomed(1.25))
 
 
 def _hints(view: View) -> list[Hint]:
@@ -124,7 +165,7 @@ def _lines(run: Run, brief: bool) -> list[Text]:
     if brief and (note := run_note(run)):
         lines.append(_fact("note", note))
     if run.sample:
-        lines.append(_fact("it writes", " ".join(run.sample.split()), "italic"))
+        lines.append(_fact("sample", " ".join(run.sample.split()), "italic"))
     if not (brief and lines):
         lines += [_fact(name, fact) for name, fact in run_facts(run).items()]
     return lines
@@ -143,14 +184,7 @@ def _activity(run: Run) -> str:
     return " · ".join(parts)
 
 
-_TEXTS = {
-    "heldout": "Held-out",
-    "validation": "Validation",
-    "whole": "Whole-text",
-    "published": "Training-set",
-}
 _ROWS_FOR_LEGEND = 8
-_MEASURES = {"ppl": "perplexity", "bpc": "bits per character"}
 
 
 class Scores(Chart):
@@ -158,39 +192,39 @@ class Scores(Chart):
         super().__init__("scores")
         self._compared: tuple[list[str], Comparison] | None = None
 
-    def show(self, runs: Sequence[Run], scene: Scene) -> None:
-        def paint(width: int, height: int) -> Picture:
-            rankings = [one for one in self._compare(runs, scene.baseline).rankings if one.protocol]
+    def show(
+        self,
+        runs: Sequence[Run],
+        baseline: str | None,
+        metric: str | None,
+        build_scene: Callable[[], Scene],
+    ) -> None:
+        def paint(dark: bool, width: int, height: int) -> Picture:
+            comparison = self._compare(runs, baseline, metric)
+            rankings = [one for one in comparison.rankings if one.protocol]
             if len(rankings) != 1:
                 words = "Press 3 for the results." if rankings else "Scores appear as runs end."
                 return replace(hint(words, width, height), title="Scores")
-            (ranking,) = rankings
-            chosen = scene.chosen and group_key(scene.chosen)
-            focus = next((g for g in ranking.groups if group_key(g.first) == chosen), None)
-            picture = interval_picture(ranking, looks(runs, scene.dark), width, height, focus)
-            return replace(picture, title=_title(ranking))
+            scene = build_scene()
+            plot = interval_plot(rankings[0], scene.selected, scene.rows)
+            return replace(draw_intervals(plot, dark, width, height), title=plot.title)
 
         self.paint(paint)
 
-    def show_search(self, findings: Findings, dark: bool) -> None:
-        def paint(width: int, height: int) -> Picture:
-            plot = progress_plot(findings, dark)
+    def show_search(self, findings: Findings) -> None:
+        def paint(dark: bool, width: int, height: int) -> Picture:
+            plot = progress_plot(findings, drop_outliers=True)
             if height < _ROWS_FOR_LEGEND and plot.legend:
-                plot = replace(plot, title=f"{plot.title}: {plot.legend[0].words}", legend=[])
-            return draw(plot, width, height)
+                plot = replace(plot, title=f"{plot.title}: {plot.legend[0].label}", legend=[])
+            return draw(plot, dark, width, height)
 
         self.paint(paint)
 
-    def _compare(self, runs: Sequence[Run], baseline: str | None) -> Comparison:
-        """Again only when another run has finished."""
+    def _compare(self, runs: Sequence[Run], baseline: str | None, metric: str | None) -> Comparison:
+        """Cached until another run finishes."""
         done = [run.id for run in runs if run.state == "done"]
         if not done:
             return Comparison([], [])
         if not self._compared or self._compared[0] != done:
-            self._compared = done, compare(runs, baseline)
+            self._compared = done, compare(runs, baseline, metric=metric)
         return self._compared[1]
-
-
-def _title(ranking: Ranking) -> str:
-    text = _TEXTS.get(ranking.protocol or "", "Scored")
-    return f"{text} {_MEASURES[ranking.metric.name]}, lower is better"

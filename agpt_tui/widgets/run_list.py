@@ -8,12 +8,13 @@ from textual.binding import Binding, BindingType
 
 from agpt_core.base.printable import format_duration
 from agpt_core.runs.notes import RunFilter
+from agpt_core.runs.reports.plots import label_of_run
 from agpt_core.runs.reports.runs import experiment_seconds_left, run_result, seconds_left
 from agpt_core.runs.store.records import Experiment, Run
 from agpt_core.text.sources import short_name
 from agpt_tui.feed import Snapshot
 from agpt_tui.styles import STATE_MARKS, STATUS_STYLES, bar
-from agpt_tui.text import fit_labels, label_of_run, one_line
+from agpt_tui.text import fit_labels, one_line
 from agpt_tui.widgets.rows import Rows
 
 _ROOMY = 48

@@ -10,15 +10,14 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from agpt_core.experiment.outcome import DEVICE_MEMORY_CURVE
-from agpt_core.runs.curves import POINTS
-from agpt_tui.charts.arms import Scene
+from agpt_core.runs.comparison import group_runs
+from agpt_core.runs.curves import POINTS, CurveCache
+from agpt_core.runs.reports.plots import Label, Layer, Scene, Series, Shape, plot_rows
 from agpt_tui.charts.canvas import Area, Axis, axis_for_rows, draw
-from agpt_tui.charts.curve_cache import CurveCache
-from agpt_tui.charts.loss_view import Losses, View
-from agpt_tui.charts.losses import loss_plot
-from agpt_tui.charts.memory import memory_picture
-from agpt_tui.charts.plot import Layer, Series
-from agpt_tui.text import Label, fit_labels
+from agpt_tui.charts.losses import Losses, View, loss_plot
+from agpt_tui.charts.memory import draw_memory
+from agpt_tui.charts.palette import colour
+from agpt_tui.text import fit_labels
 from tests.support.made_up import add_experiment
 
 SCORES = {"real": 7, "wrap": 7.2, "counts": 6.9}
@@ -31,7 +30,11 @@ def scene(store):
     runs = add_experiment(
         store, arms, lambda arm, _, seed: SCORES[arm] + (seed or 0) / 10, steps=200
     )
-    return Scene(runs, runs, None, "real", dark=True)
+    return scene_of(runs, "real")
+
+
+def scene_of(runs, baseline=None):
+    return Scene(runs, plot_rows(group_runs(runs, baseline)), runs)
 
 
 def plot_of(store, scene, **view):
@@ -45,69 +48,70 @@ def mean_nll(arm):
 def test_seeds_fold_into_held_out_lines_and_an_exact_arm_is_level(store, scene):
     plot = plot_of(store, scene)
     real, wrap, counts = plot.series
-    assert not any(series.mark for series in plot.series)
+    assert [series.shape for series in plot.series] == [Shape.LINE, Shape.LINE, Shape.LEVEL]
     assert real.y == pytest.approx(mean_nll("real") + 20 / np.arange(20, 211, 10))
     assert wrap.y[-1] == pytest.approx(mean_nll("wrap") + 20 / 210)
     assert counts.y == pytest.approx([math.log(6.9)] * 2)
     assert plot.y_range[0] <= counts.y[0]
-    assert plot.y_range[1] < real.y[2], "the plunge takes the axis"
+    assert plot.y_range[1] < real.y[2], "early losses run off the top"
     assert len(plot_of(store, scene, means=False).series) == 7
     assert len(plot_of(store, scene, losses=Losses.BOTH).series) == 5
 
 
 def test_the_difference_is_from_the_baseline_even_if_that_is_filtered_out(store, scene):
-    others = replace(scene, matching=[run for run in scene.matching if run.arm != "real"])
+    others = replace(scene, shown=[run for run in scene.shown if run.arm != "real"])
     wrap, counts = plot_of(store, others, difference=True).series
     assert wrap.y == pytest.approx(mean_nll("wrap") - mean_nll("real"), abs=1e-6)
     assert counts.y[-1] == pytest.approx(math.log(6.9) - mean_nll("real") - 20 / 210, abs=1e-6)
 
 
-def test_the_chosen_arm_is_on_top(store, scene):
-    plot = plot_of(store, replace(scene, chosen=scene.everything[0]))
+def test_the_selected_arm_is_on_top(store, scene):
+    plot = plot_of(store, replace(scene, selected=scene.runs[0]))
     assert [series.layer for series in plot.series] == [Layer.TOP, Layer.MIDDLE, Layer.MIDDLE]
 
 
 def test_curves_of_the_validation_slice_are_called_so(store):
     settings = {"eval.protocol": "validation"}
     runs = add_experiment(store, {"a": {}}, lambda *_: 7, settings=settings, steps=20)
-    assert plot_of(store, Scene(runs, runs, None, None, True)).title == "Validation loss"
+    assert plot_of(store, scene_of(runs)).title == "Validation loss"
 
 
 @pytest.mark.parametrize("view", [{"log_x": True}, {"difference": True}, {"cursor": 0.5}])
 @pytest.mark.parametrize("arms", [["counts"], ["real", "counts"]])
 def test_any_view_of_any_arms_fits_its_area(store, scene, arms, view):
-    some = replace(scene, matching=[run for run in scene.matching if run.arm in arms])
+    some = replace(scene, shown=[run for run in scene.shown if run.arm in arms])
     for width, height in [(12, 3), (46, 12), (120, 30)]:
         plot = loss_plot(CurveCache(store), some, View(**view), width, height)
-        assert len(draw(plot, width, height).lines) <= height
+        assert len(draw(plot, True, width, height).lines) <= height
 
 
-def test_lines_in_the_same_cells_take_turns_unless_one_is_on_top():
+def test_lines_in_the_same_cells_alternate_unless_one_is_on_top():
     def colours(layer):
-        area = Area(12, 1, Axis((0, 1)), Axis((0, 1)))
+        area = Area(12, 1, Axis((0, 1)), Axis((0, 1)), True)
         x = np.array([0.0, 1.0])
-        first = Series(x, np.full(2, 0.4), "red", layer=layer)
-        area.draw_lines([first, Series(x, np.full(2, 0.6), "blue")])
+        first = Series(x, np.full(2, 0.4), 0, layer=layer)
+        area.draw_lines([first, Series(x, np.full(2, 0.6), 1)])
         return area.styles[0].tolist()
 
-    assert colours(Layer.MIDDLE) == ["red", "red", "blue", "blue"] * 3
-    assert colours(Layer.TOP) == ["red"] * 12
+    first, second = colour(0, True), colour(1, True)
+    assert colours(Layer.MIDDLE) == [first, first, second, second] * 3
+    assert colours(Layer.TOP) == [first] * 12
 
 
 @given(st.floats(-1e4, 1e4), st.floats(1e-3, 1e4), st.integers(2, 50))
-def test_an_upright_axis_holds_its_values_and_has_its_ticks_mid_row(low, span, rows):
+def test_a_y_axis_holds_its_values_and_has_its_ticks_mid_row(low, span, rows):
     axis, ticks = axis_for_rows((low, low + span), False, rows)
     assert axis.low <= low + 1e-9
     assert axis.high >= low + span - 1e-9
     assert ticks
     for tick in ticks:
-        assert float(1 - axis.share(tick)) * (4 * rows - 1) % 4 == pytest.approx(1.5, abs=0.01)
+        assert float(1 - axis.fraction(tick)) * (4 * rows - 1) % 4 == pytest.approx(1.5, abs=0.01)
 
 
 @pytest.mark.parametrize(("budget", "top"), [(16_000, "200"), (400, "400")])
 def test_memory_has_an_axis_its_stages_and_the_budget(store, study, budget, top):
-    scene = Scene(study, study, None, None, True)
-    picture = memory_picture(CurveCache(store), scene, study[0], budget, 60, 11)
+    scene = scene_of(study)
+    picture = draw_memory(CurveCache(store), scene, study[0], budget, True, 60, 11)
     lines = [line.plain for line in picture.lines]
     assert picture.title.startswith("Memory: peak 210 MB of " + ("400 MB", "16 GB")[budget > 400])
     assert f"{top}┤" in "".join(lines[:3])
@@ -140,9 +144,7 @@ def test_a_gpus_memory_is_drawn_beside_the_hosts(store):
     store.add_curve(
         run.id, DEVICE_MEMORY_CURVE, np.array([(4, 3000, 1), (4, 3000, 9)], POINTS).tobytes()
     )
-    picture = memory_picture(
-        CurveCache(store), Scene([run], [run], None, None, True), run, 16_000, 60, 11
-    )
+    picture = draw_memory(CurveCache(store), scene_of([run]), run, 16_000, True, 60, 11)
     assert picture.title.endswith("GPU ⠂⠂ 3 GB")
     (line,) = (line.plain for line in picture.lines if "3k┤" in line.plain)
     assert len(line.partition("┤")[2].strip()) > 30

@@ -157,7 +157,7 @@ def test_the_finding_says_no_more_than_the_verdicts(store, scores, seeds, expect
     assert finding(compare(runs).rankings[0]) == expected
 
 
-async def test_any_metric_is_an_axis_and_the_best_trade_offs_are_marked(store):
+async def test_any_metric_is_an_axis_and_the_pareto_front_is_marked(store):
     scores = {1: 9, 2: 7, 3: 8}
     sweep = {"train.steps": list(scores)}
     runs = add_experiment(
@@ -172,7 +172,7 @@ async def test_any_metric_is_an_axis_and_the_best_trade_offs_are_marked(store):
         await pilot.press("v")
         await see(app, "ppl against train.steps", "★ best")
         await pilot.press("x", "down", "down", "enter")
-        await see(app, "ppl against seconds (log)", "★ unbeaten on both")
+        await see(app, "ppl against seconds (log)", "★ Pareto front")
         chart = app.screen.views.sweep
         plotted = "".join(strip.text for strip in chart.strips[1:])
         assert (plotted.count("★"), plotted.count("●")) == (2, 1)

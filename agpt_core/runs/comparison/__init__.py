@@ -327,16 +327,23 @@ def _groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Gr
 
 
 def _live_groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Group]:
-    """As `_groups_of`, but a seed that has not finished counts too, with the latest code."""
-    groups = _groups_of(settings, alike, pool_code) or [Group([], settings, alike)]
-    latest = groups[-1]
-    seeds = {run.seed for run in alike if run.state == "done"}
-    for run in sorted(alike, key=lambda run: not run.is_active):
-        if run.seed not in seeds:
-            seeds.add(run.seed)
-            latest.runs.append(run)
-    counted = {run.id for run in latest.runs}
-    latest.repeats = [run for run in latest.repeats if run.id not in counted]
+    """As `_groups_of`, but unfinished seeds count too. A queued one goes with the latest code."""
+    latest = next((run.code for run in reversed(alike) if run.code), "")
+    by_code: dict[str, list[Run]] = {}
+    for run in alike:
+        by_code.setdefault("" if pool_code else run.code or latest, []).append(run)
+    groups = []
+    for runs in by_code.values():
+        (group,) = _groups_of(settings, runs, pool_code) or [Group([], settings, runs)]
+        seeds = {run.seed for run in runs if run.state == "done"}
+        for run in sorted(runs, key=lambda run: not run.is_active):
+            if run.seed not in seeds:
+                seeds.add(run.seed)
+                group.runs.append(run)
+        counted = {run.id for run in group.runs}
+        group.repeats = [run for run in group.repeats if run.id not in counted]
+        group.has_other_code = len(by_code) > 1
+        groups.append(group)
     return groups
 
 

@@ -1,6 +1,7 @@
 """What groups can be plotted by: any metric, their time, or a numeric setting that varies."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,8 @@ class Axis:
     """A metric's name, `seconds`, or a setting's key."""
     label: str
     value: Callable[[Group], float | None]
-    lower_is_better: bool = False
+    sign: int = 0
+    """1 if lower is better, -1 if higher is, and 0 if neither."""
     is_setting: bool = False
 
     def values(self, groups: Sequence[Group]) -> list[float]:
@@ -40,7 +42,7 @@ def _metric_axis(metric: Metric[float]) -> Axis:
     def value(group: Group) -> float | None:
         return _number(group.mean(metric.name))
 
-    return Axis(metric.name, metric.label, value, metric.lower_is_better)
+    return Axis(metric.name, metric.label, value, metric.lower_is_better - metric.higher_is_better)
 
 
 def _setting_axis(key: str) -> Axis:
@@ -52,15 +54,16 @@ def _seconds(group: Group) -> float | None:
 
 
 def axes_of(ranking: Ranking) -> list[Axis]:
-    """Those that it has values for: swept settings, other settings, its own metric, the rest."""
+    """The axes with values: swept settings, other settings, the score, time, other metrics."""
     groups = ranking.groups
     swept = (key for group in groups for key in group.first.point)
     keys = dict.fromkeys([*swept, *(key for group in groups for key in group.settings)])
-    others = [metric for metric in METRICS.values() if metric is not ranking.metric]
+    known = {**ranking.first.metrics.score_metrics(), **METRICS}
+    others = [metric for name, metric in known.items() if name != ranking.metric.name]
     axes = [
         *map(_setting_axis, keys),
         _metric_axis(ranking.metric),
-        Axis("seconds", "seconds", _seconds, lower_is_better=True),
+        Axis("seconds", "seconds", _seconds, sign=1),
         *(_metric_axis(metric) for metric in others if metric.shown & Place.SWEEP),
         *(_metric_axis(metric) for metric in others if not metric.shown & Place.SWEEP),
     ]
@@ -83,32 +86,52 @@ def default_axes(ranking: Ranking) -> tuple[Axis, Axis]:
     return x, y
 
 
-def lines(groups: Sequence[Group], x: Axis) -> dict[str, list[Group]]:
-    """By label, the groups that differ along `x` alone. A metric is taken to follow the sweep."""
-    found: dict[str, list[Group]] = {}
+def sweep_lines(groups: Sequence[Group], x: Axis) -> dict[tuple[str, str], list[Group]]:
+    """The groups that differ along `x` alone, by their arm and their other settings.
+
+    If `x` is a metric, a line follows the first swept setting.
+    """
+
+    def along(group: Group) -> str:
+        return x.name if x.is_setting else next(iter(group.first.point), "")
+
+    def key(group: Group) -> tuple[str, str]:
+        point = group.first.point.items()
+        return group.arm, " ".join(short_setting(k, v) for k, v in point if k != along(group))
+
+    def position(group: Group) -> tuple[tuple[str, str], str]:
+        return key(group), repr(group.identity.get(along(group)))
+
+    # Groups at one position differ in something else, such as their code. Their labels say what.
+    uses = Counter(map(position, groups))
+    ambiguous = {line for (line, _), count in uses.items() if count > 1}
+    found: dict[tuple[str, str], list[Group]] = {}
     for group in groups:
-        point = group.first.point
-        along = x.name if x.is_setting else next(iter(point), None)
-        others = [short_setting(key, value) for key, value in point.items() if key != along]
-        found.setdefault(" ".join([group.arm, *others]), []).append(group)
+        arm, words = key(group)
+        if (arm, words) in ambiguous:
+            own = short_setting(along(group), group.first.config.settings.get(along(group)))
+            words = f"{group.label[len(arm) :]} ".replace(f" {own} ", " ", 1).strip()
+        found.setdefault((arm, words), []).append(group)
     for line in found.values():
         line.sort(key=lambda group: x.value(group) or 0)
     return found
 
 
-def best_trade_offs(groups: Sequence[Group], x: Axis, y: Axis) -> list[Group]:
-    """Those that no other beats on both axes. If only one axis has a better end, its best."""
-    judged = [axis for axis in (x, y) if axis.lower_is_better]
-    placed = [
-        (first, last, place)
-        for place, group in enumerate(groups if judged else ())
-        if (first := judged[0].value(group)) is not None
-        and (last := judged[-1].value(group)) is not None
+def pareto_front(groups: Sequence[Group], x: Axis, y: Axis) -> list[Group]:
+    """The groups that no other beats on both axes. If only one axis has a direction, its best."""
+    objectives = [axis for axis in (x, y) if axis.sign]
+    if not objectives:
+        return []
+    first, last = objectives[0], objectives[-1]
+    costs = [
+        (first.sign * (first.value(group) or 0), last.sign * (last.value(group) or 0), index)
+        for index, group in enumerate(groups)
+        if None not in (first.value(group), last.value(group))
     ]
-    best = []
+    front = []
     lowest = math.inf
-    for _, last, place in sorted(placed):
-        if last < lowest:
-            lowest = last
-            best.append(groups[place])
-    return best
+    for _, cost, index in sorted(costs):
+        if cost < lowest:
+            lowest = cost
+            front.append(groups[index])
+    return front

@@ -1,21 +1,20 @@
 """Exports: what can be written of some runs, and in which formats."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from agpt_core.base.errors import InputError
+from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.outcome import MEMORY_CURVES, PROBE_CURVE
 from agpt_core.experiment.settings import flatten
-from agpt_core.runs.curves import Curves
+from agpt_core.runs.comparison.axes import Axis, default_axes, find_axis
+from agpt_core.runs.curves import CurveCache, Curves
+from agpt_core.runs.reports import plots
 from agpt_core.runs.reports.bundles import write_bundle
-from agpt_core.runs.reports.figures.comparisons import draw_intervals, draw_sweep
-from agpt_core.runs.reports.figures.curves import draw_curves, draw_memory
-from agpt_core.runs.reports.figures.page import IMAGE_FORMATS, Picture
-from agpt_core.runs.reports.figures.searches import draw_search
-from agpt_core.runs.reports.figures.tables import draw_table
+from agpt_core.runs.reports.figures import IMAGE_FORMATS, MAX_STYLES, save_intervals, save_plots
 from agpt_core.runs.reports.pinned import winning_preset
+from agpt_core.runs.reports.plots import Plot
 from agpt_core.runs.reports.run_files import (
     check_target,
     export_checkpoint,
@@ -34,27 +33,30 @@ from agpt_core.runs.reports.text_formats import (
 )
 from agpt_core.runs.store.records import Run
 
+_CURVE_RESOLUTION = 1000
+
 
 @dataclass(frozen=True)
 class ExportOptions:
     x: str | None = None
     y: str | None = None
+    """A picture's axes. Each subject has its own defaults."""
     log: str | None = None
-    """These three are a `Picture`'s."""
+    """The axes with a log scale: x, y, xy or none."""
     with_sd: bool = False
     """Scores as mean ± sd. LaTeX always has them so."""
     with_checkpoints: bool = False
-    """In a bundle."""
+    """Put the checkpoints in a bundle."""
+
+    def is_log(self, axis: str, *, default: bool = False) -> bool:
+        return default if self.log is None else axis in self.log
 
 
 @dataclass(frozen=True)
-class _Request:
+class _Export:
     selection: Selection
     format: str
     options: ExportOptions
-
-    def picture(self, path: Path) -> Picture:
-        return Picture(path, self.format, self.options.x, self.options.y, self.options.log)
 
     def finished(self) -> Selection:
         if not any(run.state == "done" for run in self.selection.runs):
@@ -62,15 +64,15 @@ class _Request:
         return self.selection
 
 
-def _comparison_text(request: _Request) -> str:
-    if request.format in PAGE_FORMATS:
-        with_sd = request.options.with_sd or request.format == "tex"
-        report = request.finished().report(with_sd=with_sd)
+def _comparison_text(export: _Export) -> str:
+    if export.format in PAGE_FORMATS:
+        with_sd = export.options.with_sd or export.format == "tex"
+        report = export.finished().report(with_sd=with_sd)
         tables = report.scores + report.details + report.trials
-        return page_text(tables, request.format, report.notes)
-    groups = request.finished().comparison().to_json()
-    records = list(map(_csv_record, groups)) if request.format == "csv" else groups
-    return records_text(records, request.format)
+        return page_text(tables, export.format, report.notes)
+    groups = export.finished().comparison().to_json()
+    records = list(map(_csv_record, groups)) if export.format == "csv" else groups
+    return records_text(records, export.format)
 
 
 def _csv_record(group: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +86,7 @@ def _csv_record(group: dict[str, Any]) -> dict[str, Any]:
     return flatten(group | in_cells)
 
 
-def _curves_text(request: _Request) -> str:
+def _curves_text(export: _Export) -> str:
     records = [
         {
             "run": run.id,
@@ -95,11 +97,11 @@ def _curves_text(request: _Request) -> str:
             "seconds": round(seconds, 3),
             "value": float(f"{value:.7g}"),  # all that a float32 holds
         }
-        for run in request.selection.runs
-        for name, curve in Curves(request.selection.store, run.id).read().items()
+        for run in export.selection.runs
+        for name, curve in Curves(export.selection.store, run.id).read().items()
         for step, value, seconds in curve.tolist()
     ]
-    return records_text(records, request.format, "Curves")
+    return records_text(records, export.format, "Curves")
 
 
 def _curve_name(run: Run, stored_as: str) -> str:
@@ -107,47 +109,119 @@ def _curve_name(run: Run, stored_as: str) -> str:
     return "validation" if is_of_validation else stored_as
 
 
-def _run_with_tables(request: _Request) -> Run:
-    run = request.selection.only_run()
+def _run_with_tables(export: _Export) -> Run:
+    run = export.selection.only_run()
     if not run.tables:
         hint = "A build, or eval.analyse, makes them."
         raise InputError(f"{run.id} has no tables of its own.", hint)
     return run
 
 
-def _search_text(request: _Request) -> str:
-    findings = request.selection.only_search()
-    return tables_text([trial_table(findings)], request.format, search_notes(findings))
+def _search_text(export: _Export) -> str:
+    findings = export.selection.only_search()
+    return tables_text([trial_table(findings)], export.format, search_notes(findings))
 
 
-def _curves_picture(request: _Request, path: Path) -> None:
-    selection = request.selection
-    draw_curves(selection.store, selection.runs, selection.baseline_name(), request.picture(path))
+def _intervals_file(export: _Export, path: Path) -> None:
+    rankings = [ranking for ranking in export.finished().comparison().studies if ranking.protocol]
+    if not rankings:
+        raise InputError("None of these runs has a score.", "Name runs that have finished.")
+    save_intervals(list(map(plots.interval_plot, rankings)), path, export.format)
 
 
-def _memory_picture(request: _Request, path: Path) -> None:
-    draw_memory(request.selection.store, request.selection.runs, request.picture(path))
+def _scene(selection: Selection) -> plots.Scene:
+    return plots.Scene(selection.runs, plots.plot_rows(selection.groups()), shown=selection.runs)
 
 
-def _checkpoint_file(request: _Request, path: Path) -> None:
-    export_checkpoint(request.selection.only_run(), path, mgpt=request.format == "mgpt")
+def _curve_plots(export: _Export) -> list[Plot]:
+    options = export.options
+    x, y = options.x or "step", options.y or "loss"
+    if x not in plots.X_AXES:
+        raise InputError(f"Curves cannot be drawn against {x}.", suggest(x, plots.X_AXES))
+    cache, scene = CurveCache(export.selection.store), _scene(export.selection)
+    recorded = plots.curve_names(cache, scene)
+    if not recorded:
+        raise InputError("None of these runs has a loss curve.", "Name runs that trained.")
+    losses = [name for name in plots.LOSS_CURVES if name in recorded] or [PROBE_CURVE]
+    choices = {name: [name] for name in recorded} | {"loss": losses, "difference": [PROBE_CURVE]}
+    if PROBE_CURVE in recorded:
+        choices["validation"] = [PROBE_CURVE]
+    if y not in choices:
+        raise InputError(f"These runs have no curve {y}.", suggest(y, choices))
+    view = plots.CurveView(
+        difference=y == "difference", x_axis=x, log_x=options.is_log("x"), log_y=options.is_log("y")
+    )
+    return [plots.curve_plot(cache, scene, choices[y], view, _CURVE_RESOLUTION)]
 
 
-def _bundle_file(request: _Request, path: Path) -> None:
-    selection = request.selection
-    checkpoints = request.options.with_checkpoints
+def _memory_plots(export: _Export) -> list[Plot]:
+    plot = plots.memory_plot(CurveCache(export.selection.store), _scene(export.selection))
+    return [replace(plot, log_x=export.options.is_log("x"), log_y=export.options.is_log("y"))]
+
+
+def _sweep_plots(export: _Export) -> list[Plot]:
+    """Of the largest ranking, since scores of different texts share no axis."""
+    options = export.options
+    ranking = max(export.finished().comparison().rankings, key=lambda one: len(one.groups))
+
+    def is_log(side: str, axis: Axis) -> bool:
+        wanted = options.is_log(side, default=axis.suits_log_scale(ranking.groups))
+        if wanted and not axis.can_be_logarithmic(ranking.groups):
+            raise InputError(f"{axis.name} reaches 0, so it has no log scale.", "Leave it linear.")
+        return wanted
+
+    x, y = default_axes(ranking)
+    x = find_axis(ranking, options.x) if options.x else x
+    y = find_axis(ranking, options.y) if options.y else y
+    view = plots.SweepView(x, y, is_log("x", x), is_log("y", y))
+    return [plots.sweep_plot(ranking, view, MAX_STYLES - 1)]
+
+
+def _search_plots(export: _Export) -> list[Plot]:
+    findings = export.selection.only_search()
+    progress = plots.progress_plot(findings, drop_outliers=False)
+    if not progress.y_range:
+        raise InputError("No trial has a score.", "Wait for one.")
+    low, high = progress.y_range
+    log_y = export.options.is_log("y", default=high > 3 * low > 0)
+    space = findings.search.space
+    effects = [plots.effect_plot(findings, key, drop_outliers=False) for key in space]
+    return [replace(plot, y_range=(low, high), log_y=log_y) for plot in (progress, *effects)]
+
+
+def _table_plots(export: _Export) -> list[Plot]:
+    """Of the run's first table that is all numbers."""
+    found = next(filter(None, map(plots.table_plots, _run_with_tables(export).tables)), None)
+    if not found:
+        raise InputError("None of its tables is all numbers.", "Export them as csv or md.")
+    return [replace(plot, log_y=export.options.is_log("y")) for plot in found]
+
+
+def _picture(make_plots: Callable[[_Export], list[Plot]]) -> Callable[[_Export, Path], None]:
+    return lambda export, path: save_plots(make_plots(export), path, export.format)
+
+
+def _checkpoint_file(export: _Export, path: Path) -> None:
+    export_checkpoint(export.selection.only_run(), path, mgpt=export.format == "mgpt")
+
+
+def _bundle_file(export: _Export, path: Path) -> None:
+    selection = export.selection
+    checkpoints = export.options.with_checkpoints
     write_bundle(selection.store, selection.runs, path, checkpoints=checkpoints)
 
 
 @dataclass(frozen=True)
 class Subject:
+    """One choice of `agpt export --what`."""
+
     summary: str
     formats: tuple[str, ...]
     """The first is its default."""
-    text: Callable[[_Request], str] | None = None
-    """Gives the text formats."""
-    file: Callable[[_Request, Path], None] | None = None
-    """Writes the others."""
+    text: Callable[[_Export], str] | None = None
+    """Returns the text formats."""
+    file: Callable[[_Export, Path], None] | None = None
+    """Writes the other formats."""
 
 
 SUBJECTS = {
@@ -155,52 +229,48 @@ SUBJECTS = {
         "The tables of scores and costs, or a picture of the intervals",
         TEXT_FORMATS + IMAGE_FORMATS,
         _comparison_text,
-        lambda request, path: draw_intervals(
-            request.finished().comparison(), request.picture(path)
-        ),
+        _intervals_file,
     ),
     "curves": Subject(
         "Losses, learning rates and gradient norms over training",
         TEXT_FORMATS + IMAGE_FORMATS,
         _curves_text,
-        _curves_picture,
+        _picture(_curve_plots),
     ),
     "sweep": Subject(
-        "Any metric or setting against another, with the best trade-offs marked",
+        "Any metric or setting against another, with the Pareto front marked",
         IMAGE_FORMATS,
-        file=lambda request, path: draw_sweep(
-            request.finished().comparison(), request.picture(path)
-        ),
+        file=_picture(_sweep_plots),
     ),
-    "memory": Subject("Memory over time", IMAGE_FORMATS, file=_memory_picture),
+    "memory": Subject("Memory over time", IMAGE_FORMATS, file=_picture(_memory_plots)),
     "search": Subject(
         "A search's trials, its best so far and each setting's effect",
         TEXT_FORMATS + IMAGE_FORMATS,
         _search_text,
-        lambda request, path: draw_search(request.selection.only_search(), request.picture(path)),
+        _picture(_search_plots),
     ),
     "preset": Subject(
-        "A pinned preset that gives these runs again",
+        "A pinned preset that reproduces these runs",
         ("toml",),
-        lambda request: request.selection.preset(),
+        lambda export: export.selection.preset(),
     ),
     "winner": Subject(
         "The preset that won a search",
         ("toml",),
-        lambda request: winning_preset(request.selection.only_search()),
+        lambda export: winning_preset(export.selection.only_search()),
     ),
     "bundle": Subject("The runs in one file, for `agpt import`", ("agpt",), file=_bundle_file),
     "tables": Subject(
         "One run's own tables, such as its depth profile",
         TEXT_FORMATS + IMAGE_FORMATS,
-        lambda request: tables_text(_run_with_tables(request).tables, request.format),
-        lambda request, path: draw_table(_run_with_tables(request).tables, request.picture(path)),
+        lambda export: tables_text(_run_with_tables(export).tables, export.format),
+        _picture(_table_plots),
     ),
     "checkpoint": Subject("One run's model", ("mgpt", "safetensors", "hf"), file=_checkpoint_file),
     "sample": Subject(
         "The synthetic corpus of one run of `agpt sample`",
         ("txt",),
-        file=lambda request, path: export_sample(request.selection.only_run(), path),
+        file=lambda export, path: export_sample(export.selection.only_run(), path),
     ),
 }
 _FORMAT_OF_SUFFIX = {"model": "mgpt"}
@@ -215,31 +285,43 @@ def export_runs(
     force: bool = False,
     options: ExportOptions | None = None,
 ) -> str:
-    """Write to `out` or, with none, return the text. Its suffix gives whatever is left unsaid."""
+    """Export runs as `agpt export` does. Text formats are also returned.
+
+    Args:
+        selection: The runs, and how to compare them.
+        out: The file to write. Text formats need none.
+        what: A key of `SUBJECTS`. Unset, the first subject that has the format.
+        format_: Unset, the suffix of `out`, or else the subject's default.
+        force: Overwrite `out` if it exists.
+        options: A picture's axes, and other choices of one subject.
+
+    Example:
+        export_runs(Selection(store, store.runs("quickstart-1")), Path("a.pdf"), what="curves")
+    """
     subject, format_ = _subject_and_format(what, format_ or _format_of(out))
-    request = _Request(selection, format_, options or ExportOptions())
-    _check_options(request)
+    export = _Export(selection, format_, options or ExportOptions())
+    _check_options(export)
     if format_ == "hf":
         export_huggingface(selection.only_run(), out, force=force)
         return ""
     if out:
         check_target(out, force=force)
     if subject.text and format_ not in IMAGE_FORMATS:
-        text = subject.text(request)
+        text = subject.text(export)
         if out:
             write_text(out, text)
         return text
     if not (out and subject.file):
         raise InputError(f"{format_} goes to a file.", "Name it with --out.")
-    subject.file(request, out)
+    subject.file(export, out)
     return ""
 
 
-def _check_options(request: _Request) -> None:
-    options = request.options
-    if (options.x or options.y or options.log) and request.format not in IMAGE_FORMATS:
+def _check_options(export: _Export) -> None:
+    options = export.options
+    if (options.x or options.y or options.log) and export.format not in IMAGE_FORMATS:
         raise InputError("--x, --y and --log are for pictures.", "Write a .png, .svg or .pdf.")
-    if options.with_checkpoints and request.format != "agpt":
+    if options.with_checkpoints and export.format != "agpt":
         raise InputError("--checkpoints is for bundles.", "Write a .agpt file.")
 
 

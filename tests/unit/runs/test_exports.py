@@ -3,7 +3,9 @@ import io
 import json
 import shutil
 import subprocess
+import tomllib
 import typing
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,7 +15,7 @@ from matplotlib.axes import Axes
 
 from agpt_core.base.errors import InputError
 from agpt_core.runs.comparison import compare
-from agpt_core.runs.comparison.axes import best_trade_offs, default_axes, find_axis
+from agpt_core.runs.comparison.axes import default_axes, find_axis, pareto_front
 from agpt_core.runs.reports.export import SUBJECTS, ExportOptions, export_runs
 from agpt_core.runs.reports.selection import Selection
 from agpt_tui.cli import exchange
@@ -157,11 +159,11 @@ def sizes(store):
     return store.runs()
 
 
-def test_the_best_trade_offs_are_those_that_nothing_beats_on_both_axes(sizes):
+def test_the_pareto_front_is_what_nothing_beats_on_both_axes(sizes):
     (ranking,) = compare(sizes).rankings
 
     def best(x, y):
-        found = best_trade_offs(ranking.groups, find_axis(ranking, x), find_axis(ranking, y))
+        found = pareto_front(ranking.groups, find_axis(ranking, x), find_axis(ranking, y))
         return [group.settings["model.d_model"] for group in found]
 
     assert [axis.name for axis in default_axes(ranking)] == ["model.d_model", "ppl"]
@@ -176,5 +178,12 @@ def test_any_metric_is_an_axis_of_the_exported_sweep(store, sizes, tmp_path, dra
     export_runs(Selection(store, sizes), tmp_path / "a.pdf", what="sweep", options=options)
     assert [(x.tolist(), y.tolist()) for x, y in drawn] == [
         ([256, 1024, 2304, 65_536], [9, 7, 8, 6]),
-        ([256, 1024, 65_536], [9, 7, 6]),
+        ([256], [9]),
+        ([1024], [7]),
+        ([65_536], [6]),
     ]
+
+
+def test_the_default_install_has_matplotlib():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text("utf-8"))
+    assert any(name.startswith("matplotlib") for name in project["project"]["dependencies"])
