@@ -178,9 +178,10 @@ def _measure_difference(group: Group, baseline: Group, metric: ScoreMetric) -> E
 
 
 def _evidence(group: Group, baseline: Group, metric: ScoreMetric) -> Evidence:
-    difference = fmean(group.values(metric.name)) - fmean(baseline.values(metric.name))
+    scores = {side: side.values(metric.name) for side in (group, baseline)}
+    difference = fmean(scores[group]) - fmean(scores[baseline])
     random = [side for side in (group, baseline) if len(side.runs) > 1]
-    seeds = [seed_noise(side.values(metric.name)) for side in random]
+    seeds = [seed_noise(scores[side]) for side in random]
     weights = _shared_block_weights([*group.runs, *baseline.runs], metric)
     if weights is None:
         return Evidence(difference, seeds, None, [0.0] * len(seeds))

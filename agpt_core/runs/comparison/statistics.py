@@ -44,8 +44,11 @@ def seed_noise(values: Sequence[float]) -> Noise:
 
 def block_noise(values: Doubles, lengths: Doubles) -> Noise:
     """The variance of the weighted mean of one value per block. It is s²/B for equal blocks."""
+    return _block_noise(values, lengths / lengths.sum())
+
+
+def _block_noise(values: Doubles, weights: Doubles) -> Noise:
     count = len(values)
-    weights = lengths / lengths.sum()
     deviations = weights * (values - weights @ values)
     return Noise(float(deviations @ deviations) * count / (count - 1), count - 1)
 
@@ -126,8 +129,9 @@ class Evidence:
         return abs(self.difference) > margin(seeds + text, alpha) + power_margin
 
 
-def seed_share_of_block_noise(values: Doubles, weights: Doubles) -> float:
+def seed_share_of_block_noise(values: Doubles, lengths: Doubles) -> float:
     """How much of the blocks' variance the seeds cause. `values` is [seeds, blocks]."""
     count = len(values)
     residuals = values - values.mean(axis=0)
-    return sum(block_noise(own, weights).variance for own in residuals) / (count - 1) / count
+    weights = lengths / lengths.sum()
+    return sum(_block_noise(own, weights).variance for own in residuals) / (count - 1) / count
