@@ -18,8 +18,10 @@ from agpt_core.runs.comparison import compare
 from agpt_core.runs.reports.bundles import import_bundle
 from agpt_core.runs.reports.comparisons import finding
 from agpt_core.runs.reports.export import export_runs
+from agpt_core.runs.reports.plots import interval_plot, progress_plot
 from agpt_core.runs.reports.selection import Selection
 from agpt_core.runs.search import launch_search
+from agpt_core.runs.search.proposals import _observation
 from agpt_core.runs.store import Store
 from tests.support import ROOT, agpt, agpt_json, queue, run_here
 
@@ -59,6 +61,12 @@ def test_an_accuracy_gets_its_verdict_in_points_and_travels_without_its_code(
     assert "points above order2" in finding(ranking)
     assert compare(runs, "order5", metric="order_accuracy").groups[0].verdict == "worse"
 
+    plot = interval_plot(ranking)
+    assert [(row.rank, row.delta) for row in plot.rows] == [(1, 0), (0, group.delta)]
+    picture = tmp_path / "a.svg"
+    export_runs(Selection(store, runs, metric="order_accuracy"), picture)
+    assert "order_accuracy (points), higher is better" in picture.read_text(encoding="utf-8")
+
     export_runs(Selection(store, runs), tmp_path / "a.agpt")
     (tmp_path / EXAMPLE.name).unlink()
     _, row = agpt_json("compare", "--metric", "order_accuracy")
@@ -84,6 +92,11 @@ def test_a_search_maximizes_it_and_confirms_by_it(store, ngram, tmp_path):
     findings = selection.only_search()
     assert findings.ranked() == sorted(findings.trials, key=lambda run: -run.metrics.nll)
     assert [run.point["model.order"] for run in findings.ranked()] == [1, 2, 3]
+    minimized = [_observation(run, findings.metric).objective for run in findings.ranked()]
+    assert minimized == sorted(minimized)
+    best_so_far, *_ = progress_plot(findings, drop_outliers=False).series
+    assert best_so_far.y.tolist() == sorted(best_so_far.y)
+    assert best_so_far.y[-1] == pytest.approx(max(run.metrics.nll for run in findings.trials))
     (ranking,) = selection.comparison().studies
     _, winner = ranking.groups
     assert (winner.settings["model.order"], winner.verdict) == (1, "better")
