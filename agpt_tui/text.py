@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
@@ -9,9 +10,11 @@ from rich.text import Text
 from agpt_core.base.errors import AgptError
 from agpt_core.base.printable import format_cell, printable
 from agpt_core.base.tables import Cell, Shown
-from agpt_core.runs.reports.plots import Label, label_of_run
 from agpt_core.runs.store.records import Run
 from agpt_tui.styles import STATUS_STYLES
+
+if TYPE_CHECKING:  # it imports numpy and pydantic, which the TUI's first frame must not wait for
+    from agpt_core.runs.reports.plots import Label
 
 
 def literal(text: str, style: str = "") -> Text:
@@ -36,7 +39,7 @@ def error_words(error: Exception) -> str:
 _SHORTEST_ARM = 4
 
 
-def fit_labels(labels: Sequence[Label], width: int) -> list[str]:
+def fit_labels(labels: Sequence["Label"], width: int) -> list[str]:
     """Shorten labels to `width`: drop an arm that all share, then the keys, then characters."""
     arms = [printable(label.arm, one_line=True) for label in labels]
     settings = [printable(label.settings, one_line=True) for label in labels]
@@ -53,6 +56,8 @@ def fit_labels(labels: Sequence[Label], width: int) -> list[str]:
 
 def names_apart(runs: Sequence[Run], width: int) -> list[str]:
     """Short names for a few runs: their own, or their labels, or else their ids."""
+    from agpt_core.runs.reports.plots import Label, label_of_run
+
     given = [run.name or (f"trial {run.trial}" if run.trial else "") for run in runs]
     labels = [Label(n, "", "") if n else label_of_run(r) for n, r in zip(given, runs, strict=True)]
     names = fit_labels(labels, width)

@@ -7,7 +7,6 @@ from rich.text import Text
 from textual import events
 from textual.widgets import Input, Select
 
-from agpt_core.runs.comparison.labels import run_label
 from agpt_core.runs.store.records import Run
 from agpt_tui.feed import Snapshot
 from agpt_tui.text import one_line
@@ -68,6 +67,8 @@ class ModelPicker(Choice):
 
 
 def _described(run: Run) -> Text:
+    from agpt_core.runs.comparison.labels import run_label  # too slow for the first frame
+
     return one_line(
         f"{run.name or run_label(run, seed=not run.trial)} · {run.metrics.ppl:.2f} · {run.id}"
     )

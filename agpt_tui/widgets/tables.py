@@ -13,9 +13,10 @@ from textual.message import Message
 
 from agpt_core.base.printable import format_cell, printable
 from agpt_core.base.tables import Cell, Table, cell_value
+from agpt_core.runs.reports.plots import Label
 from agpt_tui.glossary import meaning_of
 from agpt_tui.styles import BEST_MARK
-from agpt_tui.text import Label, cell_text, fit_labels, one_line
+from agpt_tui.text import cell_text, fit_labels, one_line
 from agpt_tui.widgets.rows import Rows
 
 _NARROWEST_LABELS = 16

@@ -34,7 +34,7 @@ def test_the_modules_left_out_of_fingerprints_exist(graph):
         ("agpt_core.runs.queue.supervisor", {"numpy", "pydantic"}),
         ("agpt_core.runs.queue.worker", set()),
         ("agpt_tui.cli.launching", {"textual"}),
-        ("agpt_tui.app", set()),
+        ("agpt_tui.app", {"numpy", "pydantic"}),
     ],
 )
 def test_a_process_starts_without_heavy_libraries(module, also_unwanted):
