@@ -26,6 +26,8 @@ class Row:
 class Report:
     finding: str
     results: Table
+    score: str
+    """The heading of the column that the rows are ranked by."""
     rows: list[Row]
     best: int | None
     notes: list[str]
@@ -67,6 +69,7 @@ def _study_report(ranking: Ranking, notes: list[str], searches: list[Findings]) 
     return StudyReport(
         finding=" ".join(sentences),
         results=results,
+        score=ranking.metric.label,
         rows=list(map(_group_row, ranking.groups)),
         best=ranking.groups.index(best) if best else None,
         notes=[note for note in [*notes, results["note"]] if note],
@@ -91,6 +94,7 @@ def _search_report(findings: Findings) -> Report:
     return SearchReport(
         finding=search_finding(findings),
         results=table,
+        score=findings.metric.label,
         rows=[Row(trial, None if trial is best else best) for trial in trials],
         best=trials.index(best) if best else None,
         notes=[*search_notes(findings), table["note"]],

@@ -28,7 +28,6 @@ from agpt_tui.widgets.rows import Rows
 from agpt_tui.widgets.tables import ResultsTable
 
 _EMPTY = "Results fill in as runs end. Press 1 to launch a preset, or 2 to watch."
-_SCORES = ("ppl", "bpc")
 _PROGRESS_SECONDS = 0.5
 
 
@@ -160,7 +159,7 @@ class CompareScreen(LabScreen):
         is_first_sight = self.results.table["title"] != report.results["title"]
         self.results.show(report.results, report.labels, report.best)
         if is_first_sight:
-            scores = [n for n, name in enumerate(report.results["columns"]) if name in _SCORES]
+            scores = [n for n, name in enumerate(report.results["columns"]) if name == report.score]
             self.results.go_to_column(scores[0] if scores else 0)
         if is_first_sight or not self.has_moved:
             self.has_moved = False
