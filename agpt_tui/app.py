@@ -58,7 +58,7 @@ class AgptApp(Shell):
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self._theme_file = store.home / "theme"
-        self._leaving = False
+        self._is_quitting = False
 
     def on_mount(self) -> None:
         with contextlib.suppress(OSError):
@@ -71,7 +71,7 @@ class AgptApp(Shell):
         threading.Thread(target=self._poll, daemon=True).start()
 
     def on_unmount(self) -> None:
-        self._leaving = True
+        self._is_quitting = True
         if "lens_numerics" in vars(self):  # only if it was ever used
             self.lens_numerics.close()
 
@@ -82,8 +82,8 @@ class AgptApp(Shell):
 
     def _poll(self) -> None:
         snapshot = self.snapshot
-        while not self._leaving:
-            with contextlib.suppress(sqlite3.Error):  # the next poll may find the disk well again
+        while not self._is_quitting:
+            with contextlib.suppress(sqlite3.Error):  # retried at the next poll
                 latest = read_snapshot(self.store, snapshot)
                 if latest is not snapshot:
                     self.post_message(StoreChanged(latest))
@@ -95,7 +95,7 @@ class AgptApp(Shell):
         before = self.snapshot
         self.snapshot = message.snapshot
         if before.revision < 0:
-            gc.freeze()  # a full collection over the history would hold a key up
+            gc.freeze()  # a full collection over the history would delay key presses
         elif failed := self.snapshot.failed_since(before):
             more = f"\n(and {len(failed) - 1} more)" if len(failed) > 1 else ""
             self.tell(f"{failed[0].id} {failed[0].state}: {failed[0].error}{more}", error=True)
@@ -103,18 +103,18 @@ class AgptApp(Shell):
 
     def _refresh_screen(self) -> None:
         if self.screen_stack and isinstance(self.screen, LabScreen):
-            self.screen.catch_up()
+            self.screen.sync()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action not in ("open", "bench", "import") or not isinstance(self.screen, ModalScreen)
 
     async def action_quit(self) -> None:
-        self._leaving = True
+        self._is_quitting = True
         await super().action_quit()
 
     async def run_action(self, *args: Any, **options: Any) -> bool:
-        """Keys that were typed behind a quit must not launch or open anything."""
-        return self._leaving or await super().run_action(*args, **options)
+        """Ignore keys that were typed after a quit."""
+        return self._is_quitting or await super().run_action(*args, **options)
 
     def action_open(self, name: str) -> None:
         self.switch_mode(name)

@@ -1,4 +1,4 @@
-"""Slow work for a widget, off the event loop.
+"""Background threads, for a widget's slow work.
 
 Textual's own thread workers are waited for on exit, so a long one would hold a quit up.
 """
@@ -17,7 +17,7 @@ class _Job(NamedTuple):
 
 
 class Background:
-    """Does one job at a time. Of those that wait their turn, only the latest is done."""
+    """Runs one job at a time. A new job replaces any that is still waiting."""
 
     busy: ClassVar[set["Background"]] = set()
 
@@ -47,7 +47,7 @@ class Background:
         while job := self._take():
             try:
                 self._deliver(job.then, job.task())
-            except Exception as error:  # noqa: BLE001 (it is shown, and no picture is worth the app)
+            except Exception as error:  # noqa: BLE001 (shown to the user; the app must not crash)
                 self._deliver(self.on_error, error)
 
     def _deliver(self, receiver: Callable[[Any], object], result: Any) -> None:

@@ -143,10 +143,10 @@ class LogView(Dialog):
         yield VerticalScroll(Static(id="log"))
 
     def on_mount(self) -> None:
-        self._catch_up()
-        self.set_interval(1, self._catch_up)
+        self._reload()
+        self.set_interval(1, self._reload)
 
-    def _catch_up(self) -> None:
+    def _reload(self) -> None:
         text = "\n".join(self.read().splitlines()[-300:]) or "Nothing is logged yet."
         if text != self.shown:
             self.shown = text

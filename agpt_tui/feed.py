@@ -1,4 +1,4 @@
-"""What the app knows of the store. A thread reads only what has changed."""
+"""The app's snapshot of the store, which a thread updates incrementally."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -47,8 +47,8 @@ def read_snapshot(store: Store, before: Snapshot) -> Snapshot:
         runs = {run_id: runs[run_id] for run_id in store.ids() if run_id in runs}
     if before.experiments.keys() == {run.experiment for run in runs.values()}:
         # A change to an experiment counts as one to its runs.
-        again = filter(None, map(store.experiment, {run.experiment for run in changed}))
-        experiments = before.experiments | {experiment.id: experiment for experiment in again}
+        updated = filter(None, map(store.experiment, {run.experiment for run in changed}))
+        experiments = before.experiments | {experiment.id: experiment for experiment in updated}
     else:
         experiments = {experiment.id: experiment for experiment in store.experiments()}
     return Snapshot(runs, experiments, revision)

@@ -14,13 +14,13 @@ from agpt_core.experiment.presets import Preset, anchored
 from agpt_core.experiment.settings import format_value
 from agpt_core.runs.queue.processes import start_module
 
-_USUAL_SEARCH = "train.lr=1e-3..1e-1:log"
+_DEFAULT_SEARCH = "train.lr=1e-3..1e-1:log"
 
 
-def whole_number(name: str, typed: str, most: int = 10**9) -> int | None:
+def whole_number(name: str, typed: str, maximum: int = 10**9) -> int | None:
     """None if nothing was typed."""
-    if typed and not (typed.isdecimal() and 1 <= float(typed) <= most):
-        hint = f"Give a whole number from 1 to {most:,}."
+    if typed and not (typed.isdecimal() and 1 <= float(typed) <= maximum):
+        hint = f"Give a whole number from 1 to {maximum:,}."
         raise InputError(f"{name} = {typed} is impossible.", hint)
     return int(typed) if typed else None
 
@@ -30,8 +30,8 @@ def _parts(typed: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Request:
-    """A launch as it was typed."""
+class LaunchOptions:
+    """The arguments of `agpt run` or `agpt tune`, as typed in the form."""
 
     preset: str
     settings: dict[str, str] = field(default_factory=dict)
@@ -39,17 +39,17 @@ class Request:
     seeds: str = ""
     sweep: str = ""
     search: str = ""
-    """With anything to search, the launch is `agpt tune`."""
+    """The search space. If it is set, the command is `agpt tune`."""
     trials: str = ""
     name: str = ""
     jobs: str = ""
     scheduler: str = ""
 
-    def searched(self) -> list[str]:
+    def search_space(self) -> list[str]:
         return _parts(self.search)
 
-    def as_search(self, preset: Preset) -> "Request":
-        """Of one arm, over what the preset would search or sweep, or else the learning rate."""
+    def as_search(self, preset: Preset) -> "LaunchOptions":
+        """A search of one arm, over the preset's space or sweep, or else the learning rate."""
         space = {key: values for key, values in preset.search.items() if "." in key}
         written = [
             f"{key}={values if isinstance(values, str) else ','.join(map(format_value, values))}"
@@ -59,7 +59,7 @@ class Request:
         arms = self.arms
         if not arms and len(preset.arms) > 1:
             arms = (preset.baseline or next(iter(preset.arms)),)
-        return replace(self, arms=arms, seeds="", search="; ".join(written) or _USUAL_SEARCH)
+        return replace(self, arms=arms, seeds="", search="; ".join(written) or _DEFAULT_SEARCH)
 
     def overrides(self) -> Overrides:
         whole_number("jobs", self.jobs, MAX_RUNS_PER_EXPERIMENT)
@@ -78,7 +78,7 @@ class Request:
             is_corpus = key == "corpus.source"
             options.append(("--corpus", text) if is_corpus else ("--set", f"{key}={text}"))
         options += [("--sweep", sweep) for sweep in _parts(self.sweep)]
-        options += [("--space", dimension) for dimension in self.searched()]
+        options += [("--space", dimension) for dimension in self.search_space()]
         options += [("--trials", self.trials), ("--name", self.name)]
         options += [("--jobs", self.jobs), ("--scheduler", self.scheduler)]
         words = [word for option in options if option[1] for word in option]
@@ -89,7 +89,7 @@ class Request:
 
 
 def run_command(arguments: list[str]) -> bytes:
-    """What `agpt` prints. In a process of its own, plugins and corpora never enter the app."""
+    """Run `agpt` and return its stdout. A subprocess keeps plugins and corpora out of the app."""
     child = start_module(
         "agpt_tui",
         *arguments,
@@ -104,5 +104,5 @@ def run_command(arguments: list[str]) -> bytes:
 
 
 def run_detached(arguments: list[str]) -> str:
-    """The experiment's id."""
+    """Queue runs without waiting, and return the experiment's id."""
     return json.loads(run_command([*arguments, "--detach", "--json"]))[0]["experiment"]

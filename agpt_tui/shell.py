@@ -1,6 +1,6 @@
-"""What screens may ask of the app: the store, the experiment in view, and slow work done for them.
+"""The app's base class, with what screens use: the store, the current experiment and workers.
 
-The app itself imports the screens, so they import this instead.
+The app imports the screens, so they import this to avoid a cycle.
 """
 
 import sqlite3
@@ -30,7 +30,7 @@ class Shell(App[None]):
         self.experiment: str | None = None
         """The one last launched or looked at, which the screens follow."""
         self.poll_now = threading.Event()
-        """Set it to have the store read again at once."""
+        """Set it to poll the store immediately."""
         self._lens_pair: tuple[str, str | None] | None = None
 
     @cached_property
@@ -40,12 +40,12 @@ class Shell(App[None]):
 
         return Numerics(self)
 
-    def look_through_lens(self, run: str, other: str | None) -> None:
+    def open_lens(self, run: str, other: str | None) -> None:
         self._lens_pair = run, other
         self.switch_mode("lens")
 
     def take_lens_pair(self) -> tuple[str, str | None] | None:
-        """The runs that the lens was last asked to show, if it has yet to."""
+        """Pop the pair of runs that is waiting to be opened in the lens."""
         pair = self._lens_pair
         self._lens_pair = None
         return pair
@@ -60,7 +60,7 @@ class Shell(App[None]):
     def attempt(
         self, title: str, task: Callable[[], Any], then: Callable[[Any], object] | None = None
     ) -> None:
-        """Do something slow off the event loop. If it fails, say why under `title`."""
+        """Run `task` in a thread, then `then` on its result. An error shows under `title`."""
         try:
             result = task()
         except (AgptError, OSError, sqlite3.Error) as error:

@@ -12,7 +12,7 @@ STATE_MARKS = {
     "pruned": "↓",
 }
 
-# Of a run's states, and of verdicts.
+# By run state or verdict.
 STATUS_STYLES = {
     "done": "green",
     "running": "cyan",

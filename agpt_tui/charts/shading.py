@@ -25,8 +25,8 @@ _UNSCORED = "dim italic"
 
 
 @cache
-def drawn(character: str) -> str:
-    """As the lens shows it, in place."""
+def display_character(character: str) -> str:
+    """A printable stand-in for the character, on one line."""
     return SEPARATOR if character == END else printable(character, one_line=True)
 
 
@@ -87,8 +87,10 @@ def shaded(text: str, bands: np.ndarray, scale: Scale, marked: range = range(0))
     line = Text(no_wrap=True)
     start = 0
     for stop in range(1, len(text) + 1):
-        if stop == len(text) or (styles[stop] != styles[start] and cell_len(drawn(text[stop]))):
-            line.append("".join(map(drawn, text[start:stop])), styles[start])
+        if stop == len(text) or (
+            styles[stop] != styles[start] and cell_len(display_character(text[stop]))
+        ):
+            line.append("".join(map(display_character, text[start:stop])), styles[start])
             start = stop
     return line
 
@@ -101,7 +103,7 @@ def line_starts(text: str, width: int) -> Longs:
     points = code_points(text)
     widths = np.zeros(int(points.max(initial=0)) + 1, np.uint8)
     for point in np.flatnonzero(np.bincount(points)).tolist():
-        widths[point] = cell_len(drawn(chr(point)))
+        widths[point] = cell_len(display_character(chr(point)))
     cells_before = np.append(0, np.cumsum(widths[points], dtype=np.int64))
     forced = np.flatnonzero((points == ord("\n")) | (points == ord(END))) + 1
     paragraph_starts = np.append(0, forced[forced < len(text)])

@@ -1,4 +1,4 @@
-"""What the screens share."""
+"""The screens' base class: the tab bar, the queue's status and the key hints."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -36,7 +36,7 @@ class LabScreen(Screen[None]):
     app: Shell
     TAB = ""
     TERMS: tuple[str, ...] = ()
-    """Those of the glossary that its help explains."""
+    """The glossary terms that its help explains."""
 
     def compose(self) -> ComposeResult:
         with Horizontal(id="top"):
@@ -51,16 +51,16 @@ class LabScreen(Screen[None]):
         raise NotImplementedError
 
     def on_screen_resume(self) -> None:
-        self.call_after_refresh(self.catch_up)
+        self.call_after_refresh(self.sync)
 
-    def catch_up(self) -> None:
-        """The store or the theme has changed, or the screen has come to the front."""
+    def sync(self) -> None:
+        """Redraw, after the store or the theme changes or the screen comes to the front."""
         if not self.is_mounted:
             return
         running = self.app.snapshot.count("running")
         queued = self.app.snapshot.count("queued")
-        roomy = self.size.width >= 100
-        words = f"{running} running · {queued} queued" if roomy else f"▶ {running} + {queued}"
+        is_wide = self.size.width >= 100
+        words = f"{running} running · {queued} queued" if is_wide else f"▶ {running} + {queued}"
         self.query_one("#queue", Static).update(
             words if running or queued else "idle", layout=False
         )

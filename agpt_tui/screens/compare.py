@@ -1,4 +1,4 @@
-"""Reading an experiment's conclusion."""
+"""The Compare screen: an experiment's results, verdicts and plots."""
 
 import time
 from collections.abc import Iterable
@@ -69,11 +69,11 @@ class CompareScreen(LabScreen):
         self.reports: list[Report] = []
         self.table_number = 0
         self.has_moved = False
-        """Until it has, the cursor follows the best row."""
-        self.asked: object = None
-        """What the latest comparison was of."""
-        self.asked_at: float | None = None
-        """Set while it is under way."""
+        """Until the user moves it, the cursor follows the best row."""
+        self.inputs: object = None
+        """The inputs of the latest comparison, so that it is not repeated."""
+        self.started_at: float | None = None
+        """When the comparison began. None once it has finished."""
 
     def compose_body(self) -> Iterable[Widget]:
         yield self.picker
@@ -107,33 +107,33 @@ class CompareScreen(LabScreen):
         experiments = [self.app.snapshot.experiments[name] for name in self.picker.experiments]
         states = [(run.id, run.is_active or run.state) for run in runs]
         searches = [experiment.search_state for experiment in experiments]
-        asked = states, searches, self.picker.baseline, self.pool_code, self.app.theme
-        if asked == self.asked:
+        inputs = states, searches, self.picker.baseline, self.pool_code, self.app.theme
+        if inputs == self.inputs:
             return
-        self.asked = asked
-        self.asked_at = time.monotonic()
+        self.inputs = inputs
+        self.started_at = time.monotonic()
         if self.report and self.report.rows[0].run.experiment not in self.picker.experiments:
             self.reports = []
             self.table_number = 0
         if not self.reports:
             self._show()
         task = partial(reports_of, experiments, runs, self.picker.baseline, self.pool_code)
-        self.background.run(task, partial(self._compared, asked))
+        self.background.run(task, partial(self._compared, inputs))
 
-    def _compared(self, asked: object, reports: list[Report]) -> None:
-        if asked == self.asked:
-            self.asked_at = None
+    def _compared(self, inputs: object, reports: list[Report]) -> None:
+        if inputs == self.inputs:
+            self.started_at = None
             self.reports = reports
             self._show()
 
     def _show_error(self, error: Exception) -> None:
-        self.asked_at = None
+        self.started_at = None
         self.reports = []
         self._show()
         self.finding.update(literal(f"These runs cannot be compared. {error_words(error)}", "red"))
 
     def _show_progress(self) -> None:
-        if self.asked_at and (seconds := time.monotonic() - self.asked_at) >= 1:
+        if self.started_at and (seconds := time.monotonic() - self.started_at) >= 1:
             self.finding.update(f"{self._comparing()} {seconds:.0f} s")
 
     def _comparing(self) -> str:
@@ -143,12 +143,12 @@ class CompareScreen(LabScreen):
         report = self.report
         self.views.show(report)
         if not report:
-            self.finding.update(self._comparing() if self.asked_at else _EMPTY)
+            self.finding.update(self._comparing() if self.started_at else _EMPTY)
             self.results.clear()
             self.meaning.update("")
             self.footnotes.update("")
             return
-        self.finding.update(Text.assemble(literal(report.finding, "bold"), self._left_out()))
+        self.finding.update(Text.assemble(literal(report.finding, "bold"), self._unfinished_note()))
         self.footnotes.update(literal(" ".join(report.notes)))
         self._show_results(report)
         self._follow_cursor()
@@ -156,12 +156,12 @@ class CompareScreen(LabScreen):
             self.app.lens_numerics.ask(WarmUpRequest())
 
     def _show_results(self, report: Report) -> None:
-        is_first_sight = self.results.table["title"] != report.results["title"]
+        is_new_table = self.results.table["title"] != report.results["title"]
         self.results.show(report.results, report.labels, report.best)
-        if is_first_sight:
+        if is_new_table:
             scores = [n for n, name in enumerate(report.results["columns"]) if name == report.score]
             self.results.go_to_column(scores[0] if scores else 0)
-        if is_first_sight or not self.has_moved:
+        if is_new_table or not self.has_moved:
             self.has_moved = False
             with self.results.prevent(Rows.Moved):
                 self.results.move_to(self.results.order.index(report.best or 0))
@@ -173,7 +173,7 @@ class CompareScreen(LabScreen):
             hints.append(Hint("n", words, "screen.next_table"))
         set_hints(self.results, hints, self.size.width)
 
-    def _left_out(self) -> Text:
+    def _unfinished_note(self) -> Text:
         runs = [run for run in self.picker.runs if not run.trial]
         words = Text()
         if active := sum(run.is_active for run in runs):
@@ -199,17 +199,17 @@ class CompareScreen(LabScreen):
     @on(ResultsTable.Chosen)
     def _row_chosen(self, event: ResultsTable.Chosen) -> None:
         if self.report:
-            self._look_at(self.report.rows[event.row])
+            self._open_in_lens(self.report.rows[event.row])
 
     def action_lens(self) -> None:
         if self.row:
-            self._look_at(self.row)
+            self._open_in_lens(self.row)
 
-    def _look_at(self, row: Row) -> None:
+    def _open_in_lens(self, row: Row) -> None:
         if row.run.metrics.ppl is None:
             self.app.tell("This row has no score, so there is no loss to look at.")
         else:
-            self.app.look_through_lens(row.run.id, row.against.id if row.against else None)
+            self.app.open_lens(row.run.id, row.against.id if row.against else None)
 
     def action_confirm(self) -> None:
         if self.row and self.row.group:
@@ -228,7 +228,7 @@ class CompareScreen(LabScreen):
         elif sweep.view:
             self.views.show_panel(sweep)
             current = sweep.view.x if side == "x" else sweep.view.y
-            options = {name: _axis_words(axis) for name, axis in sweep.axes.items()}
+            options = {name: _axis_option(axis) for name, axis in sweep.axes.items()}
             dialog = Pick(f"The {side} axis", options, current.name)
             self.app.push_screen(dialog, lambda name: sweep.choose(side, name) if name else None)
 
@@ -265,7 +265,7 @@ class CompareScreen(LabScreen):
             export(self.app, exportable)
 
 
-def _axis_words(axis: Axis) -> Text:
+def _axis_option(axis: Axis) -> Text:
     words = Text.assemble(axis.label.ljust(20), " ", (meaning_of(axis.label), "dim"))
     words.no_wrap = True
     return words

@@ -29,13 +29,13 @@ _WITH_MODELS = " + models"
 class Exportable:
     experiments: Sequence[Experiment]
     run: Run | None
-    """The first of the row under the cursor."""
+    """The first run of the row under the cursor."""
     options: Sequence[str]
-    """Those of `agpt export` that say how to compare."""
+    """The options of `agpt export` that choose the baseline and pooling."""
     plot_options: Sequence[str]
 
     def subjects(self) -> list[str]:
-        """Those that there is something to write of."""
+        """The subjects that apply to these runs."""
         run = self.run
         is_one = len(self.experiments) == 1
         is_search = is_one and self.experiments[0].search

@@ -11,10 +11,10 @@ from agpt_tui.dialogs import AskSeveral, Confirm
 from agpt_tui.launcher import run_detached, whole_number
 from agpt_tui.shell import Shell
 
-_FEWEST_SEEDS = 3
-_MORE_SEEDS = 2
-_MOST_RUNS_UNASKED = 12
-_MOST_NEW_SEEDS = 1000
+_MIN_SEEDS = 3
+_EXTRA_SEEDS = 2
+_MAX_RUNS_WITHOUT_ASKING = 12
+_MAX_NEW_SEEDS = 1000
 
 
 def _fresh_seeds(taken: set[int | None], count: int) -> list[int]:
@@ -26,20 +26,20 @@ def _with_seeds(target: str, seeds: Sequence[int]) -> list[str]:
 
 
 def confirm(app: Shell, group: Group) -> None:
-    """Run a row and its baseline on the same seeds: as many as would settle it, or a few more."""
+    """Run a row and its baseline on the same seeds: enough for 80% power, or a few more."""
     sides = [side for side in (group, group.against) if side and side.first.seed is not None]
     if not sides:
         app.tell("No seed would change this row. Only a longer text can settle it.")
         return
-    had = list(
+    existing = list(
         dict.fromkeys(run.seed for side in sides for run in side.runs if run.seed is not None)
     )
     fewest = min(len(side.runs) for side in sides)
-    wanted = group.seeds_needed or max(_FEWEST_SEEDS, fewest + _MORE_SEEDS)
-    of_trials = {
+    wanted = group.seeds_needed or max(_MIN_SEEDS, fewest + _EXTRA_SEEDS)
+    trial_seeds = {
         run.seed for run in app.snapshot.by_experiment[group.first.experiment] if run.trial
     }
-    seeds = had + _fresh_seeds({*had, *of_trials}, max(0, wanted - len(had)))
+    seeds = existing + _fresh_seeds({*existing, *trial_seeds}, max(0, wanted - len(existing)))
     new_runs = counted(sum(len(seeds) - len(side.runs) for side in sides), "run")
     rows = " and ".join(side.label for side in sides)
 
@@ -53,7 +53,7 @@ def confirm(app: Shell, group: Group) -> None:
             app.tell(f"Bringing {rows} to {len(seeds)} seeds, with {new_runs}.")
             app.attempt("Nothing was added", queue)
 
-    if len(sides) * (len(seeds) - fewest) > _MOST_RUNS_UNASKED:
+    if len(sides) * (len(seeds) - fewest) > _MAX_RUNS_WITHOUT_ASKING:
         question = f"It takes about {len(seeds)} seeds of {rows} to settle this. Add {new_runs}?"
         app.push_screen(Confirm("Confirm this row?", question), go)
     else:
@@ -64,7 +64,7 @@ def extend(app: Shell, target: str, experiment_runs: Sequence[Run]) -> None:
     """`target` is the experiment, or one of its runs, which stands for its row."""
 
     def queue(entered: dict[str, str]) -> None:
-        count = whole_number("seeds", entered["seeds"], _MOST_NEW_SEEDS)
+        count = whole_number("seeds", entered["seeds"], _MAX_NEW_SEEDS)
         steps = whole_number("steps", entered["steps"])
         arguments = ["extend", target]
         if count:

@@ -25,7 +25,7 @@ from agpt_core.experiment.settings import format_value
 from agpt_core.runs.notes import checked_name
 from agpt_tui.background import Background
 from agpt_tui.dialogs import PickFile
-from agpt_tui.launcher import Request, whole_number
+from agpt_tui.launcher import LaunchOptions, whole_number
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.screens.launching import launch, save_as_preset
 from agpt_tui.text import error_words, literal, one_line
@@ -45,53 +45,53 @@ from agpt_tui.widgets.form import (
 
 
 @dataclass(frozen=True)
-class Checked:
-    request: Request
-    verdict: str
-    """What it would launch, or else what is wrong."""
+class Validation:
+    request: LaunchOptions
+    message: str
+    """A summary of the launch, or the error."""
     plan: Plan | None = None
-    """Of a search, that of its starting recipe."""
+    """None if the options are invalid. For a search, the plan of its starting recipe."""
     values: dict[str, set[str]] = dataclasses.field(default_factory=dict)
-    """What each key comes to across the runs."""
+    """Each key's resolved values across the runs."""
 
 
-def check(preset: Preset, request: Request) -> Checked:
+def check(preset: Preset, request: LaunchOptions) -> Validation:
     try:
         checked_name(request.name)
-        plan, verdict = (_plan_search if request.search else _plan_runs)(preset, request)
+        plan, message = (_plan_search if request.search else _plan_runs)(preset, request)
         check_paths(plan)
     except InputError as error:
-        return Checked(request, str(error))
+        return Validation(request, str(error))
     values: dict[str, set[str]] = {}
     for run in plan.runs:
         if run.config.seed == plan.runs[0].config.seed:
             for key, value in used_settings(run.config).items():
                 values.setdefault(key, set()).add(format_value(value))
-    return Checked(request, verdict, plan, values)
+    return Validation(request, message, plan, values)
 
 
-def _plan_runs(preset: Preset, request: Request) -> tuple[Plan, str]:
+def _plan_runs(preset: Preset, request: LaunchOptions) -> tuple[Plan, str]:
     if request.trials:
-        raise InputError("Trials are those of a search.", "Say what to search, or clear them.")
+        raise InputError("Trials need a search.", "Give a search space, or clear trials.")
     plan = make_plan(preset, request.overrides(), run_plugins=False)
     size = counted(len(plan.runs), "run") + _time(request, estimated_seconds(plan))
     return plan, " ".join([f"{size}.", *plan.notes])
 
 
-def _plan_search(preset: Preset, request: Request) -> tuple[Plan, str]:
-    space = written_space(request.searched(), Path.cwd())
+def _plan_search(preset: Preset, request: LaunchOptions) -> tuple[Plan, str]:
+    space = written_space(request.search_space(), Path.cwd())
     wanted = SearchOverrides(space, whole_number("trials", request.trials))
     search = plan_search(preset, request.overrides(), wanted, workers=1, run_plugins=False)
     start = make_plan(search.preset, run_plugins=False)
     trials = search.search.trials
     seconds = estimated_seconds(start)
     # As if no trial were pruned. The confirmation has the start and the winner.
-    most = seconds and seconds * (2 + trials / len(start.runs))
+    max_seconds = seconds and seconds * (2 + trials / len(start.runs))
     size = f"{counted(trials, 'trial')}, then {len(search.preset.seeds)} seeds to confirm the best"
-    return start, " ".join([f"{size}{_time(request, most)}.", *search.notes])
+    return start, " ".join([f"{size}{_time(request, max_seconds)}.", *search.notes])
 
 
-def _time(request: Request, seconds: float | None) -> str:
+def _time(request: LaunchOptions, seconds: float | None) -> str:
     return f", in about {about(seconds)}" if seconds and not request.scheduler else ""
 
 
@@ -115,20 +115,20 @@ class FormScreen(LabScreen):
         Binding("escape", "dismiss", "back", tooltip="Leave the form"),
     ]
 
-    def __init__(self, preset: Preset, request: Request) -> None:
+    def __init__(self, preset: Preset, request: LaunchOptions) -> None:
         super().__init__()
         self.preset = preset
         self.request = request
         self.ticked = request.arms or tuple(preset.arms)
-        self.checked: Checked | None = None
+        self.checked: Validation | None = None
         self.preset_values: dict[str, set[str]] = {}
-        """What each key comes to across the runs, where the form leaves it alone."""
+        """The resolved values of the keys that the form does not override."""
         self.page = FIRST_PAGE
         self.add_class("-first")
         self.fields = VerticalScroll(*self._rows(), id="fields", can_focus=False)
         self.preview = CorpusPreview(id="inspection")
-        self.reading = CorpusPreview.Changed()
-        """What the preview last found."""
+        self.corpus_preview = CorpusPreview.Changed()
+        """The preview's latest result."""
         self.background = Background(self, self._show_error)
         self.busy = False
 
@@ -207,14 +207,14 @@ class FormScreen(LabScreen):
     def _check(self) -> None:
         self.checked = None
         if self.ticked:
-            self.background.run(partial(check, self.preset, self.request), self._take_check)
+            self.background.run(partial(check, self.preset, self.request), self._show_validation)
         else:
-            self._take_check(Checked(self.request, _NO_ARM))
+            self._show_validation(Validation(self.request, _NO_ARM))
 
     def _show_error(self, error: Exception) -> None:
-        self._take_check(Checked(self.request, error_words(error)))
+        self._show_validation(Validation(self.request, error_words(error)))
 
-    def _take_check(self, checked: Checked) -> None:
+    def _show_validation(self, checked: Validation) -> None:
         if checked.request != self.request or (checked.plan and not self.ticked):
             return
         self.checked = checked
@@ -235,17 +235,17 @@ class FormScreen(LabScreen):
 
     @on(CorpusPreview.Changed)
     def _corpus_was_read(self, event: CorpusPreview.Changed) -> None:
-        self.reading = event
+        self.corpus_preview = event
         self._show_verdict()
 
     def _show_verdict(self) -> None:
         for lines in self.query("#reading").results(Static):
-            opening = one_line(self.reading.opening, "italic")
-            lines.update(Text("\n").join([one_line(self.reading.summary), opening]))
+            opening = one_line(self.corpus_preview.opening, "italic")
+            lines.update(Text("\n").join([one_line(self.corpus_preview.summary), opening]))
         if not (checked := self.checked):
             return
-        problem = self.reading.problem if checked.plan else checked.verdict
-        words = f"✗ {problem}" if problem else f"✓ {checked.verdict}"
+        problem = self.corpus_preview.problem if checked.plan else checked.message
+        words = f"✗ {problem}" if problem else f"✓ {checked.message}"
         if self.preview.is_pending and not problem:
             words = "Reading the corpus…"
         verdict = self.query_one("#verdict", Static)

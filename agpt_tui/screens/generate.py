@@ -1,4 +1,4 @@
-"""Prompting finished runs, two side by side."""
+"""The Generate screen: samples from two finished runs, side by side."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -16,13 +16,13 @@ from agpt_core.interactive.messages import Copied, Failure, Generated, GenerateR
 from agpt_core.lens.findings import Copy
 from agpt_core.text.files import composed
 from agpt_tui.charts.palette import colour
-from agpt_tui.charts.shading import drawn
+from agpt_tui.charts.shading import display_character
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.screens.base import LabScreen
 from agpt_tui.text import literal
 from agpt_tui.widgets.fields import Field, ModelPicker, runs_with_models
 
-_AROUND = 30
+_CONTEXT_CHARACTERS = 30
 _LONGEST_SHOWN = 60
 
 
@@ -37,7 +37,7 @@ class Pane(Vertical):
         self.text = ""
         """The prompt, and its continuation so far."""
         self.copies: list[Copy] = []
-        self.chosen = 0
+        self.selected = 0
 
     def compose(self) -> ComposeResult:
         yield self.picker
@@ -61,30 +61,30 @@ class Pane(Vertical):
                 self.source.display = False
                 self.output.update(literal(message, "red"))
             case Generated(text, is_complete):
-                self.border_subtitle = "looking for copies…" if is_complete else "writing…"
+                self.border_subtitle = "looking for copies…" if is_complete else "generating…"
                 self.prompt = reply.request.prompt
                 self.text = self.prompt + text
                 self.copies = []
                 self._draw()
                 self.query_one(VerticalScroll).scroll_end(animate=False)
             case Copied(None):
-                self.border_subtitle = "its training text is not at hand"
+                self.border_subtitle = "its training text is unavailable"
             case Copied(list() as copies):
                 self._take_copies([copy for copy in copies if copy.stop > len(self.prompt)])
 
     def _take_copies(self, copies: list[Copy]) -> None:
         self.copies = copies
         lengths = [copy.stop - max(copy.start, len(self.prompt)) for copy in copies]
-        self.chosen = lengths.index(max(lengths)) if copies else 0
+        self.selected = lengths.index(max(lengths)) if copies else 0
         share = sum(lengths) / max(1, len(self.text) - len(self.prompt))
         self.border_subtitle = f"{share:.0%} copied from training"
         self.step_through_copies(0)
 
     def step_through_copies(self, step: int) -> None:
         if self.copies:
-            self.chosen = (self.chosen + step) % len(self.copies)
+            self.selected = (self.selected + step) % len(self.copies)
             self._draw()
-            above = literal(self.text[: self.copies[self.chosen].start])
+            above = literal(self.text[: self.copies[self.selected].start])
             line = len(above.wrap(self.app.console, max(1, self.output.size.width)))
             self.call_after_refresh(
                 self.query_one(VerticalScroll).scroll_to, y=line - 3, animate=False
@@ -97,15 +97,15 @@ class Pane(Vertical):
         self.output.update(Text.assemble(*parts))
         self.source.display = bool(self.copies)
         if self.copies:
-            self.source.update(self._source_of(self.copies[self.chosen]))
+            self.source.update(self._source_of(self.copies[self.selected]))
 
     def _style_at(self, place: int) -> str:
-        """Neighbouring copies differ in colour, so that the seam shows."""
+        """Neighbouring copies differ in colour, so that the boundary shows."""
         styles = ["bold"] if place < len(self.prompt) else []
         for number, copy in enumerate(self.copies):
             if copy.start <= place < copy.stop:
                 styles.append(colour(number % 2, self.app.current_theme.dark))
-                styles.append("reverse" if number == self.chosen else "underline")
+                styles.append("reverse" if number == self.selected else "underline")
         return " ".join(styles)
 
     def _source_of(self, copy: Copy) -> Text:
@@ -113,15 +113,17 @@ class Pane(Vertical):
         found = source.found
         if len(found) > _LONGEST_SHOWN:
             found = f"{found[: _LONGEST_SHOWN // 2]}…{found[-_LONGEST_SHOWN // 2 :]}"
-        heading = f"Copy {self.chosen + 1} of {len(self.copies)}, from character {source.place:,}:"
-        before = f"…{source.before[-_AROUND:]}"
-        after = f"{source.after[:_AROUND]}…"
+        heading = (
+            f"Copy {self.selected + 1} of {len(self.copies)}, from character {source.place:,}:"
+        )
+        before = f"…{source.before[-_CONTEXT_CHARACTERS:]}"
+        after = f"{source.after[:_CONTEXT_CHARACTERS]}…"
         parts = [(before, "dim"), (found, "underline"), (after, "dim")]
-        in_place = [("".join(map(drawn, text)), style) for text, style in parts]
+        in_place = [("".join(map(display_character, text)), style) for text, style in parts]
         return Text.assemble((heading, "bold"), "\n", *in_place)
 
 
-_MOST_TOKENS = 20_000
+_MAX_TOKENS = 20_000
 _READY = "Press g to generate, or p to write a prompt."
 _NO_MODELS = "No run has finished training. Press 1 to launch a preset."
 
@@ -131,8 +133,8 @@ class GenerateScreen(LabScreen):
     AUTO_FOCUS = ""
     HELP = (
         "Each side continues the same prompt with one finished run. Both use the same seed, so "
-        "they differ only where the models do. Underlined stretches, of about five words or more, "
-        "stand in the training text too, and the foot of each side shows where. Type \\n for a "
+        "they differ only where the models do. Underlined spans, of about five words or more, "
+        "also occur in the training text, and the foot of each side shows where. Type \\n for a "
         "newline. Esc leaves a field, so that the number keys switch screens again."
     )
     TERMS = ("temperature", "seed", "token")
@@ -181,8 +183,8 @@ class GenerateScreen(LabScreen):
         except ValueError:
             self.app.tell("Temperature, seed and tokens must be numbers.", error=True)
             return
-        if seed < 0 or not 1 <= tokens <= _MOST_TOKENS:
-            limits = f"The seed must be 0 or more, and tokens from 1 to {_MOST_TOKENS:,}."
+        if seed < 0 or not 1 <= tokens <= _MAX_TOKENS:
+            limits = f"The seed must be 0 or more, and tokens from 1 to {_MAX_TOKENS:,}."
             self.app.tell(limits, error=True)
             return
         self.action_leave_field()

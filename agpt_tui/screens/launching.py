@@ -1,4 +1,4 @@
-"""From a request to queued runs, for the screens that launch."""
+"""Launching runs and saving presets, for the Presets screen and the form."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from agpt_core.experiment.plan import Plan
 from agpt_core.experiment.preflight import corpora_to_fetch, pinned_preset
 from agpt_core.experiment.presets import preset_toml
 from agpt_tui.dialogs import Ask, Confirm
-from agpt_tui.launcher import Request, run_detached
+from agpt_tui.launcher import LaunchOptions, run_detached
 from agpt_tui.shell import Shell
 from agpt_tui.styles import bar
 
@@ -21,7 +21,7 @@ def fetch_corpora(app: Shell, plan: Plan, status: Callable[[str], None]) -> None
         corpus.fetch(lambda done: app.call_from_thread(status, f"Fetching {bar(done, 20)}"))
 
 
-def launch(app: Shell, request: Request, plan: Plan, status: Callable[[str], None]) -> None:
+def launch(app: Shell, request: LaunchOptions, plan: Plan, status: Callable[[str], None]) -> None:
     """`status` gets a line to show while the launch is under way, and an empty one after."""
 
     def queue() -> str:

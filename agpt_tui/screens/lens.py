@@ -1,4 +1,4 @@
-"""Seeing where in a text a model's loss falls, and where two models differ."""
+"""The Lens screen: per-token losses, and where two models differ."""
 
 from collections.abc import Iterable
 from typing import ClassVar
@@ -28,7 +28,7 @@ from agpt_tui.styles import bar
 from agpt_tui.text import literal, names_apart, one_line
 from agpt_tui.widgets.chart import set_title
 from agpt_tui.widgets.fields import Field, ModelPicker, runs_with_models
-from agpt_tui.widgets.lens import LensText, close_up_lines, spelled
+from agpt_tui.widgets.lens import LensText, close_up_lines, visible_token
 from agpt_tui.widgets.tables import ResultsTable
 
 _NO_MODELS = "No run has been scored yet. Press 1 to launch a preset."
@@ -76,9 +76,9 @@ class LensScreen(LabScreen):
         self.names: list[str] = []
         self.losses: Losses | None = None
         self.extremes: Extremes | None = None
-        self.looked_at: CloseUp | None = None
+        self.token_detail: CloseUp | None = None
         self.ranks: dict[str, int] = {}
-        """Of the passage last gone to, among the gains and among the losses."""
+        """The rank of the last passage visited, among the gains and among the losses."""
         self.shading = 0
 
     def compose_body(self) -> Iterable[Widget]:
@@ -126,14 +126,14 @@ class LensScreen(LabScreen):
         self.request = request
         runs = [self.app.snapshot.runs[run] for run in (request.run, other) if run]
         self.names = names_apart(runs, _NAME_WIDTH)
-        self._forget_findings()
+        self._clear_results()
         self.finding.update(Text("Opening…", "dim"))
         self.numerics.ask(request)
 
-    def _forget_findings(self) -> None:
+    def _clear_results(self) -> None:
         self.losses = None
         self.extremes = None
-        self.looked_at = None
+        self.token_detail = None
         self.ranks = {}
         self.shading = 0
         self.table.clear()
@@ -142,7 +142,7 @@ class LensScreen(LabScreen):
         self.text.border_subtitle = ""
 
     def _fail(self, words: Text) -> None:
-        self._forget_findings()
+        self._clear_results()
         self.text.show(None)
         self.finding.update(words)
 
@@ -162,14 +162,14 @@ class LensScreen(LabScreen):
             case messages.LensAnalysis() as analysis:
                 self._take_analysis(analysis)
             case messages.CloseUpAnswer(close_up):
-                self.looked_at = close_up
+                self.token_detail = close_up
                 self._show_close_up()
 
     def _take_losses(self, losses: Losses, extremes: Extremes | None) -> None:
         self.losses = losses
         self.extremes = extremes
         self._shade()
-        self._look_closer()
+        self._request_close_up()
         if extremes:
             self.finding.update(literal(summary(self.names, losses), "bold"))
 
@@ -194,7 +194,7 @@ class LensScreen(LabScreen):
         self.text.border_subtitle = scale.key(name, self.names[-1])
 
     @on(LensText.Moved)
-    def _look_closer(self) -> None:
+    def _request_close_up(self) -> None:
         if self.request and self.losses:
             self.numerics.ask(CloseUpRequest(self.request, self.text.position))
             self._show_close_up()
@@ -204,13 +204,17 @@ class LensScreen(LabScreen):
         position = self.text.position
         if not (text and self.losses):
             return
-        known = self.looked_at if self.looked_at and self.looked_at.position == position else None
+        known = (
+            self.token_detail
+            if self.token_detail and self.token_detail.position == position
+            else None
+        )
         both = (self.losses.nll, self.losses.other_nll)
         losses = [float(nll[position]) for nll in both if nll is not None]
         lines = close_up_lines(self.names, losses, known, self.close_up.size.width)
         self.close_up.update(Text("\n").join(lines), layout=False)
         token = known.token if known else text.spelling(range(position, position + 1))
-        set_title(self.close_up, f"Token {position + 1:,} of {len(text):,}: {spelled(token)}")
+        set_title(self.close_up, f"Token {position + 1:,} of {len(text):,}: {visible_token(token)}")
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._show_close_up)
@@ -245,7 +249,7 @@ class LensScreen(LabScreen):
 
     def action_swap(self) -> None:
         if self.first.picked and self.other.picked:
-            self.app.look_through_lens(self.other.picked, self.first.picked)
+            self.app.open_lens(self.other.picked, self.first.picked)
             self.show_snapshot()
 
     def action_text(self) -> None:

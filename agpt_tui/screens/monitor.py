@@ -1,4 +1,4 @@
-"""Watching and managing runs."""
+"""The Monitor screen: watching and managing runs."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -31,7 +31,7 @@ from agpt_tui.widgets.run_list import RunList
 _STATE_PRIORITY = ("running", "failed", "interrupted", "done", "stopped", "pruned", "queued")
 _CHART_KEYS = (
     ("v", "losses", "Show the held-out loss, the training loss or both"),
-    ("a", "difference", "Show each arm's difference from the baseline"),
+    ("a", "difference", "Show each row's difference from its baseline"),
     ("g", "other_curve", "Show the gradient norm or the learning rate"),
     ("m", "means", "Show each seed, or their mean"),
     ("w", "smoother", "Smooth more"),

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _read_presets() -> "list[Listing]":
-    """What this screen needs beyond its first frame is slow to import, so a thread does it."""
+    """Runs in a thread, which also takes the slow imports off the first frame."""
     import agpt_tui.widgets.preset_card  # noqa: F401
     from agpt_core.experiment.catalogue import list_presets
 
@@ -72,7 +72,7 @@ class PresetsScreen(LabScreen):
                     )
 
     def on_screen_resume(self) -> None:
-        self.call_after_refresh(self.background.run, _read_presets, self._take)
+        self.call_after_refresh(self.background.run, _read_presets, self._set_listings)
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._list)
@@ -80,7 +80,7 @@ class PresetsScreen(LabScreen):
     def _show_error(self, error: Exception) -> None:
         self.card.update(literal(error_words(error), "red"))
 
-    def _take(self, listings: "list[Listing]") -> None:
+    def _set_listings(self, listings: "list[Listing]") -> None:
         self.listings = {listing.name: listing for listing in listings}
         self._list()
 
@@ -130,26 +130,26 @@ class PresetsScreen(LabScreen):
         self.query_one("#status", Static).update(one_line(text))
 
     def action_launch(self) -> None:
-        from agpt_tui.launcher import Request
+        from agpt_tui.launcher import LaunchOptions
         from agpt_tui.screens.launching import launch
 
         if (listing := self.listing) and listing.plan and not self.busy:
             self.options.focus()
-            launch(self.app, Request(listing.name), listing.plan, self._status)
+            launch(self.app, LaunchOptions(listing.name), listing.plan, self._status)
 
     def action_edit(self) -> None:
-        from agpt_tui.launcher import Request
+        from agpt_tui.launcher import LaunchOptions
         from agpt_tui.screens.form import FormScreen
 
         if (listing := self.listing) and listing.preset:
-            self.app.push_screen(FormScreen(listing.preset, Request(listing.name)))
+            self.app.push_screen(FormScreen(listing.preset, LaunchOptions(listing.name)))
 
     def action_tune(self) -> None:
-        from agpt_tui.launcher import Request
+        from agpt_tui.launcher import LaunchOptions
         from agpt_tui.screens.form import FormScreen
 
         if (listing := self.listing) and listing.preset:
-            request = Request(listing.name).as_search(listing.preset)
+            request = LaunchOptions(listing.name).as_search(listing.preset)
             self.app.push_screen(FormScreen(listing.preset, request))
 
     def action_file(self) -> None:

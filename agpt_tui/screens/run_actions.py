@@ -1,4 +1,4 @@
-"""What a key does to some runs."""
+"""The Monitor's actions on runs: stop, resume, delete, clone, import and annotate."""
 
 import json
 from dataclasses import replace
@@ -11,7 +11,7 @@ from agpt_core.runs.notes import annotate
 from agpt_core.runs.store.lookup import find_target
 from agpt_core.runs.store.records import Experiment, Run
 from agpt_tui.dialogs import AskSeveral, Confirm, PickFile
-from agpt_tui.launcher import Request, run_command, run_detached
+from agpt_tui.launcher import LaunchOptions, run_command, run_detached
 from agpt_tui.shell import Shell
 
 _NEWLINE = "↵"
@@ -53,7 +53,7 @@ def clone(app: Shell, experiment: Experiment, run: Run | None, *, tune: bool = F
     from agpt_tui.screens.form import FormScreen
 
     preset = experiment.load_preset()
-    request = Request(experiment.id, scheduler=experiment.scheduler or "")
+    request = LaunchOptions(experiment.id, scheduler=experiment.scheduler or "")
     if run:
         point = run.point
         if experiment.search and run.arm not in preset.arms:  # a trial, or the winner

@@ -68,7 +68,7 @@ class TrieScreen(LabScreen):
     TAB = "trie"
     AUTO_FOCUS = "#children"
     HELP = (
-        "The trie holds every stretch of the text, to its depth. Near the root, paths branch. "
+        "The trie holds every substring of the text, to its depth. Near the root, paths branch. "
         "Deeper down, most occur only once: that last node is a cap, and its edge a tunnel. "
         "Entropy and forks are drawn as a share of their peak.\n\n"
         "A walk goes down a path, then makes a transition back to the top. wrap re-enters at the "

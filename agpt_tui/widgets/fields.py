@@ -34,13 +34,13 @@ class Choice(Select[str]):
         return self.value if isinstance(self.value, str) else None
 
     def offer(self, options: dict[str, Text], picked: str | None) -> None:
-        """Change what there is to pick from, without reporting it as the user's choice."""
+        """Replace the options, without posting `Select.Changed`."""
         with self.prevent(Select.Changed):
             self.set_options((words, value) for value, words in options.items())
             self.value = picked if picked in options else Select.NULL
 
 
-_MOST_RUNS = 300
+_MAX_RUNS = 300
 
 
 def runs_with_models(snapshot: Snapshot, experiment: str | None) -> list[Run]:
@@ -59,7 +59,7 @@ class ModelPicker(Choice):
         self.listed: dict[str, Text] = {}
 
     def show(self, runs: Sequence[Run], picked: str | None) -> None:
-        offered = [*runs[:_MOST_RUNS], *(run for run in runs[_MOST_RUNS:] if run.id == picked)]
+        offered = [*runs[:_MAX_RUNS], *(run for run in runs[_MAX_RUNS:] if run.id == picked)]
         listed = {run.id: _described(run) for run in offered}
         if listed != self.listed or picked != self.picked:
             self.listed = listed

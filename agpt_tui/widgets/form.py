@@ -18,7 +18,7 @@ from agpt_core.interactive.messages import Failure, Inspected, InspectRequest, P
 from agpt_core.text.inspection import Inspection
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.sources import NAMED, is_available
-from agpt_tui.launcher import Request
+from agpt_tui.launcher import LaunchOptions
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.styles import bar
 from agpt_tui.text import literal, one_line
@@ -29,19 +29,19 @@ PREVIEW_PAGE = "preview"
 PAGES = (FIRST_PAGE, PREVIEW_PAGE, *SECTIONS, "launch")
 
 REQUEST_FIELDS = {
-    "seeds": "Each arm runs once for each seed, or random start, as in 42,44,46. "
-    "It takes two or more to tell a gain from luck.",
+    "seeds": "Each arm runs once for each random seed, as in 42,44,46. "
+    "It takes two or more to tell a gain from noise.",
     "sweep": "Run every point of a grid, as in: model.d_model=32,64; train.lr=0.01,0.02",
     "search": "Tune these, then confirm the best on fresh seeds. "
     "As in: train.lr=1e-3..1e-1:log; model.d_model=32,64",
-    "trials": "How many settings the search tries. Poor ones are cut short.",
+    "trials": "How many settings the search tries. Poor ones are pruned.",
     "name": "A name for the experiment, to use in place of its id.",
-    "jobs": "The most of its runs at once. Unset, the free cores decide.",
+    "jobs": "The maximum number of parallel runs. Unset, the free cores decide.",
     "scheduler": "A Dask scheduler's address, as in tcp://host:8786. Unset, it runs here.",
 }
-"""Those that are no preset key, with their help."""
+"""The fields that are not preset keys, with their help."""
 _OTHER_HELP = {
-    "arms": "The ways of training to compare. Space ticks one.",
+    "arms": "The variants to compare. Space ticks one.",
     "corpus.source": "The text to learn from: a file (text, JSONL, CSV, Parquet), a folder, "
     f"or one of {', '.join(NAMED)}.",
     "train.steps": "How many times the weights are updated, each from one batch of text.",
@@ -85,12 +85,12 @@ class KeyChoice(Choice):
 
 
 def arm_label(arm: str, ticked: bool) -> Text:
-    """The box differs by colour alone."""
+    """Says so in words if it is unticked, since the checkbox differs only by colour."""
     return one_line(arm if ticked else f"{arm} (left out)")
 
 
 class FormPages:
-    def __init__(self, preset: Preset, request: Request, ticked: tuple[str, ...]) -> None:
+    def __init__(self, preset: Preset, request: LaunchOptions, ticked: tuple[str, ...]) -> None:
         self.preset = preset
         self.request = request
         self.ticked = ticked
@@ -139,7 +139,7 @@ def _row(label: str, *fields: Widget) -> Widget:
     return Horizontal(Label(label), *fields, classes="field")
 
 
-_PAUSE_SECONDS = 0.5  # so that a path is not read at each folder on the way to typing it
+_DEBOUNCE_SECONDS = 0.5  # so that a path is not read at each folder on the way to typing it
 
 
 class CorpusPreview(Static):
@@ -155,8 +155,8 @@ class CorpusPreview(Static):
         self.options: CorpusOptions | None = None
         self.is_reading = False
         self.is_pending = False
-        """Whether what it shows is yet to be answered."""
-        self.pause: Timer | None = None
+        """Whether it is waiting for a result."""
+        self.debounce: Timer | None = None
 
     def on_unmount(self) -> None:
         self.numerics.close()
@@ -166,22 +166,22 @@ class CorpusPreview(Static):
         if options == self.options and (self.is_reading or not afresh):
             return
         self.options = options
-        if self.pause:
-            self.pause.stop()
+        if self.debounce:
+            self.debounce.stop()
         if self.is_reading:  # it may be deep in a folder that was only half typed
             self.numerics.close()
         self.is_reading = False
         self.is_pending = False
         if options is None:
-            self._tell("The settings must be right first.")
+            self._show_status("Fix the settings first.")
         elif not all(map(is_available, options.sources())):
-            self._tell("The corpus is not at hand. A launch fetches it.")
+            self._show_status("The corpus is not downloaded yet. A launch fetches it.")
         else:
             self.is_pending = True
-            self._tell("Reading…")
-            self.pause = self.set_timer(_PAUSE_SECONDS, lambda: self._ask(options))
+            self._show_status("Reading…")
+            self.debounce = self.set_timer(_DEBOUNCE_SECONDS, lambda: self._ask(options))
 
-    def _tell(self, words: str) -> None:
+    def _show_status(self, words: str) -> None:
         self.update(literal(words, "dim"))
         self.post_message(self.Changed(summary=words))
 
@@ -196,17 +196,17 @@ class CorpusPreview(Static):
         self.is_reading = isinstance(answer, Progress)
         self.is_pending = self.is_reading
         if isinstance(answer, Progress):
-            self._tell(f"{answer.note.capitalize()} {bar(answer.fraction, 20)}")
+            self._show_status(f"{answer.note.capitalize()} {bar(answer.fraction, 20)}")
         elif isinstance(answer, Failure):
             self.update(literal(answer.message))
             self.post_message(self.Changed(problem=answer.message))
         elif isinstance(answer, Inspected):
             found = answer.inspection
-            self.update(_drawn(found))
+            self.update(_render_inspection(found))
             self.post_message(self.Changed(found.summary(), found.parts[0].opening))
 
 
-def _drawn(inspection: Inspection) -> RenderableType:
+def _render_inspection(inspection: Inspection) -> RenderableType:
     facts = Table.grid(padding=(0, 1))
     facts.add_column(style="dim", no_wrap=True)
     facts.add_column(overflow="fold")

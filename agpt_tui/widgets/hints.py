@@ -40,7 +40,7 @@ def set_hints(panel: Widget, hints: Sequence[Hint], width: int | None = None) ->
 
 
 class HintBorder(Widget):
-    """Stands for the bottom of a large panel's border, all of which a new subtitle would redraw."""
+    """A separate bottom border, so that changing its hints does not repaint a large panel."""
 
     hints: reactive[Sequence[Hint]] = reactive(())
 
@@ -52,7 +52,7 @@ class HintBorder(Widget):
 
 
 class KeyBar(Widget):
-    """The screen's keys that work just now. Those that do not fit are under help."""
+    """The footer, with the screen's active keys. Help lists those that do not fit."""
 
     def on_mount(self) -> None:
         self._hints: list[Hint] = []

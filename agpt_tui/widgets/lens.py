@@ -20,13 +20,13 @@ from agpt_core.base.arrays import Floats, Longs
 from agpt_core.base.printable import counted
 from agpt_core.lens.findings import CloseUp, ContextMatch, Excerpt, Prediction, TokenizedText
 from agpt_tui.background import Background
-from agpt_tui.charts.shading import Scale, character_bands, drawn, line_starts, shaded
+from agpt_tui.charts.shading import Scale, character_bands, display_character, line_starts, shaded
 from agpt_tui.text import error_words
 from agpt_tui.widgets.chart import to_strip
 
 _FAR = 10**9
 _GUTTER = 1
-_MOST_CACHED_LINES = 500
+_MAX_CACHED_LINES = 500
 
 
 class LensText(ScrollView, can_focus=True):
@@ -48,9 +48,9 @@ class LensText(ScrollView, can_focus=True):
         super().__init__(id="lens-text")
         self.text: TokenizedText | None = None
         self.position = 0
-        """Of the token under the cursor."""
+        """The index of the token under the cursor."""
         self.passage = range(0)
-        """The characters that the gutter marks."""
+        """The range of characters that the gutter marks."""
         self._lines: Longs = np.zeros(1, np.int64)
         self._bands: np.ndarray | None = None
         self._scale = Scale(is_gap=False, dark=True, in_colour=True)
@@ -103,12 +103,14 @@ class LensText(ScrollView, can_focus=True):
 
     @property
     def _characters(self) -> range:
-        """Under the cursor. A token with no width of its own takes in the character before."""
+        """The characters under the cursor. A zero-width token includes the previous one."""
         if not self.text:
             return range(0)
         own = self.text.characters(range(self.position, self.position + 1))
         start = own.start
-        while start > 0 and not (start < own.stop and cell_len(drawn(self.text.text[start]))):
+        while start > 0 and not (
+            start < own.stop and cell_len(display_character(self.text.text[start]))
+        ):
             start -= 1
         return range(start, own.stop)
 
@@ -142,7 +144,7 @@ class LensText(ScrollView, can_focus=True):
         """Where each of its characters begins."""
         assert self.text
         characters = self.text.text[self._lines[line] : self._lines[line + 1] - 1]
-        return [0, *accumulate(cell_len(drawn(character)) for character in characters)]
+        return [0, *accumulate(cell_len(display_character(character)) for character in characters)]
 
     def _go_to_cell(self, line: int, column: int) -> None:
         line = min(max(line, 0), len(self._lines) - 2)
@@ -181,7 +183,7 @@ class LensText(ScrollView, can_focus=True):
         if marked or is_in_passage:
             return self._strip(characters, marked, "▌" if is_in_passage else " ")
         if line not in self._strips:
-            if len(self._strips) > _MOST_CACHED_LINES:
+            if len(self._strips) > _MAX_CACHED_LINES:
                 self._strips = {}
             self._strips[line] = self._strip(characters, marked, " ")
         return self._strips[line]
@@ -196,7 +198,7 @@ class LensText(ScrollView, can_focus=True):
 
 
 def _overlap(span: range, line: range) -> range:
-    """Counted from the line's start."""
+    """The part of `span` within `line`, relative to the line's start."""
     return range(max(span.start, line.start) - line.start, min(span.stop, line.stop) - line.start)
 
 
@@ -204,8 +206,8 @@ _TRAINING = "training text"
 _LOSS_WIDTH = 11
 
 
-def spelled(token: str) -> str:
-    return "".join(map(drawn, token)).replace(" ", "␣")
+def visible_token(token: str) -> str:
+    return "".join(map(display_character, token)).replace(" ", "␣")
 
 
 def close_up_lines(
@@ -230,7 +232,7 @@ def close_up_lines(
 
 
 def _predictions(predictions: Sequence[Prediction], width: int) -> Text:
-    """The true token is underlined, and is never among those left off."""
+    """The top predictions that fit. The true token is underlined, and always shown."""
     shown = list(predictions)
     while (line := Text("  ").join(map(_prediction, shown))).cell_len > width and len(shown) > 1:
         shown.remove(next(prediction for prediction in reversed(shown) if not prediction.is_target))
@@ -241,8 +243,8 @@ def _prediction(prediction: Prediction) -> Text:
     share = f"{prediction.probability:.0%}" if prediction.probability >= 0.01 else "<1%"
     share = share if prediction.probability else "never"
     if prediction.is_target:
-        return Text.assemble((f"{spelled(prediction.token)} {share}", "bold underline"))
-    return Text.assemble(spelled(prediction.token), (f" {share}", "dim"))
+        return Text.assemble((f"{visible_token(prediction.token)} {share}", "bold underline"))
+    return Text.assemble(visible_token(prediction.token), (f" {share}", "dim"))
 
 
 def _context_line(context_match: ContextMatch, width: int) -> Text:
@@ -253,7 +255,7 @@ def _context_line(context_match: ContextMatch, width: int) -> Text:
 def excerpt_line(excerpt: Excerpt, width: int) -> Text:
     """What was found is underlined. If it is too long, its end shows, with what follows."""
     before, found, after = (
-        "".join(map(drawn, p)) for p in (excerpt.before, excerpt.found, excerpt.after)
+        "".join(map(display_character, p)) for p in (excerpt.before, excerpt.found, excerpt.after)
     )
     after = set_cell_size(after, max(width // 4, (width - cell_len(found)) // 2)).rstrip()
     found = _end_of(found, width - cell_len(after))

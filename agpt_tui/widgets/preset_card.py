@@ -1,4 +1,4 @@
-"""A preset in words, for someone who may know none of the terms."""
+"""A preset's description: its question, corpus, cost and arms."""
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -17,7 +17,7 @@ from agpt_core.experiment.plan import Plan
 from agpt_core.experiment.presets import Preset
 from agpt_core.synthesis.methods import NO_METHOD
 from agpt_tui.glossary import TERMS, meaning_of
-from agpt_tui.launcher import Request
+from agpt_tui.launcher import LaunchOptions
 from agpt_tui.text import literal, one_line
 
 _SCORED_ON = {
@@ -55,7 +55,7 @@ def preset_card(listing: Listing) -> RenderableType:
             parts.append(Text(f"{term}: {TERMS[term]}", "dim"))
     parts += ["", _facts(listing, plan)]
     if len(plan.preset.arms) > 1:
-        heading = Text.assemble(("Arms", "bold"), (": the ways of training compared", "dim"))
+        heading = Text.assemble(("Arms", "bold"), (": the variants compared", "dim"))
         parts += ["", heading, _arms(listing.preset, plan), "", _keys(listing.preset)]
     return Group(*parts)
 
@@ -86,7 +86,7 @@ def _facts(listing: Listing, plan: Plan) -> Table:
         "takes": f"about {about(listing.seconds)} here" if listing.seconds else "",
         "varies": "; ".join(sweeps),
         "runs code in": "\n".join(preset.plugins),
-        "command": Request(listing.name).command(),
+        "command": LaunchOptions(listing.name).command(),
     }
     grid = _grid()
     for name, fact in facts.items():
@@ -103,7 +103,7 @@ def _arms(preset: Preset, plan: Plan) -> Table:
             continue
         words = Text(_kind_of_arm(configs[arm]))
         if arm == preset.baseline:
-            words.append("; the one to beat")
+            words.append("; the baseline")
         if keys and preset.arms[arm].settings != _PLAIN_ARM:
             words.append(literal(f" ({keys})", "dim"))
         grid.add_row(one_line(arm, "bold"), words)
@@ -118,11 +118,11 @@ def _kind_of_arm(config: RunConfig) -> str:
         text = "a file"
     if config.until == "sample":
         return text
-    return f"{'a network' if config.kind.neural else 'plain counts'}, on {text}"
+    return f"{'a network' if config.kind.neural else 'n-gram counts'}, on {text}"
 
 
 def _keys(preset: Preset) -> Table:
-    """Those that tell its arms apart."""
+    """The keys that differ among its arms, with their meanings."""
     names = dict.fromkeys(key for arm in preset.arms.values() for key in arm.settings)
     grid = _grid()
     for name in [*names, *preset.sweep]:

@@ -1,4 +1,4 @@
-"""A list with a cursor, of which only the lines on show are ever drawn."""
+"""A virtualized list with a cursor: only the visible lines are rendered."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -40,7 +40,7 @@ class Rows(ScrollView, can_focus=True):
         self.count = 0
         self.cursor = 0
         self.lines_above = 0
-        """Such as headings, which do not scroll."""
+        """Fixed lines, such as headings."""
         self.lines_below = 0
         self._height = 0
         self._drawn: list[tuple[Text, bool]] = []
@@ -49,7 +49,7 @@ class Rows(ScrollView, can_focus=True):
         raise NotImplementedError
 
     def other_text(self, y: int, width: int) -> Text:
-        """Of a line that holds no row."""
+        """The text of a line that holds no row, such as a heading."""
         return Text()
 
     @property

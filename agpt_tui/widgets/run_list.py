@@ -17,10 +17,10 @@ from agpt_tui.styles import STATE_MARKS, STATUS_STYLES, bar
 from agpt_tui.text import fit_labels, one_line
 from agpt_tui.widgets.rows import Rows
 
-_ROOMY = 48
+_WIDE = 48
 _INDENT = 3  # the pin, the state's mark and a gap
 _STATUS_WIDTH = 6
-_ROOMY_STATUS_WIDTH = 11
+_WIDE_STATUS_WIDTH = 11
 
 
 class RunList(Rows):
@@ -33,8 +33,8 @@ class RunList(Rows):
     def __init__(self) -> None:
         super().__init__("runs")
         self.snapshot = Snapshot()
-        self.wanted = ""
-        """The filter's words."""
+        self.filter_text = ""
+        """The filter's text."""
         self.rows: list[str] = []
         """The ids of experiments and runs, which never coincide."""
         self.matching: dict[str, list[Run]] = {}
@@ -59,13 +59,13 @@ class RunList(Rows):
         """The run under the cursor, or those of its experiment that the filter lets through."""
         return [self.run] if self.run else self.matching.get(self.current or "", [])
 
-    def show(self, snapshot: Snapshot, wanted: str) -> None:
+    def show(self, snapshot: Snapshot, filter_text: str) -> None:
         current = self.current
         self.snapshot = snapshot
-        self.wanted = wanted.strip()
+        self.filter_text = filter_text.strip()
         self.matching = dict(reversed(snapshot.by_experiment.items()))
-        if self.wanted:
-            matches = RunFilter(wanted).matches
+        if self.filter_text:
+            matches = RunFilter(filter_text).matches
             found = {name: list(filter(matches, runs)) for name, runs in self.matching.items()}
             self.matching = {name: runs for name, runs in found.items() if runs}
         self.rows = []
@@ -78,11 +78,11 @@ class RunList(Rows):
         self.set_count(len(self.rows))
 
     def _is_open(self, experiment: str) -> bool:
-        return bool(self.wanted) or experiment in self.opened
+        return bool(self.filter_text) or experiment in self.opened
 
     def go_to(self, experiment: str) -> None:
         self.opened.add(experiment)
-        self.show(self.snapshot, self.wanted)
+        self.show(self.snapshot, self.filter_text)
         row = self.rows.index(experiment)
         self.scroll_to(y=row, animate=False, force=True)
         self.move_to(row)
@@ -90,7 +90,7 @@ class RunList(Rows):
     def action_fold(self) -> None:
         if experiment := self.experiment:
             self.opened ^= {experiment}
-            self.show(self.snapshot, self.wanted)
+            self.show(self.snapshot, self.filter_text)
             self.move_to(self.rows.index(experiment))
 
     def on_click(self, event: events.Click) -> None:
@@ -104,7 +104,7 @@ class RunList(Rows):
     def other_text(self, y: int, width: int) -> Text:
         if self.rows or y:
             return Text()
-        return Text("No run matches. Esc clears." if self.wanted else "No runs yet.", "dim")
+        return Text("No run matches. Esc clears." if self.filter_text else "No runs yet.", "dim")
 
     def row_text(self, row: int, width: int) -> Text:
         name = self.rows[row]
@@ -117,7 +117,7 @@ class RunList(Rows):
             run = self.snapshot.runs[name]
             left = self._run_label(run, width)
             style = "" if run.state == "done" else STATUS_STYLES[run.state]
-            right = Text(_status(run, width - left.cell_len - 1, width >= _ROOMY), style)
+            right = Text(_status(run, width - left.cell_len - 1, width >= _WIDE), style)
         left.truncate(max(1, width - right.cell_len - 1), overflow="ellipsis", pad=True)
         return Text.assemble(left, " ", right)
 
@@ -125,7 +125,7 @@ class RunList(Rows):
         first = self.snapshot.by_experiment[experiment][0]
         fold = "▾" if self._is_open(experiment) else "▸"
         label = Text.assemble(one_line(f"{fold} {first.experiment_name or experiment}", "bold"))
-        if width >= _ROOMY:
+        if width >= _WIDE:
             label.append(one_line(f" on {short_name(first.config.corpus)}", "dim"))
         return label
 
@@ -138,7 +138,7 @@ class RunList(Rows):
         return line
 
     def _seed_width(self, experiment: str) -> int:
-        """Nothing, if all share one seed."""
+        """0 if all runs share one seed."""
         seeds = {run.seed for run in self.snapshot.by_experiment[experiment] if not run.trial} - {
             None
         }
@@ -148,7 +148,7 @@ class RunList(Rows):
         runs = self.snapshot.by_experiment[experiment]
         key = experiment, runs[-1].number, width
         if key not in self._labels:
-            status = _ROOMY_STATUS_WIDTH if width >= _ROOMY else _STATUS_WIDTH
+            status = _WIDE_STATUS_WIDTH if width >= _WIDE else _STATUS_WIDTH
             room = width - _INDENT - status - self._seed_width(experiment)
             trials = [run for run in runs if run.trial]
             others = [run for run in runs if not run.trial]
@@ -173,13 +173,13 @@ def _experiment_status(experiment: Experiment, runs: list[Run]) -> Text:
     return status
 
 
-def _status(run: Run, room: int, roomy: bool) -> str:
-    """The fullest wording that fits."""
-    wordings = _progress(run) if run.state == "running" else _standing(run, roomy)
-    return next((words for words in wordings if len(words) <= room), wordings[-1])
+def _status(run: Run, room: int, is_wide: bool) -> str:
+    """The longest status that fits."""
+    candidates = _progress(run) if run.state == "running" else _result(run, is_wide)
+    return next((words for words in candidates if len(words) <= room), candidates[-1])
 
 
-def _standing(run: Run, roomy: bool) -> list[str]:
+def _result(run: Run, is_wide: bool) -> list[str]:
     if run.waiting_for:
         return [f"waits for {run.waiting_for}", "waits"]
     if run.state != "done":
@@ -188,7 +188,7 @@ def _standing(run: Run, roomy: bool) -> list[str]:
         return [run_result(run, brief=True)]
     brief = f"{run.metrics.ppl:.2f}"
     if run.metrics.seen == "unseen":
-        return [f"ppl {brief}", brief] if roomy else [brief]
+        return [f"ppl {brief}", brief] if is_wide else [brief]
     return [f"{brief} {run.metrics.seen}", brief]
 
 
@@ -196,7 +196,7 @@ def _progress(run: Run) -> list[str]:
     doing = "stopping" if run.stop_wanted else run.stage
     percent = f"{run.progress:3.0%}"
     with_bar = f"{doing} {bar(run.progress, 8)} {percent}"
-    wordings = [with_bar, f"{doing} {percent}", percent]
+    candidates = [with_bar, f"{doing} {percent}", percent]
     if left := seconds_left(run):
-        wordings.insert(0, f"{format_duration(left)} left · {with_bar}")
-    return wordings
+        candidates.insert(0, f"{format_duration(left)} left · {with_bar}")
+    return candidates

@@ -19,7 +19,7 @@ from agpt_tui.styles import BEST_MARK
 from agpt_tui.text import cell_text, fit_labels, one_line
 from agpt_tui.widgets.rows import Rows
 
-_NARROWEST_LABELS = 16
+_MIN_LABEL_WIDTH = 16
 _EDGE = 1  # for the scrollbar, or the mark that more columns follow
 
 
@@ -37,7 +37,7 @@ class ResultsTable(Rows):
     @dataclass
     class Chosen(Message):
         row: int
-        """Its place in the table that was shown, whatever the order."""
+        """The row's index in the unsorted table."""
 
     @dataclass
     class ColumnChanged(Message):
@@ -55,13 +55,13 @@ class ResultsTable(Rows):
         self.descending = False
         self._first_cells: list[str] = []
         self._widths: list[int] = []
-        self._to_the_right: list[bool] = []
+        self._is_numeric: list[bool] = []
         self._first_scrolled = 1
-        self._is_tight = False
+        self._is_compact = False
 
     @property
     def row(self) -> int | None:
-        """The place of the one under the cursor, in the table that was shown."""
+        """The index of the row under the cursor, in the unsorted table."""
         return self.order[self.cursor] if self.order else None
 
     @property
@@ -69,7 +69,7 @@ class ResultsTable(Rows):
         return self.table["columns"][self.column] if self.table["columns"] else ""
 
     def show(self, table: Table, labels: Sequence[Label] = (), best: int | None = None) -> None:
-        """`labels` stand in for its first column. The cursor and the order stay as they were."""
+        """`labels` replace its first column. The cursor and the order stay as they were."""
         heading = self.heading
         self.table = table
         self.labels = labels
@@ -90,7 +90,7 @@ class ResultsTable(Rows):
 
     @property
     def _gap(self) -> int:
-        return 1 if self._is_tight else 2
+        return 1 if self._is_compact else 2
 
     def _sort(self) -> None:
         rows = self.table["rows"]
@@ -101,16 +101,16 @@ class ResultsTable(Rows):
 
     def _lay_out(self) -> None:
         rows = self.table["rows"]
-        columns = [[row[place] for row in rows] for place in range(len(self.table["columns"]))]
-        self._to_the_right = [any(cell_value(c) is not None for c in cells) for cells in columns]
-        for is_tight in (False, True):
-            self._is_tight = is_tight
-            self._widths = [self._width(place, cells) for place, cells in enumerate(columns)]
+        columns = [[row[index] for row in rows] for index in range(len(self.table["columns"]))]
+        self._is_numeric = [any(cell_value(c) is not None for c in cells) for cells in columns]
+        for is_compact in (False, True):
+            self._is_compact = is_compact
+            self._widths = [self._width(index, cells) for index, cells in enumerate(columns)]
             if self._indent + sum(self._widths) + self._gap * len(columns) <= self.size.width:
                 break
         if self.labels:
             others = sum(width + self._gap for width in self._widths[1:])
-            room = max(_NARROWEST_LABELS, self.size.width // 3, self.size.width - others - 3)
+            room = max(_MIN_LABEL_WIDTH, self.size.width // 3, self.size.width - others - 3)
             self._first_cells = fit_labels(self.labels, room)
             self._widths[0] = max(map(cell_len, [*self._first_cells, self._heading(0)]))
         overflows = len(rows) >= self.size.height > 3
@@ -119,7 +119,7 @@ class ResultsTable(Rows):
         self.set_count(len(rows))
 
     def _width(self, column: int, cells: list[Cell]) -> int:
-        words = {format_cell(cell, brief=self._is_tight) for cell in cells}
+        words = {format_cell(cell, brief=self._is_compact) for cell in cells}
         shown = (printable(word, one_line=True) for word in [*words, self._heading(column)])
         return max(map(cell_len, shown))
 
@@ -129,12 +129,12 @@ class ResultsTable(Rows):
             return heading
         return heading + ("↓" if self.descending else "↑")
 
-    def _columns_on_show(self) -> list[int]:
-        """A number that is cut short would read as another, so its column is left off whole."""
+    def _visible_columns(self) -> list[int]:
+        """A truncated number would be misread, so a numeric column shows whole or not at all."""
         shown = [0] if self._widths else []
         for column in range(self._first_scrolled, len(self._widths)):
             is_cut = self._right_edge(column) - self._gap > self.size.width - _EDGE
-            if is_cut and self._to_the_right[column] and column > self._first_scrolled:
+            if is_cut and self._is_numeric[column] and column > self._first_scrolled:
                 break
             shown.append(column)
         return shown
@@ -156,21 +156,23 @@ class ResultsTable(Rows):
 
     def _joined(self, start: str, cells: list[Text]) -> Text:
         line = Text(start.ljust(self._indent))
-        for column, cell in zip(self._columns_on_show(), cells, strict=True):
-            cell.align("right" if self._to_the_right[column] else "left", self._widths[column])
+        for column, cell in zip(self._visible_columns(), cells, strict=True):
+            cell.align("right" if self._is_numeric[column] else "left", self._widths[column])
             line.append(cell).append(" " * self._gap)
         return line
 
     def row_text(self, row: int, width: int) -> Text:
         return self._text_of(self.order[row])
 
-    def _text_of(self, place: int) -> Text:
-        row = self.table["rows"][place]
-        cells = [cell_text(row[column], brief=self._is_tight) for column in self._columns_on_show()]
+    def _text_of(self, index: int) -> Text:
+        row = self.table["rows"][index]
+        cells = [
+            cell_text(row[column], brief=self._is_compact) for column in self._visible_columns()
+        ]
         if self.labels:
-            cells[0] = Text(self._first_cells[place])
-        line = self._joined(BEST_MARK if place == self.best else "", cells)
-        if place == self.best:
+            cells[0] = Text(self._first_cells[index])
+        line = self._joined(BEST_MARK if index == self.best else "", cells)
+        if index == self.best:
             line.stylize("bold")
         return line
 
@@ -185,12 +187,12 @@ class ResultsTable(Rows):
         return self._text_of(self.best)
 
     def _headings(self, width: int) -> Text:
-        headings = [one_line(self._heading(column)) for column in self._columns_on_show()]
-        for column, heading in zip(self._columns_on_show(), headings, strict=True):
+        headings = [one_line(self._heading(column)) for column in self._visible_columns()]
+        for column, heading in zip(self._visible_columns(), headings, strict=True):
             heading.stylize("bold underline" if column == self.column else "bold dim")
         line = self._joined("‹" if self._first_scrolled > 1 else "", headings)
         line.rstrip()
-        has_more = self._widths and self._columns_on_show()[-1] < len(self._widths) - 1
+        has_more = self._widths and self._visible_columns()[-1] < len(self._widths) - 1
         if has_more or line.cell_len > width:
             line.truncate(width - 1, pad=True)
             line.append("›", "bold")
@@ -206,7 +208,7 @@ class ResultsTable(Rows):
         self.go_to_column(self.column + step)
 
     def sort_by_column(self) -> None:
-        """Upwards, then downwards, and then as it came."""
+        """Cycle through ascending, descending and unsorted."""
         if self.sorted_by != self.heading:
             self.sorted_by = self.heading
             self.descending = False
@@ -223,11 +225,11 @@ class ResultsTable(Rows):
             self.post_message(self.Chosen(self.row))
 
     def _column_under(self, event: events.MouseEvent) -> int | None:
-        """Of the heading that the mouse is on."""
+        """The column whose heading is under the mouse."""
         offset = event.get_content_offset(self)
         if offset is None or offset.y != 0:
             return None
-        return next((c for c in self._columns_on_show() if offset.x < self._right_edge(c)), None)
+        return next((c for c in self._visible_columns() if offset.x < self._right_edge(c)), None)
 
     def on_mouse_move(self, event: events.MouseMove) -> None:
         column = self._column_under(event)

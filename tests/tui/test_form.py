@@ -10,7 +10,7 @@ from agpt_core.experiment.catalogue import estimated_seconds, list_presets
 from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import load_preset
 from agpt_tui.app import AgptApp
-from agpt_tui.launcher import Request
+from agpt_tui.launcher import LaunchOptions
 from agpt_tui.screens.form import FormScreen
 from tests.support import agpt, agpt_json, prose
 from tests.support.pilot import at_rest, fill, screen_text, see, settle, turn_to, write_preset
@@ -93,7 +93,7 @@ async def test_the_form_previews_the_corpus_and_says_what_a_launch_would_refuse(
 
 
 async def open_form(pilot):
-    pilot.app.push_screen(FormScreen(load_preset("quickstart"), Request("quickstart")))
+    pilot.app.push_screen(FormScreen(load_preset("quickstart"), LaunchOptions("quickstart")))
     await see(pilot.app, "✓ 4 runs")
 
 

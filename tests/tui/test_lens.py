@@ -12,7 +12,7 @@ from rich.style import Style
 from agpt_core.lens.findings import TokenizedText
 from agpt_core.runs import control
 from agpt_tui.app import AgptApp
-from agpt_tui.charts.shading import Scale, character_bands, drawn, line_starts, shaded
+from agpt_tui.charts.shading import Scale, character_bands, display_character, line_starts, shaded
 from tests.support import prose, queue
 from tests.support.pilot import AWKWARD, SHOWN, fill, screen_text, see, settle
 
@@ -55,7 +55,7 @@ async def test_enter_on_a_row_opens_the_lens_and_generate_marks_copies(store, co
         pane = app.screen.panes[1]
         await settle(app, lambda: pane.copies)
         await see(app, "copied from training", "from character")
-        copy = pane.copies[pane.chosen]
+        copy = pane.copies[pane.selected]
         text = corpus.read_text(encoding="utf-8")
         assert text.startswith(pane.text[copy.start : copy.stop], copy.source.place)
         assert f"character {copy.source.place:,}" in screen_text(app)
@@ -68,7 +68,7 @@ def test_lines_fit_and_cover_the_text(text, width):
     for line in lines:
         assert line
         assert "\n" not in line[:-1]
-        assert cell_len("".join(map(drawn, line))) <= width
+        assert cell_len("".join(map(display_character, line))) <= width
 
 
 @pytest.mark.parametrize("is_gap", [False, True])
