@@ -73,6 +73,11 @@ class CacheSpec:
         """The most entries that one position can have, over all contexts."""
         return sum(min(context.max_matches, vocab_size) for context in self.contexts)
 
+    def typical_followers(self, vocab_size: int) -> int:
+        """An estimate of a position's entries: m matches hold about √m different tokens."""
+        distinct = (min(math.sqrt(context.max_matches), vocab_size) for context in self.contexts)
+        return round(sum(distinct))
+
     def working_bytes(self, reach: int, vocab_size: int, rows: int, tokens: int) -> int:
         """The index of a text, that of the part that is scored, and a batch's followers."""
         indexed = tokens + min(tokens, tokens // 10 + reach)

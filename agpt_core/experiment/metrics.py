@@ -219,6 +219,8 @@ class Metrics(Mapping[str, Any]):
     parameters = _training_cost("parameters", ",.0f")
     tokens_consumed = _training_cost("tokens read", ",.0f")
     flops = _training_cost("FLOPs", ".2e")
+    tables_mb = _training_cost("tables MB", ",.1f")
+    """Of a model that counts its text: its tables, and its index of that text."""
     budgeted_steps = Metric[int]("steps in its seconds", ",.0f", _LISTED, of_training=True)
     steps = Metric[int]("steps", ",.0f", Place.NOWHERE, of_training=True)
     tokens_per_step = Metric[int]("tokens a step", ",.0f", Place.NOWHERE, of_training=True)

@@ -75,6 +75,14 @@ class ModelOptions(Options):
         """Training FLOPs for one token: 6N, for N parameters (Kaplan et al., 2020)."""
         return 6 * parameters
 
+    def counting_flops(self, tokens: int) -> int:
+        """For its one pass over a training text of `tokens`: an addition for each count."""
+        return 0
+
+    def index_bytes(self, tokens: int) -> int:
+        """The size of an index of that text, which training reads and no checkpoint holds."""
+        return 0
+
     def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
         """The estimated memory beside the weights, for `rows` positions of a text of `tokens`."""
         return 0
@@ -242,8 +250,31 @@ class TransformerOptions(ModelOptions):
     def flops_per_token(self, parameters: int, vocab_size: int) -> int:
         """Looking up a row is free, and causal attention reads half a context on average."""
         block = 4 * self.d_model + self.up_width + self.hidden + self.seq_len
-        dense_tables = 2 if self.prior else 1
-        return 6 * (self.n_layers * block + dense_tables * vocab_size) * self.d_model
+        network = 6 * (self.n_layers * block + vocab_size) * self.d_model
+        return network + self._counts_flops(vocab_size)
+
+    def _counts_flops(self, vocab_size: int) -> int:
+        """The products of `counts.layers`. Counts get no gradient, so theirs cost 4, and not 6."""
+        inputs = gates = gated = 0
+        if self.prior:
+            inputs, gates, gated = vocab_size + self.prior, 1, vocab_size
+        if self.recent:
+            spec = self.cache_spec
+            followers = spec.typical_followers(vocab_size)
+            inputs += followers + len(spec.contexts) * spec.summary_width
+            gates += len(spec.contexts) * spec.strengths
+            gated += followers * spec.strengths
+        return (4 * inputs + 6 * gates) * self.d_model + 4 * gated
+
+    def counting_flops(self, tokens: int) -> int:
+        return (self.prior + self._indexed_contexts) * tokens
+
+    def index_bytes(self, tokens: int) -> int:
+        return 4 * self._indexed_contexts * tokens
+
+    @property
+    def _indexed_contexts(self) -> int:
+        return len(self.cache_spec.contexts) if self.recent else 0
 
     def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
         mlp = self.hidden if self.mlp == "relu" else self.hidden + self.up_width
@@ -266,6 +297,9 @@ class NgramOptions(ModelOptions):
     smoothing: Literal["kneser-ney", "laplace"] = Field(
         "kneser-ney", description="Interpolated modified Kneser-Ney, or add one to every count."
     )
+
+    def counting_flops(self, tokens: int) -> int:
+        return self.order * tokens
 
     def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
         return table_bytes(self.order, vocab_size, tokens) + counting_bytes(tokens)

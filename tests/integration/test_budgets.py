@@ -60,6 +60,36 @@ def test_flops_are_those_that_pytorch_counts(tiny, tmp_path):
     assert metrics.flops / metrics.tokens_consumed == (dense + causal_attention) / 16
 
 
+def test_a_counted_model_pays_for_its_products_its_tables_and_its_pass(tiny, tmp_path):
+    both = {"model.prior": 3, "model.recent": 500}
+    arms = {
+        "plain": {},
+        "prior": {"model.prior": 3},
+        "both": both,
+        "rich": both | {"model.contexts": "rich"},
+        "ngram": {"model.kind": "ngram", "model.order": 3},
+    }
+    shared = {"corpus.source": tiny["corpus.source"]}
+    plain, prior, both, rich, ngram = (
+        run_here((shared if name == "ngram" else tiny) | keys, tmp_path / name).metrics
+        for name, keys in arms.items()
+    )
+    text = 18_000
+    trained = plain.tokens_consumed
+    assert plain.flops < prior.flops < both.flops < rich.flops
+    inputs = prior.parameters - plain.parameters - 17  # beside a gate's 16 weights and its bias
+    products = 4 * inputs + 6 * 16 + 4 * prior.vocab_size
+    assert prior.flops - plain.flops == products * trained + 3 * text
+    assert {one.tokens_consumed for one in (prior, both, rich)} == {trained + text}
+    assert prior.consumed_share == pytest.approx(1 + plain.consumed_share)
+    assert (ngram.tokens_consumed, ngram.consumed_share, ngram.flops) == (text, 1, 3 * text)
+    stored = read_checkpoint(tmp_path / "prior" / "model.safetensors").tensors
+    tables = sum(tensor.nbytes for name, tensor in stored.items() if ".tables." in name)
+    assert (plain.tables_mb, prior.tables_mb) == (None, tables / 1e6)
+    assert both.tables_mb == pytest.approx((tables + 4 * 4 * text) / 1e6)
+    assert ngram.tables_mb > 0
+
+
 @pytest.fixture
 def study(store, tiny):
     arms = {

@@ -94,13 +94,16 @@ class Logger(Callback):
         workspace = self.job.workspace
         model = trainer.model
         engine = trainer.engine
-        consumed = self.step * trainer.tokens_per_step
-        flops = self.job.config.model.flops_per_token(model.parameter_count, model.vocab_size)
+        options = self.job.config.model
+        text_length = len(trainer.batches.text.tokens)
+        trained = self.step * trainer.tokens_per_step
+        consumed = trained + (text_length if options.counts_its_text else 0)
+        flops = trained * options.flops_per_token(model.parameter_count, model.vocab_size)
         workspace.record(
             steps=self.step,
             tokens_consumed=consumed,
-            consumed_share=consumed / len(trainer.batches.text.tokens),
-            flops=float(flops * consumed),
+            consumed_share=consumed / text_length,
+            flops=float(flops + options.counting_flops(text_length)),
             precision=engine.precision,
             step_mode=engine.step_mode,
         )

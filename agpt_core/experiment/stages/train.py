@@ -27,7 +27,7 @@ from agpt_core.experiment.stages.base import (
     section_settings,
 )
 from agpt_core.experiment.stages.callbacks import run_phase, show_sample
-from agpt_core.models.base import CountModel, GradientModel
+from agpt_core.models.base import CountModel, GradientModel, LanguageModel
 from agpt_core.models.checkpoint import Description
 from agpt_core.synthesis.methods import NO_METHOD
 from agpt_core.training.engine import ENGINES, autograd_bytes, training_device_bytes
@@ -85,6 +85,7 @@ class TrainStage(Stage):
         else:
             assert isinstance(model, GradientModel)
             _train(job, inputs, model, products.tokens, checkpoint)
+        _record_counting(job, model, len(products.tokens))
         checkpoint.save()
         show_sample(job, inputs, model)
         return replace(products, model=model)
@@ -94,6 +95,21 @@ def _text_length(config: RunConfig, sizes: Sizes) -> int:
     if isinstance(config.text, WalkedText):
         return config.text.options.tokens
     return sizes.file_tokens or sizes.corpus_tokens
+
+
+def _record_counting(job: Job, model: LanguageModel, text_length: int) -> None:
+    """What a model's counts cost. For a network, `Logger` adds their pass to that of its steps."""
+    options = job.config.model
+    workspace = job.workspace
+    if isinstance(model, CountModel):
+        workspace.record(tokens_consumed=text_length, consumed_share=1.0)
+        if flops := options.counting_flops(text_length):  # a plugin may not say
+            workspace.record(flops=float(flops))
+    elif not options.counts_its_text:
+        return
+    weights = 4 * model.parameter_count if isinstance(model, GradientModel) else 0
+    tables = sum(tensor.nbytes for tensor in model.tensors().values()) - weights
+    workspace.record(tables_mb=(tables + options.index_bytes(text_length)) / 1e6)
 
 
 def _describe(job: Job, inputs: Inputs) -> Description:
