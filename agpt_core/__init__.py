@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from agpt_core.base import VERSION
+from agpt_core.base.step_log import log as log
 
 if TYPE_CHECKING:
     from agpt_core.trained import AnyPath, TrainedModel

@@ -1,6 +1,5 @@
 """The numbers that both engines' optimizers share."""
 
-ADAM_BETA1 = 0.9
 ADAM_EPSILON = 1e-8
 MUON_MOMENTUM = 0.95
 # Jordan et al.'s quintic, whose five iterations bring singular values close to 1.

@@ -1,11 +1,12 @@
 """Validated options, and the registries that pair a named component with its options and code."""
 
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from agpt_core.base.errors import InputError, suggest
 
@@ -18,6 +19,29 @@ class Options(BaseModel):
     def unused(self) -> set[str]:
         """The fields that have no effect given the others. They are left out of a run's config."""
         return set()
+
+
+_PRESET_TYPES = (bool, int, float, str, list, tuple, type(None))
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def is_a_key(argument: inspect.Parameter) -> bool:
+    """An argument whose default no preset could hold, such as a class, keeps that default."""
+    is_plain = argument.default is argument.empty or isinstance(argument.default, _PRESET_TYPES)
+    return argument.kind in _NAMED and is_plain
+
+
+def argument_field(owner: str, argument: inspect.Parameter) -> tuple[Any, Any]:
+    """An argument of a user's class or function, as a field for pydantic's `create_model`."""
+    description = f"An argument of {owner}."
+    hint = argument.annotation
+    if argument.default is argument.empty:
+        return Any if hint is argument.empty else hint, Field(description=description)
+    if argument.default is None:
+        hint = Any if hint is argument.empty else hint | None
+    elif hint is argument.empty:
+        hint = type(argument.default)
+    return hint, Field(argument.default, description=description)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -74,7 +74,7 @@ def _core_seconds(config: RunConfig) -> float:
     symbols = _TYPICAL_SYMBOLS if config.corpus.tokenizer == "char" else config.corpus.vocab_size
     flops = model.flops_per_token(model.weight_count(symbols), symbols) + _FLOPS_BESIDE_PRODUCTS
     seconds_a_token = flops / _flops_a_second()
-    training = train.steps * train.batch_size * model.seq_len * seconds_a_token
+    training = train.steps * train.windows_per_step * model.seq_len * seconds_a_token
     if train.epochs:
         text = config.text
         length = text.options.tokens if isinstance(text, WalkedText) else corpus_tokens

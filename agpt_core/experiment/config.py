@@ -20,7 +20,7 @@ from agpt_core.models.kinds import MODELS, ModelKind, ModelOptions
 from agpt_core.synthesis.methods import FROM_FILE, METHODS, NO_METHOD, Method, WalkOptions
 from agpt_core.text.options import CorpusOptions
 from agpt_core.training.engine import with_engine_for
-from agpt_core.training.options import OPTIMIZERS, RECIPES, SCHEDULES, TrainOptions
+from agpt_core.training.options import OPTIMIZERS, RECIPES, SCHEDULES, TrainOptions, options_with
 from agpt_core.trie.options import TrieOptions
 
 
@@ -66,7 +66,7 @@ class Key:
     name: str
     field: FieldInfo
     users: tuple[str, ...] = ()
-    """The methods or model kinds that have this key. Empty if all do."""
+    """The methods, models, optimizers or schedules that have this key. Empty if all do."""
 
     @property
     def types(self) -> tuple[Any, ...]:
@@ -88,7 +88,7 @@ class Key:
 
 
 def schema() -> dict[str, Key]:
-    """Every key, with those of the methods and kinds that are registered by now."""
+    """Every key, with those of the components that are registered by now."""
     groups: list[tuple[str, type[Options], tuple[str, ...]]] = [
         ("", RunChoice, ()),
         ("corpus.", CorpusOptions, ()),
@@ -99,6 +99,7 @@ def schema() -> dict[str, Key]:
         ("model.", ModelChoice, ()),
         *(("model.", kind.options, (kind.name,)) for kind in MODELS),
         ("train.", TrainOptions, ()),
+        *(("train.", part.options, (part.name,)) for part in (*OPTIMIZERS, *SCHEDULES)),
         ("eval.", EvalOptions, ()),
     ]
     keys: dict[str, Key] = {}
@@ -200,6 +201,10 @@ class _UnloadedModel(ModelOptions):
     model_config = ConfigDict(extra="allow")
 
 
+class _UnloadedTraining(TrainOptions):
+    model_config = ConfigDict(extra="allow")
+
+
 def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
     """Validate `settings`. With `unloaded_plugins`, accept keys that a plugin may define."""
     sections = _Sections(settings, unloaded_plugins)
@@ -208,7 +213,7 @@ def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
     text = sections.training_text()
     kind = sections.model_kind(choice.kind)
     recipe = RECIPES.get(str(settings.get("train.recipe")), {})
-    train = sections.read("train.", TrainOptions, recipe)
+    train = sections.read("train.", sections.train_options(recipe), recipe)
     train = with_engine_for(kind, train, runs_model=until == "eval")
     corpus = sections.read("corpus.", CorpusOptions)
     is_own_text = settings.get("eval.corpus") in (None, corpus.source)
@@ -225,8 +230,6 @@ def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
         train=train,
         eval=scoring,
     )
-    if not unloaded_plugins:
-        _check_optimizer_and_schedule(config)
     _check_together(config)
     return config
 
@@ -243,7 +246,9 @@ class _Sections:
 
     def _check_key(self, name: str, value: object) -> None:
         key = self.known.get(name)
-        may_be_plugin_key = self.unloaded_plugins and name.startswith(("synth.", "model."))
+        may_be_plugin_key = self.unloaded_plugins and name.startswith(
+            ("synth.", "model.", "train.")
+        )
         if not key and not may_be_plugin_key:
             raise unknown_key(name, self.known)
         if key and isinstance(value, bool) and bool not in key.types:  # pydantic would take it as 1
@@ -271,6 +276,15 @@ class _Sections:
         else:
             method = METHODS[name]
         return WalkedText(method, self.read("synth.", method.options))
+
+    def train_options(self, recipe: Settings) -> type[TrainOptions]:
+        """The class that has the keys of the chosen optimizer and schedule."""
+        chosen = self.read("train.", TrainOptions, recipe)
+        is_known = chosen.optimizer in OPTIMIZERS and chosen.schedule in SCHEDULES
+        if self.unloaded_plugins and not is_known:
+            return _UnloadedTraining
+        optimizer = OPTIMIZERS[chosen.optimizer]
+        return options_with(optimizer.options, SCHEDULES[chosen.schedule].options)
 
     def model_kind(self, name: str) -> ModelKind:
         if self.unloaded_plugins and name not in MODELS:
@@ -331,14 +345,9 @@ def refuse_cross_fitting(what: str) -> NoReturn:
     )
 
 
-def _check_optimizer_and_schedule(config: RunConfig) -> None:
-    SCHEDULES[config.train.schedule]
-    optimizer = OPTIMIZERS[config.train.optimizer]
-    if config.task is Task.TRAIN and config.kind.neural:
-        optimizer.on(config.train.engine)
-
-
 def _check_together(config: RunConfig) -> None:
+    if config.task is Task.TRAIN and config.kind.neural and config.train.optimizer in OPTIMIZERS:
+        OPTIMIZERS[config.train.optimizer].on(config.train.engine)
     if config.task is Task.TRAIN and config.model.cross_fits:
         if isinstance(config.text, WalkedText):
             refuse_cross_fitting(f"the text of synth.method = {config.text.method.name}")

@@ -102,8 +102,9 @@ def built_in_code(stored: StoredConfig) -> list[str]:
     """Lazy paths to the code of ours that a run loads, found without running its plugins."""
     settings = stored.settings
     for key in plugin_keys(settings):  # defaults stand in for it, and for the keys that it brings
-        prefix = key if key.startswith("train.") else key.partition(".")[0] + "."
-        settings = {k: v for k, v in settings.items() if not k.startswith(prefix)}
+        section = key.partition(".")[0] + "."
+        kept = {"train.engine", "train.steps"}
+        settings = {k: v for k, v in settings.items() if not k.startswith(section) or k in kept}
     return _code_paths(resolve(settings)) + _plugin_imports(stored.plugins)
 
 

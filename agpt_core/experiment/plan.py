@@ -32,7 +32,7 @@ from agpt_core.experiment.settings import (
 from agpt_core.models.checkpoint import read_checkpoint
 from agpt_core.models.kinds import MODELS
 from agpt_core.text.sources import NAMED, is_available
-from agpt_core.training.options import RECIPES
+from agpt_core.training.options import OPTIMIZER_KEYS, RECIPES
 
 Sweep = dict[str, list[Any]]
 
@@ -323,6 +323,10 @@ def without_recipe_defaults(preset: Preset) -> Preset:
     for name, arm in preset.arms.items():
         recipe = arm.settings.get("train.recipe")
         implied = used_settings(resolve({"train.recipe": recipe})) if recipe else {}
+        if "train.optimizer" in plugin_keys(arm.settings):  # which may have defaults of its own
+            implied = {
+                k: v for k, v in implied.items() if k.partition(".")[2] not in OPTIMIZER_KEYS
+            }
         kept = {
             key: value
             for key, value in arm.settings.items()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from agpt_core.base.arrays import Floats, FloatsOut, MatrixOut
-from agpt_core.base.optimizer_constants import ADAM_BETA1, ADAM_EPSILON
+from agpt_core.base.optimizer_constants import ADAM_EPSILON
 from agpt_core.kernels.emit import LANES
 from agpt_core.kernels.jit import kernel, routine
 from agpt_core.kernels.vector import Vector, load, pointer, splat, sqrt, store, total, where_less
@@ -37,6 +37,7 @@ def adam(
     second: FloatsOut,
     step: int,
     lr: float,
+    beta1: float,
     beta2: float,
     weight_decay: float,
     clip_factor: float,
@@ -47,16 +48,14 @@ def adam(
     """
     squares = splat(0.0)
     sqrt_correction = np.sqrt(1 - beta2 ** float(step))
-    step_size = splat(lr * sqrt_correction / (1 - ADAM_BETA1 ** float(step)))
+    step_size = splat(lr * sqrt_correction / (1 - beta1 ** float(step)))
     eps = splat(ADAM_EPSILON * sqrt_correction)
     decay_factor = splat(1 - lr * weight_decay)
     size = len(weights)
     for j in range(0, size, LANES):
         left = size - j
         g = load(pointer(gradient) + j, left) * splat(clip_factor)
-        m = _flush_denormals(
-            splat(ADAM_BETA1) * load(pointer(first) + j, left) + splat(1 - ADAM_BETA1) * g
-        )
+        m = _flush_denormals(splat(beta1) * load(pointer(first) + j, left) + splat(1 - beta1) * g)
         v = splat(beta2) * load(pointer(second) + j, left) + splat(1 - beta2) * g * g
         v = where_less(v, splat(1e-30), splat(0.0), v)
         store(pointer(first) + j, left, m)

@@ -41,12 +41,13 @@ class Optimizer:
         shards: int = 1,
         *,
         muon: bool = False,
+        beta1: float = 0.9,
         beta2: float = 0.999,
         weight_decay: float = 0.0,
         clip: float = 0.0,
     ) -> None:
         self.parameters = parameters
-        self.beta2 = beta2
+        self.betas = beta1, beta2
         self.weight_decay = weight_decay
         self.clip = clip
         size = len(parameters.flat)
@@ -96,7 +97,7 @@ class Optimizer:
         first = self.first[piece]
         second = self.second[piece]
         step, lr, clip_factor = update
-        return adam(weights, gradient, first, second, step, lr, self.beta2, decay, clip_factor)
+        return adam(weights, gradient, first, second, step, lr, *self.betas, decay, clip_factor)
 
     def _muon(self, weight: Matrix, gradient: Matrix, momentum: Matrix, update: _Update) -> float:
         gradient *= 1 / (nesterov(gradient, momentum, MUON_MOMENTUM, update.clip_factor) + 1e-12)

@@ -1,13 +1,13 @@
 """What a training engine is, which one runs a model, and its memory. This imports no engine."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from agpt_core.base.workspace import Arrays
 from agpt_core.models.base import GradientModel, LanguageModel
 from agpt_core.models.kinds import ModelKind, ModelOptions
 from agpt_core.nn.batch import Batch, Text
-from agpt_core.training.options import TrainOptions
+from agpt_core.training.options import OPTIMIZERS, TrainOptions
 
 Model = TypeVar("Model", bound=GradientModel)
 
@@ -15,6 +15,15 @@ ENGINES = {
     "numba": "agpt_core.training.numba_engine:NumbaEngine",
     "torch": "agpt_core.training.pytorch.engine:TorchEngine",
 }
+
+
+class StepResult(NamedTuple):
+    loss: float
+    """The mean cross-entropy, without any extra losses."""
+    gradient_norm: float
+    """Before clipping."""
+    curves: dict[str, float]
+    """A module's extra losses, and what was given to `agpt_core.log`."""
 
 
 class Engine(ABC, Generic[Model]):
@@ -45,11 +54,18 @@ class Engine(ABC, Generic[Model]):
 
     @abstractmethod
     def step(self, batch: Batch, lr: float) -> None:
-        """Start one optimizer step, and count it in `steps_taken`."""
+        """Start one optimizer step, and count it in `steps_taken`.
+
+        `batch` has `options.windows_per_step` windows, which `micro_batches` cuts up.
+        """
+
+    def micro_batches(self, batch: Batch) -> list[Batch]:
+        size = self.options.batch_size
+        return [batch.part(slice(first, first + size)) for first in range(0, len(batch), size)]
 
     @abstractmethod
-    def sync(self) -> list[tuple[float, float]]:
-        """Wait for the steps since the last call. Returns each one's loss and gradient norm."""
+    def sync(self) -> list[StepResult]:
+        """Wait for the steps since the last call, and return their results."""
 
     @abstractmethod
     def save_best(self) -> None:
@@ -81,7 +97,8 @@ def with_engine_for(kind: ModelKind, train: TrainOptions, *, runs_model: bool) -
     """The options as they apply to `kind`. Only a network that is run has a use for a device."""
     if not (kind.neural and runs_model):
         return train.model_copy(update={"engine": kind.engine, "device": "cpu"})
-    if kind.engine == "torch":
+    optimizer = OPTIMIZERS.components.get(train.optimizer)
+    if kind.engine == "torch" or (optimizer and optimizer.engine == "torch"):
         return train.model_copy(update={"engine": "torch"})
     return train
 

@@ -10,7 +10,7 @@ from agpt_core.models.neural import NeuralModel
 from agpt_core.nn.batch import Batch, Text
 from agpt_core.nn.optimizers import Optimizer
 from agpt_core.nn.parameters import checked_tensor
-from agpt_core.training.engine import Engine
+from agpt_core.training.engine import Engine, StepResult
 from agpt_core.training.options import OPTIMIZERS, TrainOptions, shard_count
 
 
@@ -27,29 +27,43 @@ class NumbaEngine(Engine[NeuralModel]):
         self._rows = [slice(size * i // shards, size * (i + 1) // shards) for i in range(shards)]
         self._gradients = [parameters.views(flat) for flat in self.optimizer.gradients]
         self._best = parameters.flat.copy() if options.patience else np.empty(0, np.float32)
-        self._results: list[tuple[float, float]] = []
+        self._results: list[StepResult] = []
 
     @property
     def step_mode(self) -> str:
         return "numba"
 
     def step(self, batch: Batch, lr: float) -> None:
-        shards = range(len(self._rows))
-        threads = self.threads if len(shards) > 1 else 1
-        loss = sum(parallel_map(lambda shard: self._shard_loss(batch, shard), shards, threads))
+        threads = self.threads if len(self._rows) > 1 else 1
+        *earlier, last = self.micro_batches(batch)
+        loss = 0.0
+        accumulated = np.zeros_like(self.optimizer.gradients[0]) if earlier else None
+        for number, micro_batch in enumerate(earlier):
+            loss += self._gradient(micro_batch, number, threads)
+            accumulated += self.optimizer.gradients.sum(0)
+        loss += self._gradient(last, len(earlier), threads)
+        if accumulated is not None:
+            self.optimizer.gradients[0] += accumulated
         self.steps_taken += 1
         with np.errstate(all="ignore"):  # overflow shows as the next step's loss
             norm = self.optimizer.step(self.steps_taken, lr, threads)
-        self._results.append((loss, norm))
+        self._results.append(StepResult(loss, norm, {}))
 
-    def _shard_loss(self, batch: Batch, shard: int) -> float:
+    def _gradient(self, batch: Batch, number: int, threads: int) -> float:
+        """Writes each shard's gradient of a micro-batch, and returns its share of the loss."""
         dropout = self.options.dropout
-        seed = zlib.crc32(f"{self.seed} {self.steps_taken} {shard}".encode()) if dropout else 0
-        part = batch.part(self._rows[shard])
-        weight = 1 / (len(batch) * batch.length)
-        return self.model.gradient(part, self._gradients[shard], weight, dropout, seed)
+        weight = 1 / (self.options.windows_per_step * batch.length)
+        shards = len(self._rows)
 
-    def sync(self) -> list[tuple[float, float]]:
+        def shard_loss(shard: int) -> float:
+            key = f"{self.seed} {self.steps_taken} {number * shards + shard}"
+            seed = zlib.crc32(key.encode()) if dropout else 0
+            part = batch.part(self._rows[shard])
+            return self.model.gradient(part, self._gradients[shard], weight, dropout, seed)
+
+        return sum(parallel_map(shard_loss, range(shards), threads))
+
+    def sync(self) -> list[StepResult]:
         results = self._results
         self._results = []
         return results

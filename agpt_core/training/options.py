@@ -1,12 +1,14 @@
 """The keys of `[train]`, their recipes, and the registries of optimizers and schedules."""
 
+import functools
 import math
 import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, create_model, field_validator, model_validator
 
+from agpt_core.base.errors import InputError
 from agpt_core.base.options import Component, Options, Registry
 from agpt_core.models.kinds import EngineComponent, EngineName
 
@@ -62,14 +64,24 @@ class TrainOptions(Options):
         description="Stop after this many checks with no gain on the validation slice, and keep "
         "the best weights. Checks come each epoch, or else each tenth of the steps.",
     )
-    batch_size: int = Field(8, ge=1, le=65_536, description="Windows in a step.")
+    batch_size: int = Field(8, ge=1, le=65_536, description="Windows in a batch.")
+    accumulate: int = Field(
+        1,
+        ge=1,
+        le=4096,
+        description="Gradient accumulation: a step averages the gradients of this many batches.",
+    )
     lr: float = Field(0.02, gt=0, description="The peak learning rate.")
     optimizer: str = Field(
         "muon",
         description="muon trains the hidden matrices, with AdamW for the rest. adam has no decay.",
     )
+    beta1: float = Field(0.9, ge=0, lt=1, description="Adam's decay of the mean gradient.")
     beta2: float = Field(0.99, gt=0, lt=1, description="Adam's decay of the squared gradient.")
-    schedule: str = Field("linear", description="How the learning rate changes after the warm-up.")
+    schedule: str = Field(
+        "linear",
+        description="The learning rate after the warm-up. wsd is warm-up, stable, decay.",
+    )
     warmup: float = Field(0.02, ge=0, le=0.5, description="The share of steps that warm up.")
     clip: float = Field(1.0, ge=0, description="The largest gradient norm, or 0 for no clipping.")
     weight_decay: float = Field(0.1, ge=0, description="Decoupled decay of the matrices.")
@@ -131,19 +143,44 @@ class TrainOptions(Options):
         if not self.further:
             unused.add("further")
         if self.optimizer in OPTIMIZERS:  # a plugin's may not be loaded
-            unused.update(OPTIMIZERS[self.optimizer].fixed)
+            unused.update(OPTIMIZER_KEYS - OPTIMIZERS[self.optimizer].options.model_fields.keys())
         return unused
+
+    @property
+    def windows_per_step(self) -> int:
+        return self.accumulate * self.batch_size
+
+    def keys_of(self, component: Component) -> dict[str, Any]:
+        """The keyword arguments of its optimizer or its schedule."""
+        values = self.model_dump(include=set(component.options.model_fields))
+        return dict(component.options(**values))
 
     def for_steps(self, steps: int) -> "TrainOptions":
         return self.model_copy(update={"steps": steps, "epochs": None, "seconds": None})
 
 
+OPTIMIZER_KEYS = {"beta1", "beta2", "weight_decay"}
+"""The standard keys that an optimizer may take. They have no effect on one that does not."""
+
+
+def _standard_keys(*names: str) -> type[Options]:
+    fields: dict[str, Any] = {name: standard_field(name) for name in names}
+    return create_model("AdamOptions", __base__=Options, **fields)
+
+
+def standard_field(name: str, default: Any = None) -> tuple[Any, Any]:
+    """A key of `TrainOptions` with its limits, for `create_model`, perhaps with another default."""
+    info = TrainOptions.model_fields[name]
+    default = info.default if default is None else default
+    return info.rebuild_annotation(), Field(default, description=info.description)
+
+
 @dataclass(frozen=True, kw_only=True)
 class OptimizerKind(EngineComponent):
-    """A value of `train.optimizer`.
+    """A value of `train.optimizer`. The fields of its `options` are keys of `[train]`.
 
-    `code` has the interface of `nn.optimizers.Optimizer`, and `torch_code` that of
-    `training.pytorch.optimizer.TorchOptimizer`. Each is made with the keywords of `arguments`.
+    For PyTorch, `@optimizer` in `agpt_core.plugins` registers one. For the numba engine, `code` has
+    the interface of `nn.optimizers.Optimizer`. It is made with its keys, `clip` and `fixed`.
 
     Example:
         OPTIMIZERS.register(OptimizerKind(name="sgd", summary="Plain SGD.", code=Sgd))
@@ -151,27 +188,37 @@ class OptimizerKind(EngineComponent):
 
     role = "optimizer"
     fixed: dict[str, Any] = field(default_factory=dict)
-    """Keywords that it is always made with. A key of `[train]` of the same name has no effect."""
+    """Keywords that it is always made with."""
 
     def arguments(self, options: TrainOptions) -> dict[str, Any]:
-        return options.model_dump(include={"beta2", "weight_decay", "clip"}) | self.fixed
+        return options.keys_of(self) | {"clip": options.clip} | self.fixed
 
 
 OPTIMIZERS: Registry[OptimizerKind] = Registry("train.optimizer")
-for _name, _summary, _fixed in (
-    ("muon", "Muon for the hidden matrices, and AdamW for the rest.", {"muon": True}),
-    ("adamw", "Adam with decoupled weight decay.", {"muon": False}),
-    ("adam", "Adam with no weight decay.", {"muon": False, "weight_decay": 0.0}),
+_ADAM = _standard_keys("beta1", "beta2")
+_ADAMW = _standard_keys("beta1", "beta2", "weight_decay")
+for _name, _summary, _options in (
+    ("muon", "Muon for the hidden matrices, and AdamW for the rest.", _ADAMW),
+    ("adamw", "Adam with decoupled weight decay.", _ADAMW),
+    ("adam", "Adam with no weight decay.", _ADAM),
 ):
     OPTIMIZERS.register(
         OptimizerKind(
             name=_name,
             summary=_summary,
+            options=_options,
             code="agpt_core.nn.optimizers:Optimizer",
             torch_code="agpt_core.training.pytorch.optimizer:TorchOptimizer",
-            fixed=_fixed,
+            fixed={"muon": _name == "muon"},
         )
     )
+
+
+class WsdOptions(Options):
+    cooldown: float = Field(
+        0.2, gt=0, le=1, description="The share of the steps after the warm-up that decay to 0."
+    )
+
 
 SCHEDULES: Registry[Component] = Registry("train.schedule")
 """Each one's code takes the progress after the warm-up, from 0 to 1, to a factor for `train.lr`."""
@@ -181,6 +228,31 @@ for _name, _summary, _factor in (
     ("constant", "No decay.", lambda _: 1),
 ):
     SCHEDULES.register(Component(name=_name, summary=_summary, code=_factor))
+SCHEDULES.register(
+    Component(
+        name="wsd",
+        summary="Warm-up, stable, then linear decay to 0.",
+        options=WsdOptions,
+        code=lambda progress, cooldown: min(1, (1 - progress) / cooldown),
+    )
+)
+
+
+@functools.lru_cache(maxsize=64)
+def options_with(optimizer: type[Options], schedule: type[Options]) -> type[TrainOptions]:
+    """`TrainOptions` with the keys, and the defaults, of an optimizer and a schedule.
+
+    Example:
+        options_with(OPTIMIZERS["adamw"].options, WsdOptions)(schedule="wsd", cooldown=0.1)
+    """
+    for name in optimizer.model_fields.keys() & schedule.model_fields.keys():
+        hint = "Rename it in one of them."
+        raise InputError(f"The optimizer and the schedule both take train.{name}.", hint)
+    if optimizer in (_ADAM, _ADAMW) and not schedule.model_fields:
+        return TrainOptions
+    infos = optimizer.model_fields | schedule.model_fields
+    fields: dict[str, Any] = {name: (info.annotation, info) for name, info in infos.items()}
+    return create_model("TrainOptions", __base__=TrainOptions, **fields)
 
 
 def shard_count(batch_size: int, seq_len: int) -> int:

@@ -1,6 +1,8 @@
 """The training loop of every engine: batches, the learning rate, early stopping and callbacks."""
 
+import functools
 import math
+import numbers
 import pkgutil
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +31,8 @@ class Step(NamedTuple):
     lr: float
     gradient_norm: float
     """Before clipping."""
+    curves: dict[str, float]
+    """A module's extra losses, and what was given to `agpt_core.log`."""
 
 
 class Callback:
@@ -119,15 +123,15 @@ class Trainer:
         self.batches = Batches(
             model.read(tokens, training=True),
             model.context,
-            options.batch_size,
+            options.windows_per_step,
             seed,
             shuffled=options.order == "random",
             aligned=aligned,
             skipped=skipped_batches,
         )
-        self.tokens_per_step = options.batch_size * model.context
+        self.tokens_per_step = options.windows_per_step * model.context
         if options.epochs:
-            validate_every = math.ceil(self.batches.per_epoch / options.batch_size)
+            validate_every = math.ceil(self.batches.per_epoch / options.windows_per_step)
             self.total_steps = options.epochs * validate_every
         else:
             validate_every = max(1, options.steps // 10)
@@ -135,7 +139,8 @@ class Trainer:
         self.early_stopping = None
         if validate and options.patience:
             self.early_stopping = EarlyStopping(validate, options.patience, validate_every)
-        self.schedule: Callable[[float], float] = SCHEDULES[options.schedule].load()
+        schedule = SCHEDULES[options.schedule]
+        self.schedule = functools.partial(schedule.load(), **options.keys_of(schedule))
         make_engine = pkgutil.resolve_name(ENGINES[model.engine])
         self.engine: Engine[Any] = make_engine(
             model, self.batches.text, options, seed, self.total_steps
@@ -160,7 +165,14 @@ class Trainer:
         warmup = int(self.options.warmup * self.total_steps)
         if step < warmup:
             return self.options.lr * (step + 1) / warmup
-        return self.options.lr * self.schedule((step - warmup) / (self.total_steps - warmup))
+        progress = (step - warmup) / (self.total_steps - warmup)
+        factor = self.schedule(progress)
+        if not (isinstance(factor, numbers.Real) and 0 <= float(factor) < math.inf):
+            raise RunError(
+                f"The schedule {self.options.schedule!r} returns {factor!r} at {progress:.3g}.",
+                "Return a factor for the learning rate: a number of 0 or more.",
+            )
+        return self.options.lr * float(factor)
 
     def run(self) -> list[float]:
         """Train to the end, and return every step's loss."""
@@ -177,7 +189,10 @@ class Trainer:
         for step, lr in enumerate(rates, first):
             self.engine.step(self.batches[step], lr)
         results = zip(rates, self.engine.sync(), strict=True)
-        steps = [Step(n, loss, lr, norm) for n, (lr, (loss, norm)) in enumerate(results, first + 1)]
+        steps = [
+            Step(number, loss, lr, norm, curves)
+            for number, (lr, (loss, norm, curves)) in enumerate(results, first + 1)
+        ]
         self.seconds_per_step = (time.perf_counter() - began) / len(steps)
         for taken in steps:
             _check_finite(taken.loss, taken.number)

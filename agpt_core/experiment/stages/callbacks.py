@@ -7,11 +7,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from agpt_core.base.errors import RunError
+from agpt_core.base.limits import MAX_CURVES
 from agpt_core.base.mapped import release
 from agpt_core.evaluation.scoring import Probe
 from agpt_core.evaluation.selection import select
 from agpt_core.experiment.inputs import Inputs
-from agpt_core.experiment.outcome import GRADIENT_CURVE, PROBE_CURVE, RATE_CURVE, TRAINING_CURVE
+from agpt_core.experiment.outcome import (
+    GRADIENT_CURVE,
+    PROBE_CURVE,
+    RATE_CURVE,
+    STANDARD_CURVES,
+    TRAINING_CURVE,
+)
 from agpt_core.experiment.run_checkpoint import Phase, RunCheckpoint
 from agpt_core.experiment.stages.base import Job
 from agpt_core.experiment.workspaces import Pruned, Stopped
@@ -67,6 +75,8 @@ class Logger(Callback):
         later_phases = job.config.train.further[phase.number :]
         self.planned_steps = phase.steps_before + trainer.total_steps + sum(later_phases)
         self.step = phase.steps_before + trainer.step
+        self.first_step = self.step
+        self.own_curves: set[str] = set()
         self.step_seconds = array("f")
         self.timer = _Timer(_RECORD_SECONDS)
         parameters = trainer.model.parameter_count
@@ -86,9 +96,25 @@ class Logger(Callback):
             workspace.curve(TRAINING_CURVE, self.step, step.loss)
             workspace.curve(RATE_CURVE, self.step, step.lr)
             workspace.curve(GRADIENT_CURVE, self.step, step.gradient_norm)
+            for name, value in step.curves.items():
+                if name not in self.own_curves:
+                    self._begin_curve(name)
+                workspace.curve(name, self.step, value)
         workspace.show(progress=self.progress)
         if self.timer.is_due or trainer.step == _FIRST_RECORD_STEP:
             self.record(trainer)
+
+    def _begin_curve(self, name: str) -> None:
+        is_short_text = isinstance(name, str) and name.isprintable() and 0 < len(name) <= 80
+        taken = (*STANDARD_CURVES, "validation")
+        if not is_short_text or name in taken:
+            hint = f"Give it up to 80 characters, and none of: {', '.join(taken)}."
+            raise RunError(f"{name!r} cannot name a curve or an extra loss.", hint)
+        if len(self.own_curves) == MAX_CURVES:
+            hint = "Use the same names at every step."
+            raise RunError(f"The run logs more than {MAX_CURVES} curves.", hint)
+        self.own_curves.add(name)
+        self.job.workspace.rewind(self.first_step, name)
 
     def record(self, trainer: Trainer) -> None:
         workspace = self.job.workspace

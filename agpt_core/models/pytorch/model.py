@@ -131,10 +131,19 @@ class TorchModel(GradientModel):
     def _forward(self, batch: Batch, inputs: Windows) -> Tensor:
         self.set_training(False)
         extras = [as_tensor(array).to(self.device) for array in self.extras(batch)]
-        return self.module(self._tokens(inputs), *extras).float()
+        logits, _ = split_output(self.module(self._tokens(inputs), *extras))
+        return logits.float()
 
     def _tokens(self, windows: Windows) -> Tensor:
         return torch.from_numpy(windows.astype(np.int64)).to(self.device)
+
+
+def split_output(output: Any) -> tuple[Tensor, dict[str, Any]]:
+    """A module returns its logits, or those and a dict of extra losses."""
+    match output:
+        case (logits, dict() as extra_losses):
+            return logits, extra_losses
+    return output, {}
 
 
 def to_arrays(tensors: dict[str, Tensor]) -> dict[str, NDArray[Any]]:

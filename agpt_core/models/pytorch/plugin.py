@@ -20,12 +20,11 @@ from pydantic import Field, create_model
 from torch import Tensor, nn
 
 from agpt_core.base.errors import AgptError, InputError, RunError
+from agpt_core.base.options import argument_field, is_a_key
 from agpt_core.models.kinds import ModelKind, ModelOptions
-from agpt_core.models.pytorch.model import ParamGroup, TorchModel
+from agpt_core.models.pytorch.model import ParamGroup, TorchModel, split_output
 
 _RESERVED = {"kind", "init"}
-_PRESET_TYPES = (bool, int, float, str, list, tuple, type(None))
-_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 _WINDOWS = 3
@@ -94,36 +93,18 @@ def _options_class(module_class: type[nn.Module]) -> type[ModuleOptions]:
     for key, argument in arguments.items():
         if key == "seq_len":
             fields |= _seq_len_field(argument)
-        elif _is_a_key(argument):
+        elif is_a_key(argument):
             _check_name(name, key)
-            fields[key] = _field(name, argument)
+            fields[key] = argument_field(name, argument)
     options = create_model(f"{name}Options", __base__=ModuleOptions, **fields)
     options.module_class = module_class
     options.takes_seq_len = "seq_len" in arguments
     return options
 
 
-def _is_a_key(argument: inspect.Parameter) -> bool:
-    """An argument whose default no preset could hold, such as a class, keeps that default."""
-    is_plain = argument.default is argument.empty or isinstance(argument.default, _PRESET_TYPES)
-    return argument.kind in _NAMED and is_plain
-
-
 def _check_name(module: str, key: str) -> None:
     if key in _RESERVED or key.startswith("_") or key in {*dir(ModuleOptions), "module_class"}:
         raise InputError(f"{module}'s argument {key} cannot be a key of [model].", "Rename it.")
-
-
-def _field(module: str, argument: inspect.Parameter) -> tuple[Any, Any]:
-    description = f"An argument of {module}."
-    hint = argument.annotation
-    if argument.default is argument.empty:
-        return Any if hint is argument.empty else hint, Field(description=description)
-    if argument.default is None:
-        hint = Any if hint is argument.empty else hint | None
-    elif hint is argument.empty:
-        hint = type(argument.default)
-    return hint, Field(argument.default, description=description)
 
 
 def _seq_len_field(argument: inspect.Parameter) -> dict[str, Any]:
@@ -194,10 +175,10 @@ class ModuleModel(TorchModel):
     def _bfloat16_error(self) -> float:
         self.set_training(False)
         tokens = (torch.arange(self.context, device=self.device) % self.vocab_size)[None]
-        exact = self.module(tokens)
+        exact, _ = split_output(self.module(tokens))
         try:
             with torch.autocast(self.device.type, torch.bfloat16):
-                rounded = self.module(tokens)
+                rounded, _ = split_output(self.module(tokens))
         except (RuntimeError, TypeError):  # some operations have no bfloat16 form
             return float("inf")
         return float((rounded - exact).std() / exact.std().clamp(min=1e-3))
@@ -290,14 +271,15 @@ class _ModuleCheck:
 
     def _logits(self, tokens: Tensor) -> Tensor:
         self.model.seed(0)  # the same dropout each time
-        logits = self.module(tokens.clone())
+        logits, _ = split_output(self.module(tokens.clone()))
         wanted = [*tokens.shape, self.vocab_size]
         if isinstance(logits, Tensor) and list(logits.shape) == wanted:
             return logits.float()
         found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise InputError(
             f"{self.label} returns {found} for tokens of shape {list(tokens.shape)}.",
-            f"Return one tensor of logits, [batch, length, vocab_size]: here {wanted}.",
+            f"Return one tensor of logits, [batch, length, vocab_size]: here {wanted}. "
+            'With extra losses, return logits, {"name": loss}.',
         )
 
     def _logits_with_changes(self, part: tuple[slice, slice]) -> Tensor:

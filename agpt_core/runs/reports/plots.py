@@ -314,12 +314,14 @@ def _curve_labels(names: Sequence[str], scene: Scene, view: CurveView) -> tuple[
         RATE_CURVE: "learning rate",
         GRADIENT_CURVE: "gradient norm, before clipping",
     }
-    front, *behind = (known.get(name, f"the {name}'s loss") for name in names)
+    front, *behind = (known.get(name, name) for name in names)
     title = front + "".join(f", {name} dotted" for name in behind)
     title += ", minus the baseline's" if view.difference else ""
     notes = ["nats"] if names[0] in LOSS_CURVES else []
     notes += ["smoothed"] if view.smoothing and names[0] not in _UNSMOOTHED else []
-    return title[0].upper() + title[1:], f"{title} ({', '.join(notes)})" if notes else title
+    return title[0].upper() + title[1:] if names[
+        0
+    ] in known else title, f"{title} ({', '.join(notes)})" if notes else title
 
 
 def _visible_range(curves: Sequence[tuple[Run, Curve]], view: CurveView) -> Span:

@@ -12,18 +12,18 @@ from itertools import cycle, groupby
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from agpt_core.base.arrays import Floats
 from agpt_core.base.optimizer_constants import (
-    ADAM_BETA1,
     ADAM_EPSILON,
     MUON_MOMENTUM,
     MUON_RMS_SCALE,
     NEWTON_SCHULZ_COEFFICIENTS,
     NEWTON_SCHULZ_STEPS,
 )
-from agpt_core.models.pytorch.model import ParamGroup
+from agpt_core.base.workspace import Arrays
+from agpt_core.models.pytorch.model import TorchModel, load_arrays, to_arrays
 
 _STREAMS = 4
 
@@ -51,21 +51,27 @@ class ParallelStreams:
 
 
 class TorchOptimizer:
+    is_capturable = True
+
     def __init__(
         self,
-        groups: dict[ParamGroup, list[nn.Parameter]],
+        model: TorchModel,
+        lr: float,
         dtype: torch.dtype,
         *,
         muon: bool,
+        beta1: float,
         beta2: float,
-        weight_decay: float,
         clip: float,
+        weight_decay: float = 0.0,
     ) -> None:
-        """`dtype` is that of Muon's products."""
+        groups = model.param_groups()
+        self.beta1 = beta1
         self.beta2 = beta2
         self.weight_decay = weight_decay
         self.clip = clip
         self.dtype = dtype
+        """Of Muon's products."""
         hidden = sorted(groups["hidden"], key=lambda weight: weight.shape)
         self.parameters = [*hidden, *groups["table"], *groups["vector"]]
         self._decaying: list[Tensor] = [*hidden, *groups["table"]] if weight_decay else []
@@ -86,22 +92,28 @@ class TorchOptimizer:
             self._muon_size += size
         self._streams = ParallelStreams(self._flat.device)
 
-    def state(self) -> dict[str, Tensor]:
+    def state(self) -> Arrays:
         """Adam's first and second moments. Muon's momentum is in the first."""
-        return {"first": self.first, "second": self.second}
+        return to_arrays({"first": self.first, "second": self.second})
+
+    def restore(self, state: Arrays) -> None:
+        load_arrays({"first": self.first, "second": self.second}, state)
 
     def scalars(self, step: int, lr: float) -> Floats:
         """What changes from step to step, with Adam's bias correction. Steps count from 1."""
         sqrt_correction = math.sqrt(1 - self.beta2**step)
-        step_size = lr * sqrt_correction / (1 - ADAM_BETA1**step)
+        step_size = lr * sqrt_correction / (1 - self.beta1**step)
         decay_factor = 1 - lr * self.weight_decay
         return np.array([lr, decay_factor, step_size, ADAM_EPSILON * sqrt_correction], np.float32)
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor], scalars: Tensor) -> Tensor:
+    def step(self, gradients: Sequence[Tensor | None], scalars: Tensor) -> Tensor:
         """Takes the gradients of `parameters`, and returns their norm before clipping."""
         lr, decay_factor, step_size, eps = scalars
-        self._gather(gradients)
+        pairs = zip(gradients, self.parameters, strict=True)
+        self._gather(
+            [torch.zeros_like(p) if gradient is None else gradient for gradient, p in pairs]
+        )
         norm = torch.linalg.vector_norm(self._flat)
         if self.clip:
             self._flat.mul_((self.clip / norm).clamp(max=1))
@@ -125,7 +137,7 @@ class TorchOptimizer:
         gradient = self._flat[self._muon_size :]
         first = self.first[self._muon_size :]
         second = self.second[self._muon_size :]
-        first.lerp_(gradient, 1 - ADAM_BETA1)
+        first.lerp_(gradient, 1 - self.beta1)
         second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         torch.div(first, second.sqrt().add_(eps), out=gradient).mul_(step_size)
 

@@ -96,18 +96,23 @@ def test_the_engines_agree_on_logits_and_gradients(switches, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("optimizer", "counts"),
-    [("muon", {}), ("adamw", {}), ("adam", {}), ("muon", {"prior": 4, "recent": 500})],
+    ("keys", "counts"),
+    [
+        ({"optimizer": "muon"}, {}),
+        ({"optimizer": "adamw", "beta1": 0.5, "schedule": "wsd"}, {}),
+        ({"optimizer": "adam"}, {}),
+        ({"optimizer": "muon", "accumulate": 2}, {"prior": 4, "recent": 500}),
+    ],
 )
-def test_the_engines_take_the_same_steps(optimizer, counts, device):
+def test_the_engines_take_the_same_steps(keys, counts, device):
     ours, theirs = both(device, mlp="gelu", bias=False, **counts)
-    options = TrainOptions(steps=12, lr=0.005, warmup=0.2, weight_decay=3, optimizer=optimizer)
+    options = TrainOptions(steps=12, lr=0.005, warmup=0.2, weight_decay=3, **keys)
     trainer = Trainer(ours, TOKENS, options, 7)
-    expected = [trainer.advance()[0] for _ in range(12)]
+    expected = [trainer.advance()[0][:4] for _ in range(12)]
     torch_trainer = Trainer(theirs, TOKENS, options, 7)
     found = []
     while not torch_trainer.done:
-        found += torch_trainer.advance()
+        found += [step[:4] for step in torch_trainer.advance()]
     tolerance = 1e-3 if torch_trainer.engine.precision == "float32" else 0.1
     np.testing.assert_allclose(np.array(found), np.array(expected), rtol=tolerance)
     for name, weight in theirs.tensors().items():
@@ -121,7 +126,7 @@ def test_a_step_in_bfloat16_is_near_the_exact_one(monkeypatch):
     rounded = make_trainer(steps=8, lr=0.005, dropout=0)
     assert (exact.engine.precision, rounded.engine.precision) == ("float32", "bfloat16")
     for _ in range(8):
-        np.testing.assert_allclose(rounded.advance(), exact.advance(), rtol=0.03)
+        np.testing.assert_allclose(rounded.advance()[0][:4], exact.advance()[0][:4], rtol=0.03)
 
 
 def test_the_form_that_is_compiled_gives_the_same_logits(monkeypatch):

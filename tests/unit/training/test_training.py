@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from agpt_core.base.errors import InputError, RunError
 from agpt_core.base.parallel import parallel_map
 from agpt_core.evaluation.scoring import Probe, token_losses
+from agpt_core.experiment.config import resolve
 from agpt_core.models.base import LanguageModel
 from agpt_core.models.kinds import ModelOptions, TransformerOptions
 from agpt_core.models.transformer import Transformer
@@ -132,6 +133,25 @@ def test_the_rate_warms_up_peaks_and_falls(schedule, steps):
     assert all(a >= b for a, b in pairwise(rates[peak:]))
 
 
+def test_wsd_is_stable_and_then_decays():
+    rates = list(map(trainer(schedule="wsd", warmup=0.1, lr=1, steps=22).lr, range(22)))
+    assert rates == pytest.approx([0.5, *[1] * 18, 0.75, 0.5, 0.25])
+    config = resolve({"train.schedule": "wsd", "train.cooldown": 0.5, "train.warmup": 0})
+    halves = Trainer(trainer().model, TOKENS, config.train, 0)
+    assert (halves.lr(500), halves.lr(750)) == (0.02, 0.01)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_accumulated_batches_train_as_one_large_batch(optimizer):
+    options = {"dropout": 0, "optimizer": optimizer, "steps": 6, "lr": 0.005}
+    large = trainer(batch_size=18, **options)
+    one, two = (trainer(threads, batch_size=6, accumulate=3, **options) for threads in (1, 2))
+    curve = one.run()
+    assert curve == two.run()
+    assert curve == pytest.approx(large.run(), rel=1e-4)
+    assert one.tokens_per_step == large.tokens_per_step
+
+
 def test_callbacks_see_every_step_and_get_their_turn_on_an_engine_that_runs_ahead():
     class Recorder(Callback):
         every = 7
@@ -159,7 +179,7 @@ class Sgd(Optimizer):
         self.parameters.version += 1
         return 123.0
 
-OPTIMIZERS.register(OptimizerKind(name="sgd", summary="", code=Sgd, fixed={"clip": 0}))
+OPTIMIZERS.register(OptimizerKind(name="sgd", summary="", code=Sgd))
 SCHEDULES.register(Component(name="halves", summary="", code=lambda p: 1 if p < 0.5 else 0.5))
 """
 
@@ -169,13 +189,13 @@ def test_a_registered_optimizer_and_schedule_train_a_run(store, tiny, tmp_path):
     plugin.write_text(SGD_AND_HALVES, encoding="utf-8")
     keys = {"optimizer": "sgd", "schedule": "halves", "warmup": 0, "lr": 0.5, "steps": 4}
     settings = tiny | {f"train.{key}": value for key, value in keys.items()}
-    with pytest.raises(InputError, match=r"Unknown train\.schedule 'halves'"):
+    with pytest.raises(InputError, match=r"Unknown train\.optimizer 'sgd'"):
         queue(store, settings)
     (run,) = control.wait(store, queue(store, settings, plugins=[str(plugin)]))
     curves = losses(store, run.id)
     assert curves["lr"] == [(1, 0.5), (2, 0.5), (3, 0.25), (4, 0.25)]
     assert {norm for _, norm in curves["gradient_norm"]} == {123}
-    assert "train.clip" not in run.config.settings
+    assert "train.beta2" not in run.config.settings
     with pytest.raises(InputError, match="optimizer 'sgd' runs on the numba engine only"):
         queue(store, settings | {"train.engine": "torch"}, plugins=[str(plugin)])
 

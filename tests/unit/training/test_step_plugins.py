@@ -1,0 +1,216 @@
+"""Users' optimizers, schedules, extra losses and curves, against plain PyTorch loops."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.pytorch import torch
+
+# isort: split
+import agpt_core
+from agpt_core.base.errors import InputError, RunError
+from agpt_core.experiment.config import resolve
+from agpt_core.experiment.plan import Overrides, make_plan, without_recipe_defaults
+from agpt_core.experiment.plugins import load_plugin
+from agpt_core.experiment.presets import Preset, load_preset
+from agpt_core.plugins import optimizer, schedule, torch_model
+from agpt_core.runs import control
+from agpt_core.runs.curves import Curves
+from agpt_core.runs.extension import add_steps
+from agpt_core.training.engine import make_model
+from agpt_core.training.options import OPTIMIZERS
+from agpt_core.training.trainer import Trainer
+from tests.support import ROOT, encode, prose, queue, run_here, until, weights
+
+TOKENS, TOKENIZER = encode(prose(20_000))
+EXAMPLES = [str(ROOT / f"docs/examples/{name}.py") for name in ("lion", "step_decay", "z_loss")]
+ALL_THREE = {
+    "model.kind": "z-loss",
+    "model.seq_len": 16,
+    "model.z": 0.01,
+    "train.optimizer": "lion",
+    "train.decay": 0.5,
+    "train.lr": 0.002,
+    "train.schedule": "steps",
+    "train.drop": 0.25,
+}
+SMALL = {"model.d_model": 16, "model.n_layers": 1, "model.seq_len": 16}
+
+
+def trainer_for(settings):
+    config = resolve({"train.steps": 10, "train.warmup": 0} | settings)
+    model = make_model(config.kind, config.model, TOKENIZER.size, config.train)
+    model.initialize(0, "scaled")
+    return Trainer(model, TOKENS, config.train, seed=0)
+
+
+def bits(model):
+    return {name: tensor.tobytes() for name, tensor in model.tensors().items()}
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_the_examples_give_the_losses_of_a_plain_loop(accumulate):
+    for path in EXAMPLES:
+        assert len(Path(path).read_text(encoding="utf-8").splitlines()) < 30
+        load_plugin(path)
+    trainer = trainer_for(ALL_THREE | {"train.accumulate": accumulate})
+    module = copy.deepcopy(trainer.model.module).train()
+    lion = OPTIMIZERS["lion"].fixed["_make"](module.parameters(), 0.002, decay=0.5)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(lion, lambda step: 1 if step < 8 else 0.25)
+    for step in range(10):
+        expected = np.zeros(3)
+        for windows in torch.tensor(trainer.batches[step].windows().astype(int)).split(8):
+            logits, extra = module(windows[:, :-1])
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+            ((loss + extra["z"]) / accumulate).backward()
+            expected += np.array([loss.item(), extra["z"].item(), logits.max().item()]) / accumulate
+        norm = torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+        lion.step()
+        lion.zero_grad()
+        scheduler.step()
+        (taken,) = trainer.advance()
+        found = [taken.loss, taken.curves["z"], taken.curves["max_logit"], taken.gradient_norm]
+        np.testing.assert_allclose(found, [*expected, norm], rtol=1e-5)
+
+
+class Awkward(torch.optim.Optimizer):
+    """State in every place and type that `load_state_dict` alone would spoil or miss."""
+
+    calls = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            group["scale"] = 0.9 * group.get("scale", 1.0)
+            for p in group["params"]:
+                state = self.state[p]
+                state["m"] = state.get("m", 0) + p.grad.bfloat16()
+                state["past"] = (*state.get("past", ())[-1:], p.grad.double().mean())
+                state["mode"] = "on" if state.get("mode", "on") == "on" else "off"
+                state["least"] = torch.tensor(torch.inf)
+                noise = 1e-3 * torch.randn_like(p) + sum(state["past"]) + (state["mode"] == "off")
+                p -= group["lr"] * group["scale"] * (state["m"] + noise) / self.calls
+
+
+@pytest.mark.parametrize("name", ["awkward", "groups"])
+def test_an_optimizers_state_resumes_to_the_same_bits(name):
+    optimizer("awkward")(lambda parameters, lr: Awkward(parameters, {"lr": lr}))
+
+    @optimizer("groups")
+    def groups(parameters, lr):
+        return torch.optim.AdamW(
+            [{"params": parameters[3:], "lr": lr / 4}, {"params": parameters[:3]}], lr
+        )
+
+    whole, first, second = (trainer_for(SMALL | {"train.optimizer": name}) for _ in range(3))
+    begun = [first.advance()[0].loss for _ in range(4)]
+    second.model.load(first.model.tensors())
+    second.restore(first.state())
+    assert begun + second.run() == whole.run()
+    assert bits(second.model) == bits(whole.model)
+    rates = [group["lr"] for group in second.engine.optimizer.optimizer.param_groups]
+    assert rates == pytest.approx([0.0005, 0.002] if name == "groups" else [0.002])
+
+
+@pytest.mark.slow
+def test_a_stopped_run_resumes_with_its_own_curves_and_trains_further(store, corpus):
+    settings = ALL_THREE | {"corpus.source": str(corpus), "train.steps": 150, "train.batch_size": 2}
+    whole, stopped = queue(store, settings, plugins=EXAMPLES) + queue(
+        store, settings, plugins=EXAMPLES
+    )
+    until(lambda: store.run(stopped.id).stage in ("train", "eval"))
+    control.resume(
+        store, [r for r in control.wait(store, control.stop(store, [stopped])) if r.state != "done"]
+    )
+    whole, stopped = control.wait(store, [whole, stopped])
+    assert weights(whole.folder) == weights(stopped.folder)
+    for name in ("z", "max_logit"):
+        one, other = (Curves(store, run.id).read()[name] for run in (whole, stopped))
+        assert one["step"].tolist() == other["step"].tolist() == list(range(1, 151))
+        assert one["value"].tolist() == other["value"].tolist()
+    (further,) = control.wait(store, add_steps(store, [whole], 5))
+    assert Curves(store, further.id).read()["z"]["step"].tolist() == list(range(1, 156))
+
+
+def test_arguments_are_keys_that_can_be_swept_and_survive_a_rerun():
+    @optimizer("sgd")
+    def sgd(parameters, lr, momentum=0.9, weight_decay: float = 0.5):
+        return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=weight_decay)
+
+    preset = Preset(name="test", settings={"train.optimizer": "sgd"})
+    runs = make_plan(preset, Overrides(sweep={"train.momentum": [0, 0.5]})).runs
+    found = [(r.point, r.config.train.weight_decay, r.config.train.engine) for r in runs]
+    assert found == [({"train.momentum": m}, 0.5, "torch") for m in (0, 0.5)]
+    plan = make_plan(preset, Overrides({"train.weight_decay": 0.1, "train.beta2": 0.5}))
+    assert plan.notes == ["No run uses train.beta2."]
+    assert make_plan(without_recipe_defaults(plan.preset)).runs[0].config.train.weight_decay == 0.1
+    with pytest.raises(InputError, match=r"train\.momentum = high is impossible"):
+        make_plan(preset, Overrides({"train.momentum": "high"}))
+
+
+def test_the_example_preset_is_listed_without_running_its_plugins():
+    preset = load_preset(str(ROOT / "docs/examples/training-step.toml"))
+    assert len(make_plan(preset, run_plugins=False).runs) == 12
+    assert "lion" not in OPTIMIZERS
+    assert len(make_plan(preset).runs) == 12
+
+
+def test_mistakes_in_an_optimizer_or_a_schedule_are_named():
+    with pytest.raises(InputError, match="argument steps cannot be a key"):
+        schedule("mine")(lambda progress, steps=3: 1)
+    schedule("none")(lambda progress, size=1: None)
+    with pytest.raises(RunError, match="'none' returns None at 0"):
+        trainer_for(SMALL | {"train.schedule": "none"}).run()
+    optimizer("list")(lambda parameters, lr, size=1: parameters)
+    with pytest.raises(InputError, match="returns a list"):
+        trainer_for(SMALL | {"train.optimizer": "list"})
+    with pytest.raises(InputError, match=r"both take train\.size"):
+        resolve({"train.optimizer": "list", "train.schedule": "none"})
+
+
+def register_bigram(forward):
+    @torch_model("bigram")
+    class Bigram(torch.nn.Embedding):
+        def __init__(self, vocab_size):
+            super().__init__(vocab_size, vocab_size)
+
+        def forward(self, tokens):
+            return forward(super().forward(tokens))
+
+
+def test_an_extra_loss_is_in_no_score_and_no_loss_curve(corpus, tmp_path):
+    offset = [0.0]
+    register_bigram(lambda logits: (logits, {"constant": torch.tensor(offset[0])}))
+    settings = {"corpus.source": str(corpus), "model.kind": "bigram", "train.steps": 5}
+    plain = run_here(settings, tmp_path / "a").metrics.nll, trainer_for(settings).run()
+    offset[0] = 100.0
+    assert (run_here(settings, tmp_path / "b").metrics.nll, trainer_for(settings).run()) == plain
+
+
+def test_a_steps_logs_of_one_name_are_averaged_and_others_do_nothing():
+    def forward(logits):
+        agpt_core.log("mine", 1)
+        agpt_core.log("mine", torch.tensor([2, 4]))
+        return logits
+
+    register_bigram(forward)
+    trainer = trainer_for({"model.kind": "bigram"})
+    agpt_core.log("mine", 100)
+    assert trainer.advance()[0].curves == {"mine": 2}
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda logits: (logits, {"z": logits}), "'z' is no scalar"),
+        (lambda logits: (logits, {"train": logits.mean()}), "'train' cannot name a curve"),
+        (lambda logits: agpt_core.log("z", 1) or (logits, {"z": logits.mean()}), "names both"),
+    ],
+)
+def test_a_bad_extra_loss_is_named(forward, message, corpus, tmp_path):
+    register_bigram(forward)
+    with pytest.raises(RunError, match=message):
+        run_here({"corpus.source": str(corpus), "model.kind": "bigram"}, tmp_path / "run")
