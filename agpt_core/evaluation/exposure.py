@@ -111,13 +111,15 @@ def _check_exposure(
 ) -> Contamination:
     scored = TextRange(split.text, selection.characters, split.is_list)
     is_same_text = exposure.checksum == split.checksum
+    # A ready-made part is other files, which the training text may have been made from.
+    is_own_cut = is_same_text and not selection.is_ready_made
     if is_same_text:
         shared = range(
             max(exposure.start, scored.characters.start), min(exposure.stop, scored.characters.stop)
         )
         if shared:
             return Contamination("seen", len(shared) / len(scored.characters))
-        if selection.without_repeats:
+        if is_own_cut and selection.without_repeats:
             return Contamination("unseen", 0.0)
     text = texts.get(exposure.checksum) or _reread(exposure, workspace)
     sketch = _best_sketch(exposure, text, workspace)
@@ -132,30 +134,33 @@ def _check_exposure(
     if not text and exposure.corpus and exposure.corpus.source == split.options.source:
         # The same files, read or split differently: a sketch can miss what they share.
         return Contamination("unknown", share)
-    if is_same_text or exposure.accounted_for:
+    if is_own_cut or exposure.accounted_for:
         return Contamination("unseen", share)
     if sampled < _MIN_SAMPLED:
         return Contamination("unknown")
     shorter = min(len(scored.characters), exposure.stop - exposure.start)
     looks_derived = any(
-        _has_excess_overlap(matches[width], sketch[width], shorter // int(width))
+        _has_excess_overlap(matches[width], sketch[width], shorter // int(width), share)
         for width in overlap.FRAGMENTS
     )
     return Contamination("unknown" if looks_derived else "unseen", share)
 
 
-def _has_excess_overlap(match: SketchMatch, sketch: HashSample, disjoint_fragments: int) -> bool:
+def _has_excess_overlap(
+    match: SketchMatch, sketch: HashSample, disjoint_fragments: int, verbatim_share: float
+) -> bool:
     """The sign of a training text that was made from the scored one, as a trie's sample is.
 
     A fresh text from the same source finds its fragments in the training text about as often as
     the training text's own fragments recur. One that finds them clearly more often is not fresh.
+    The fragments in its few verbatim passages are no such sign.
     """
     sampled = min(match.sampled, disjoint_fragments)
     if sampled <= 0 or not sketch.hashes.size:
         return False
     expected = sketch.repeated
     standard_error = math.sqrt(max(expected * (1 - expected), 1 / sampled) / sampled)
-    observed = match.hit_rate
+    observed = (match.hit_rate - verbatim_share) / (1 - verbatim_share)
     is_likelier = observed * (1 - expected) > _MAX_ODDS_RATIO * expected * (1 - observed)
     return is_likelier and observed - expected > _MAX_Z_SCORE * standard_error
 

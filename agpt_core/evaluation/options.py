@@ -1,8 +1,8 @@
 """The keys of `[eval]`."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from agpt_core.base.options import Options
 
@@ -16,8 +16,21 @@ class EvalOptions(Options):
         "whole scores all of a text, and is the default for another corpus. "
         "published trains on the whole corpus and scores 4,096 of its tokens.",
     )
+    repeats: Literal["score", "skip"] | None = Field(
+        None,
+        description="Whether text that repeats earlier text is scored. Unset, a ready-made part "
+        "is scored whole, and a part that agpt cut is scored without its repeats.",
+    )
     max_positions: int | None = Field(None, ge=1, description="Score at most this many tokens.")
     corpus: str | None = Field(None, description="Score on this corpus instead.")
     analyse: bool = Field(
         False, description="Add the model's own analysis, such as graph attention's divergence."
     )
+
+    @model_validator(mode="after")
+    def _check_repeats(self) -> Self:
+        if self.repeats == "skip" and self.protocol in ("whole", "published"):
+            raise ValueError(
+                f"the protocol {self.protocol} scores every token, and skips no repeats"
+            )
+        return self

@@ -125,7 +125,7 @@ def score(
     Args:
         model: Any trained model with the corpus's vocabulary.
         corpus: From `load_corpus`.
-        options: Which part to score. By default the held-out part, without its repeats.
+        options: Which part to score. By default the held-out part.
         workspace: Gives the threads, and takes the progress.
 
     Example:

@@ -11,6 +11,7 @@ from agpt_core.base.workspace import Arrays, Workspace, digest, json_array, json
 from agpt_core.evaluation.options import EvalOptions, Protocol
 from agpt_core.text import spans
 from agpt_core.text.corpus import Corpus
+from agpt_core.text.folders import Role
 from agpt_core.text.long_text import piece_ranges
 from agpt_core.text.spans import NO_SPANS, Spans
 from agpt_core.text.symbols import code_points, from_code_points
@@ -18,6 +19,7 @@ from agpt_core.text.symbols import code_points, from_code_points
 PUBLISHED_POSITIONS = 4096
 MIN_POSITIONS = 64
 """The fewest scored tokens that a held-out part or a validation slice may have."""
+_ROLES: dict[Protocol, Role] = {"heldout": "test", "validation": "valid"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,12 @@ class Selection:
     characters: range
     repeats: Spans
     """The characters of the skipped tokens."""
+    is_ready_made: bool
+    """Whether it is a part that came in files of its own."""
     without_repeats: bool
-    """Whether the protocol skips repeats."""
+    """Whether repeats are skipped."""
+    repeated_share: float
+    """The share of `characters` that repeats earlier text, and is scored all the same."""
     lacking: int
     """The characters in the range that the vocabulary has no token for."""
     scored_characters: int
@@ -50,8 +56,12 @@ class Selection:
 def select(corpus: Corpus, options: EvalOptions, seq_len: int, workspace: Workspace) -> Selection:
     """Choose the tokens that `options` score. Only the published protocol uses `seq_len`."""
     tokens, characters = _protocol_range(corpus, options.protocol, seq_len)
-    without_repeats = options.protocol in ("heldout", "validation")
-    repeats = spans.clipped(corpus.repeats, characters) if without_repeats else NO_SPANS
+    role = _ROLES.get(options.protocol)
+    found = spans.clipped(corpus.repeats, characters) if role else NO_SPANS
+    is_ready_made = role is not None and corpus.split.is_ready_made(role)
+    is_cut = role is not None and not is_ready_made
+    without_repeats = options.repeats == "skip" if options.repeats else is_cut
+    repeats, scored_repeats = (found, NO_SPANS) if without_repeats else (NO_SPANS, found)
 
     def build() -> Arrays:
         skipped = _tokens_in(corpus, repeats)
@@ -81,7 +91,9 @@ def select(corpus: Corpus, options: EvalOptions, seq_len: int, workspace: Worksp
         skipped=arrays["skipped"],
         characters=read,
         repeats=spans.clipped(repeats, read),
+        is_ready_made=is_ready_made,
         without_repeats=without_repeats,
+        repeated_share=spans.length(spans.clipped(scored_repeats, read)) / max(1, len(read)),
         lacking=lacking,
         scored_characters=scored,
         checksum=checksum,
@@ -151,7 +163,7 @@ def _checksum_with_unk(corpus: Corpus, tokens: range, skipped: Spans) -> str:
 
 def _check_enough(corpus: Corpus, options: EvalOptions, selection: Selection) -> None:
     minimum = 1
-    if selection.without_repeats:
+    if options.protocol in _ROLES:
         minimum = min(MIN_POSITIONS, options.max_positions or MIN_POSITIONS)
     if selection.positions >= minimum:
         return
@@ -163,7 +175,7 @@ def _check_enough(corpus: Corpus, options: EvalOptions, selection: Selection) ->
         raise InputError(
             f"{message}: {selection.left_out:,} tokens repeat earlier text, and are left out.",
             "Remove the repeats, or keep a line's copies on one side: corpus.documents = "
-            '"lines". To score text that was trained on, set eval.protocol = "whole".',
+            '"lines". To score text that was trained on, set eval.repeats = "score".',
         )
     if selection.lacking:
         hint = "Score it with a model of such text, or fine-tune this one on it: --init."

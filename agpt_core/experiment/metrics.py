@@ -187,6 +187,7 @@ class Metrics(Mapping[str, Any]):
     positions = Metric[int]("tokens scored", ",.0f", Place.NOWHERE)
     left_out = Metric[int]("tokens left out", ",.0f", Place.EXPORTS)
     lacking = Metric[int]("characters that the model lacks", ",.0f", Place.NOWHERE)
+    repeated_share = Metric[float]("repeated", ".1%", Place.EXPORTS)
     verbatim_share = Metric[float]("verbatim", ".1%", Place.EXPORTS)
     protocol = _fact("protocol", Place.EXPORTS)
     seen = _fact("text", Place.EXPORTS)

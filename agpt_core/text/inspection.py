@@ -26,7 +26,7 @@ class PartView:
     characters: int
     documents: int
     repeated: int
-    """The characters that repeat earlier text, and so are not scored."""
+    """The characters that repeat earlier text. Only a ready-made part scores them."""
     files: list[str]
     """The files of a ready-made split."""
     opening: str
@@ -38,7 +38,8 @@ class PartView:
         if self.files:
             clauses.append(f"from {_listed(self.files)}")
         if self.repeated:
-            clauses.append(f"{self.repeated / self.characters:.1%} repeats, which are not scored")
+            fate = "scored" if self.files else "not scored"
+            clauses.append(f"{self.repeated / self.characters:.1%} repeats, which are {fate}")
         return ", ".join(clauses)
 
 

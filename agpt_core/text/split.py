@@ -15,6 +15,7 @@ from agpt_core.base.arrays import Bytes, Longs, UInt64s
 from agpt_core.base.errors import InputError
 from agpt_core.base.mapped import LARGE_BYTES, Spool, release
 from agpt_core.base.workspace import Arrays, Workspace, digest, json_array, json_value
+from agpt_core.text.folders import Role
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.reading import RawCorpus, SourceFacts, read_corpus
@@ -229,6 +230,10 @@ class SplitText:
     def key(self) -> list[str | int]:
         """The cache key for whatever is built from it."""
         return [self.checksum, self.train.characters.stop, self.validation.characters.stop]
+
+    def is_ready_made(self, role: Role) -> bool:
+        """Whether the validation slice or the held-out part came in files of its own."""
+        return role in self.facts.checksums
 
     def parts(self) -> tuple[Part, Part, Part]:
         return self.train, self.validation, self.heldout

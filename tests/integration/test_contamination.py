@@ -89,6 +89,9 @@ def test_a_sample_that_lost_its_record_is_not_unseen_on_its_source(walk, on_fres
     record_path(Path(sample)).unlink()
     run = Trained(sample)
     assert run.scored_on(source).seen == Trained(sample, NGRAM, source).metrics.seen == "unknown"
+    for repeats in ("score", "skip"):
+        given = {"corpus.test": source, "eval.repeats": repeats}
+        assert Trained(sample, NGRAM | given).metrics.seen == "unknown"
     Path(sample).unlink()
     assert run.scored_on(source).seen == "unknown"
     assert run.scored_on(save("fresh.txt", prose(80_000)[40_000:])).seen == on_fresh

@@ -67,6 +67,29 @@ def test_a_folder_of_splits_trains_on_train_and_scores_all_of_test():
     assert Trained("set", NGRAM | {"eval.protocol": "validation"}).metrics.positions == len(valid)
 
 
+def test_a_ready_made_part_is_scored_whole_and_a_cut_one_without_its_repeats():
+    test = OTHER + lines(ROWS[:8])
+    given = NGRAM | {"corpus.test": save("test.txt", test)}
+    whole = Trained(save("plain.txt", PLAIN), given).metrics
+    skipping = Trained("plain.txt", given | {"eval.repeats": "skip"}).metrics
+    repeated = len(lines(ROWS[:8]))
+    assert (whole.positions, whole.left_out, whole.seen) == (len(test), 0, "unseen")
+    assert whole.repeated_share == pytest.approx(repeated / len(test), rel=0.02)
+    assert (skipping.left_out, skipping.repeated_share) == (pytest.approx(repeated, abs=9), 0)
+    assert skipping.scored_sha256 != whole.scored_sha256
+    twice = Trained(save("twice.txt", PLAIN * 2), NGRAM | {"eval.repeats": "score"}).metrics
+    assert (twice.left_out, twice.repeated_share, twice.seen) == (0, 1, "seen")
+    with pytest.raises(InputError, match="skips no repeats"):
+        Trained("plain.txt", NGRAM | {"eval.repeats": "skip"}, "test.txt")
+
+
+def test_kneser_ney_on_penn_treebank_gives_the_published_figure(corpora):
+    settings = NGRAM | {"model.order": 5, "corpus.tokenizer": "word"}
+    metrics = Trained(str(corpora / "ptb"), settings).metrics
+    assert (round(metrics.ppl, 2), metrics.positions, metrics.seen) == (141.06, 82_430, "unseen")
+    assert 0.005 < metrics.repeated_share < 0.02
+
+
 @pytest.mark.parametrize("settings", [NGRAM, TINY], ids=["ngram", "transformer"])
 def test_another_text_is_scored_whole_and_alike_by_either_route(settings):
     other = save("other.txt", OTHER)

@@ -99,6 +99,7 @@ def _scored_text(job: Job, inputs: Inputs, selection: Selection) -> dict[str, st
         "protocol": job.config.eval.protocol,
         "seen": overlap.seen,
         "verbatim_share": overlap.share,
+        "repeated_share": selection.repeated_share,
         "lacking": selection.lacking,
         "scored_sha256": selection.checksum,
         "tokenizer": corpus.tokenizer.kind,

@@ -170,7 +170,7 @@ def _train(
 def _validation_loss(job: Job, inputs: Inputs, model: GradientModel) -> Callable[[], float] | None:
     if not job.config.train.patience:
         return None
-    options = EvalOptions(protocol="validation")
+    options = EvalOptions(protocol="validation", repeats=job.config.eval.repeats)
     selection = select(inputs.corpus, options, model.seq_len, job.workspace)
 
     def mean_loss() -> float:

@@ -373,6 +373,7 @@ _TEXT_KEYS = (
     "corpus.holdout",
     "eval.corpus",
     "eval.protocol",
+    "eval.repeats",
     "eval.max_positions",
 )
 

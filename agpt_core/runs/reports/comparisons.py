@@ -16,7 +16,7 @@ from agpt_core.experiment.metrics import (
 from agpt_core.runs.comparison.groups import Comparison, Group, Need, Ranking, Verdict
 from agpt_core.runs.comparison.labels import differing_keys, run_label, short_code, short_value
 from agpt_core.runs.comparison.statistics import SEED_COUNTS
-from agpt_core.runs.reports.runs import SEEN_MEANINGS, VERBATIM, left_out, scored_on
+from agpt_core.runs.reports.runs import REPEATED, SEEN_MEANINGS, VERBATIM, left_out, scored_on
 from agpt_core.runs.store.records import Run
 
 INTERVAL_NOTE = "Intervals are 95%, over both seeds and text. Verdicts are Holm-corrected."
@@ -135,6 +135,8 @@ def _score_notes(ranking: Ranking) -> list[str]:
     notes = [f"Scored text {meaning.format('it')}." for meaning in meanings]
     if share := max(group.mean(Metrics.verbatim_share.name) or 0 for group in groups):
         notes.append(f"Up to {share:.1%} of it {VERBATIM}.")
+    if share := ranking.first.metrics.repeated_share:
+        notes.append(f"{share:.1%} of it {REPEATED}.")
     if ranking.first.metrics.left_out:
         notes.append(f"Not scored: {left_out(ranking.first.metrics)}.")
     if any(group.verdict is Verdict.NOT_COMPARABLE for group in groups):

@@ -60,6 +60,7 @@ SEEN_MEANINGS = {
     "unseen": "unseen: neither the model nor its trie saw {}",
     "unknown": "unknown: there is too little evidence that the model never saw {}",
 }
+REPEATED = "repeats earlier text, and is scored"
 VERBATIM = "stands verbatim in the text that was learned from"
 
 
@@ -204,6 +205,8 @@ def _score(run: Run) -> dict[str, str]:
         facts["reach"] = f"a prediction reads at most {metrics.reach:,} earlier tokens"
     if metrics.left_out:
         facts["left out"] = left_out(metrics)
+    if metrics.repeated_share:
+        facts["repeats"] = f"{metrics.repeated_share:.1%} of it {REPEATED}"
     if metrics.verbatim_share:
         facts["verbatim"] = f"{metrics.verbatim_share:.1%} of it {VERBATIM}"
     return facts
