@@ -85,6 +85,15 @@ def format_value(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def pointed(value: Any, copies: Mapping[str, str]) -> Any:
+    """Plain JSON, with each path that `copies` has replaced by that of its copy."""
+    if isinstance(value, dict):
+        return {copies.get(key, key): pointed(item, copies) for key, item in value.items()}
+    if isinstance(value, list):
+        return [pointed(item, copies) for item in value]
+    return copies.get(value, value) if isinstance(value, str) else value
+
+
 def _keep_first_corpus_rules(settings: Settings) -> Settings:
     """Format 1 read every file as text, shuffled documents by number, and scored repeats."""
     return settings | {"corpus.rules": 1}

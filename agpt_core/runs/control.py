@@ -1,20 +1,16 @@
 """Launching, stopping, resuming and removing runs."""
 
-import errno
-import os
-import shutil
 import time
 from collections.abc import Callable, Sequence
 
 from agpt_core.base.errors import InputError
-from agpt_core.base.files import remove_abandoned, why_unwritable
-from agpt_core.base.locks import lock_path
+from agpt_core.base.files import remove_abandoned
 from agpt_core.experiment.cache import Cache, Entry
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.experiment.pipeline import restore_config
 from agpt_core.experiment.plan import Plan, without_recipe_defaults
 from agpt_core.experiment.preflight import CheckedRun, check_runs
-from agpt_core.experiment.presets import Preset, load_preset, preset_files
+from agpt_core.experiment.presets import Preset, find_preset, load_preset, preset_files
 from agpt_core.runs.launching import (
     check_can_continue,
     check_search_can_continue,
@@ -31,18 +27,26 @@ from agpt_core.runs.queue.processes import (
     wake_suspended,
 )
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.database import StoreError
-from agpt_core.runs.store.inputs import files_read_from, keep_input, located_config
-from agpt_core.runs.store.lookup import select
+from agpt_core.runs.store.inputs import as_repeatable, located_config
+from agpt_core.runs.store.lookup import experiment_named, select
 from agpt_core.runs.store.records import Experiment, ExperimentChanges, NewExperiment, Run
+from agpt_core.runs.store.removal import remove_runs
 
 _POLL_SECONDS = 0.1
 
 
 def preset_or_experiment(store: Store, name: str) -> Preset:
-    """A preset by name or path, or the preset that an experiment was launched with."""
+    """A preset by name or path, or the one that launched the experiment with this id or name."""
     experiment = None if name in preset_files() else store.experiment(name)
-    return experiment.load_preset() if experiment else load_preset(name)
+    if not experiment:
+        try:
+            find_preset(name)
+        except InputError:
+            if not (experiment := experiment_named(store, name)):
+                raise
+        else:
+            return load_preset(name)
+    return as_repeatable(store.home, experiment, store.runs(experiment.id))[0].load_preset()
 
 
 def launch(
@@ -194,56 +198,12 @@ def _unfinished_trials(search: Experiment, runs: Sequence[Run]) -> list[Run]:
 def remove(store: Store, runs: Sequence[Run]) -> None:
     """Delete runs and their folders. If any of them is active, nothing is deleted.
 
+    Their ids are never used again. What started from one of them keeps the file that it needs.
+
     Example:
         control.remove(store, store.runs("quickstart-1"))
     """
-    try:
-        _delete_records(store, runs)
-    except StoreError:
-        if not _disk_is_full(store):
-            raise
-        # The store needs space to record the deletion, so free the folders first.
-        _prepare_removal(store, runs)
-        _delete_folders(store, runs)
-        store.reopen()
-        _delete_records(store, runs)
-    _delete_folders(store, runs)
-
-
-def _disk_is_full(store: Store) -> bool:
-    return why_unwritable(store.home) in (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
-
-
-def _delete_records(store: Store, runs: Sequence[Run]) -> None:
-    with store.writing():
-        _prepare_removal(store, runs)
-        for run in runs:
-            store.delete(run.id)
-
-
-def _prepare_removal(store: Store, runs: Sequence[Run]) -> None:
-    """Refuse runs that are in use, and give surviving runs a copy of any file they read."""
-    for search in {run.experiment for run in runs}.intersection(store.searching()):
-        raise InputError(
-            f"The search {search} is still running.", f"Stop it first: agpt stop {search}"
-        )
-    removed_ids = {run.id for run in runs}
-    all_runs = store.runs()
-    for reader, _, owner in files_read_from(runs, [run for run in all_runs if run.is_active]):
-        hint = "Wait for it, or stop it."
-        raise InputError(f"{reader.id} still needs a file of {owner.id}.", hint)
-    for run in all_runs:
-        if run.id in removed_ids and run.is_active:
-            raise InputError(f"{run.id} is still active.", f"Stop it first: agpt stop {run.id}")
-    survivors = [run for run in all_runs if run.id not in removed_ids]
-    for reader, path, _ in files_read_from(runs, survivors):
-        keep_input(reader, path)
-
-
-def _delete_folders(store: Store, runs: Sequence[Run]) -> None:
-    for run in runs:
-        shutil.rmtree(run.folder, ignore_errors=True)
-        lock_path(store.home, f"run-{run.id}").unlink(missing_ok=True)
+    remove_runs(store, [run.id for run in runs])
 
 
 def clear_cache(store: Store) -> list[Entry]:

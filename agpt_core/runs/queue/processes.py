@@ -28,6 +28,7 @@ from agpt_core.base.paths import data_dir, kernel_dir
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import ExperimentChanges, Launcher, Run
+from agpt_core.runs.store.removal import finish_removals
 
 SILENT_SECONDS = 10
 """A worker reports five times a second, even while saving. One silent for this long is hung."""
@@ -252,7 +253,9 @@ def check_queue(store: Store) -> None:
 
 
 def open_store(home: Path | None = None) -> Store:
-    """Open a store and run `check_queue` on it."""
+    """Open a store, finish any removal that was interrupted, and run `check_queue` on it."""
     store = Store(home)
+    with suppress(OSError, sqlite3.OperationalError):  # a full disk can still be read
+        finish_removals(store)
     check_queue(store)
     return store

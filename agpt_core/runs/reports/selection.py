@@ -12,6 +12,7 @@ from agpt_core.runs.reports.comparisons import comparison_notes, detail_tables, 
 from agpt_core.runs.reports.pinned import experiment_preset, runs_preset
 from agpt_core.runs.reports.searches import search_notes, trial_table
 from agpt_core.runs.store import Store
+from agpt_core.runs.store.inputs import as_repeatable
 from agpt_core.runs.store.records import Experiment, Run
 
 
@@ -72,7 +73,8 @@ class Selection:
         """A preset file that gives these runs again."""
         experiment = self.only_experiment()
         is_whole = len(self.runs) == len(self.store.runs(experiment.id))
-        return (experiment_preset if is_whole else runs_preset)(experiment, self.runs)
+        repeatable = as_repeatable(self.store.home, experiment, self.runs)
+        return (experiment_preset if is_whole else runs_preset)(*repeatable)
 
     def only_run(self) -> Run:
         if len(self.runs) > 1:

@@ -1,5 +1,6 @@
 """The store: the only channel between workers and views."""
 
+import functools
 import re
 import struct
 import time
@@ -8,11 +9,14 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agpt_core.base.errors import InputError
 from agpt_core.base.machine import this_host
 from agpt_core.base.paths import home_dir
 from agpt_core.experiment.outcome import STAGE_NAMES, Outcome, Point, State, Status, Update
+from agpt_core.experiment.settings import ELSEWHERE, Settings
 from agpt_core.runs.store.database import Database
-from agpt_core.runs.store.folders import runs_folder, taken_ids
+from agpt_core.runs.store.folders import last_experiment_number, runs_folder, taken_ids
+from agpt_core.runs.store.inputs import keep_input, settings_of, sources_to_keep
 from agpt_core.runs.store.records import (
     Experiment,
     ExperimentChanges,
@@ -27,6 +31,7 @@ from agpt_core.runs.store.records import (
 _POINT = struct.Struct("<Iff")
 _FLOAT32_MAX = 3e38  # that a float32 holds
 _MAX_ID_PREFIX = 40
+_DIGEST = re.compile("[0-9a-f]{64}")
 _EXPERIMENT_FIELDS = {
     f"experiment_{name}": f"(SELECT {name} FROM experiments WHERE id = runs.experiment)"
     for name in ("name", "remark")
@@ -81,30 +86,68 @@ class Store(Database):
             number = self._last_experiment_number() + 1
             name = f"{stem}-{number}"
             own = {"number": number, "id": name, "created": time.time()}
-            self._insert("experiments", {**vars(experiment), **own})
+            sources = set(self._sources(settings_of(experiment)))
+            inputs = {source: keep_input(self.home, source, Path(source)) for source in sources}
+            self._insert("experiments", {**vars(experiment), **own, "inputs": inputs})
             self.add_runs(name, runs)
         return name
 
     def _last_experiment_number(self) -> int:
         """Includes removed experiments, and those known only from run folders."""
-        rows = self._query("SELECT seq FROM sqlite_sequence WHERE name = 'experiments'")
         suffixes = [experiment.rpartition("-")[2] for experiment, _ in taken_ids(self.home)]
         numbers = [int(ending) for ending in suffixes if ending.isdecimal()]
-        return max([*numbers, *(row["seq"] for row in rows)], default=0)
+        return max([*numbers, last_experiment_number(self._db, self.home)])
+
+    def _sources(self, tables: Sequence[Settings]) -> list[str]:
+        """The files to keep. Those of an imported run are on another machine."""
+        named = sources_to_keep(self.home, tables)
+        return [source for source in named if not source.startswith(ELSEWHERE)]
 
     def add_runs(self, experiment: str, runs: Sequence[NewRun]) -> list[str]:
-        """Queue more runs in an experiment, and return their ids."""
+        """Queue more runs in an experiment, keep what they start from, and return their ids."""
+        keep_once = functools.cache(keep_input)
         with self.writing() as revision:
-            rows = self._query("SELECT id FROM runs WHERE experiment = ?", experiment)
-            indices = [int(row["id"].rpartition(".")[2]) for row in rows]
-            indices += [place for owner, place in taken_ids(self.home) if owner == experiment]
-            last = max(indices, default=0)
-            ids = [f"{experiment}.{last + place}" for place in range(1, len(runs) + 1)]
+            ids = self._take_ids(experiment, len(runs))
             for run_id, run in zip(ids, runs, strict=True):
+                config = run.config
+                inputs, names = {}, dict(run.input_names)
+                for source in self._sources([config.settings]):
+                    # Only a checkpoint's checksum is that of its bytes.
+                    checksum = config.checksums.get(source) if source == config.init else None
+                    inputs[source] = keep_once(self.home, source, Path(source), checksum)
+                    if name := self._name_of_maker(Path(source)):
+                        names.setdefault(source, name)
                 own = {"id": run_id, "experiment": experiment, "revision": revision}
-                self._insert("runs", {**vars(run), **own, "seed": run.config.seed})
+                kept = {"inputs": inputs, "input_names": names}
+                self._insert("runs", {**vars(run), **own, **kept, "seed": config.seed})
                 self._record_later(run_id)
         return ids
+
+    def _take_ids(self, experiment: str, count: int) -> list[str]:
+        """The experiment's counter only rises, so the id of a removed run is never used again."""
+        rows = self._query("SELECT last_run FROM experiments WHERE id = ?", experiment)
+        if not rows:
+            raise InputError(f"{experiment} has been removed.", "Launch a new experiment.")
+        in_folders = [place for owner, place in taken_ids(self.home) if owner == experiment]
+        last = max([rows[0]["last_run"], *in_folders])
+        sql = "UPDATE experiments SET last_run = ? WHERE id = ?"
+        self._db.execute(sql, (last + count, experiment))
+        self._dirty_experiments.add(experiment)
+        return [f"{experiment}.{last + place}" for place in range(1, count + 1)]
+
+    def _name_of_maker(self, path: Path) -> str:
+        """The name of the run that wrote a file, or of the experiment whose only run it is."""
+        is_own = path.resolve().is_relative_to(self.home.resolve())
+        if not (maker := self.run(path.parent.name) if is_own else None):
+            return ""
+        siblings = self._query("SELECT 1 FROM runs WHERE experiment = ? LIMIT 2", maker.experiment)
+        return maker.name or (maker.experiment_name if len(siblings) == 1 else "")
+
+    def digests(self) -> set[str]:
+        """Every SHA-256 in the record of a run or an experiment: the kept files that are needed."""
+        sql = """SELECT config || inputs FROM runs
+            UNION ALL SELECT preset || search || inputs FROM experiments"""
+        return {digest for (text,) in self._query(sql) for digest in _DIGEST.findall(text)}
 
     def update_experiment(self, experiment: str, changes: ExperimentChanges) -> None:
         assert changes.keys() <= ExperimentChanges.__optional_keys__
@@ -116,8 +159,7 @@ class Store(Database):
             # Views follow the runs' revisions, and show a run with its experiment.
             sql = "UPDATE runs SET revision = ? WHERE experiment = ?"
             self._db.execute(sql, (revision, experiment))
-            for row in self._query("SELECT id FROM runs WHERE experiment = ?", experiment):
-                self._record_later(row["id"])
+            self._dirty_experiments.add(experiment)
 
     def searching(self) -> list[str]:
         """The ids of experiments whose search is running, and so will queue more runs."""
@@ -255,14 +297,14 @@ class Store(Database):
         sql = "SELECT count(*) FROM curves WHERE run = ? AND number <= ?"
         return self._query(sql, run_id, through)[0][0]
 
-    def delete(self, run_id: str) -> bool:
-        """False if the run is active. An experiment is deleted with its last run."""
+    def delete(self, ids: Sequence[str]) -> None:
+        """Delete the rows of those that are not active. An experiment goes with its last run."""
         with self.writing():
             sql = "DELETE FROM runs WHERE id = ? AND state NOT IN ('queued', 'running')"
-            deleted = self._db.execute(sql, (run_id,)).rowcount > 0
+            self._db.executemany(sql, [(run_id,) for run_id in ids])
             sql = "DELETE FROM experiments WHERE id NOT IN (SELECT experiment FROM runs)"
             self._db.execute(sql)
-        return deleted
+            self._dirty_experiments.update(run_id.rpartition(".")[0] for run_id in ids)
 
 
 def _placeholders(count: int) -> str:

@@ -121,11 +121,15 @@ def _upgrade(connection: sqlite3.Connection, path: Path) -> None:
                 "Let its runs end, or stop them with it. The store is then upgraded.",
             )
         _migrate(connection, version, [] if version else folders.read_records(home))
-    if version:
-        with transaction(connection):
-            for (run_id,) in connection.execute("SELECT id FROM runs").fetchall():
-                folders.write_record(connection, home, run_id, curves=True)
-    elif count := connection.execute("SELECT count(*) FROM runs").fetchone()[0]:
+    count = connection.execute("SELECT count(*) FROM runs").fetchone()[0]
+    if not (version or count):
+        return
+    with transaction(connection):
+        experiments = connection.execute("SELECT id FROM experiments").fetchall()
+        folders.write_experiments(connection, home, [row["id"] for row in experiments])
+        for (run_id,) in connection.execute("SELECT id FROM runs").fetchall():
+            folders.write_record(connection, home, run_id, curves=bool(version))
+    if not version:
         _log.warning("The store was rebuilt from the folders of its runs (%d).", count)
 
 
@@ -197,6 +201,7 @@ class Database:
         self._lock = threading.RLock()
         self._dirty_records: dict[str, bool] = {}
         """The runs whose `run.json` is out of date, and whether their curves are too."""
+        self._dirty_experiments: set[str] = set()
         self._open()
 
     def _open(self) -> None:
@@ -302,11 +307,22 @@ class Database:
 
         It takes the write lock again, so that no writer leaves an older record over a newer one.
         """
-        if self._dirty_records:
+        if self._dirty_records or self._dirty_experiments:
             with suppress(sqlite3.DatabaseError), transaction(self._db):
+                if self._dirty_experiments:
+                    folders.write_experiments(self._db, self.home, self._dirty_experiments)
+                    self._dirty_experiments.clear()
                 while self._dirty_records:
                     run_id, curves = self._dirty_records.popitem()
                     folders.write_record(self._db, self.home, run_id, curves=curves)
+
+    def shrink(self) -> None:
+        """Give the file's free pages back to the disk, once they are a tenth of it."""
+        with self._lock, suppress(sqlite3.OperationalError):  # it needs room for a second copy
+            free = self._query("PRAGMA freelist_count")[0][0]
+            if 10 * free >= self._query("PRAGMA page_count")[0][0]:
+                self._db.execute("VACUUM")
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def restore(self, folder: Path) -> None:
         """Import the record that a worker of a lost store has left in its run's folder."""

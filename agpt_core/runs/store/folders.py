@@ -1,14 +1,16 @@
-"""A backup of each run's record in its folder, from which a lost store is rebuilt.
+"""A backup of the store's rows in plain files, from which a lost store is rebuilt.
 
-`run.json` holds the run's row and its experiment's, with the store's format number. So a new column
-needs no code here, and the store's own migrations bring an old record up to date.
+`runs/ID/run.json` holds a run's row with the store's format number, and `experiments/ID.json` its
+experiment's. So a new column needs no code here, and the store's own migrations bring an old record
+up to date. `experiments/last` holds the highest number that an experiment has ever had.
 """
 
 import base64
+import functools
 import json
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,16 +34,57 @@ def runs_folder(home: Path) -> Path:
     return home / "runs"
 
 
+def removals_folder(home: Path) -> Path:
+    return home / "removing"
+
+
+def pending_removals(home: Path) -> dict[Path, list[str]]:
+    """The lists of runs whose removal has begun and has not ended."""
+    pending = {}
+    for path in removals_folder(home).glob("*.json"):
+        with suppress(OSError, ValueError):  # another process has finished it
+            pending[path] = _read_json(path)
+    return pending
+
+
+def _experiment_path(home: Path, experiment: str) -> Path:
+    return home / "experiments" / f"{experiment}.json"
+
+
+def _last_number_path(home: Path) -> Path:
+    return home / "experiments" / "last"
+
+
+def last_experiment_number(connection: sqlite3.Connection, home: Path) -> int:
+    """The highest that has been used, by this store or by one that was lost."""
+    rows = connection.execute("SELECT seq FROM sqlite_sequence WHERE name = 'experiments'")
+    numbers = [number for (number,) in rows]
+    with suppress(OSError, ValueError):
+        numbers.append(int(_last_number_path(home).read_bytes()))
+    return max(numbers, default=0)
+
+
+def write_experiments(connection: sqlite3.Connection, home: Path, ids: Iterable[str]) -> None:
+    """Write the record of each experiment, or delete that of one which has been removed."""
+    with suppress(OSError):  # this is only a backup
+        last = _last_number_path(home)
+        last.parent.mkdir(exist_ok=True)
+        number = str(last_experiment_number(connection, home)).encode()
+        if not last.is_file() or last.read_bytes() != number:
+            write_atomically(last, number)
+        for name in ids:
+            row = connection.execute("SELECT * FROM experiments WHERE id = ?", (name,)).fetchone()
+            if row:
+                write_atomically(_experiment_path(home, name), json.dumps(dict(row)).encode())
+            else:
+                _experiment_path(home, name).unlink(missing_ok=True)
+
+
 def write_record(connection: sqlite3.Connection, home: Path, run_id: str, *, curves: bool) -> None:
     run = connection.execute("SELECT * FROM runs WHERE id = ?", (run_id,)).fetchone()
     if run is None:
         return
-    sql = "SELECT * FROM experiments WHERE id = ?"
-    record = {
-        "format": connection.execute("PRAGMA user_version").fetchone()[0],
-        "experiment": dict(connection.execute(sql, (run["experiment"],)).fetchone()),
-        "run": dict(run),
-    }
+    record = {"format": connection.execute("PRAGMA user_version").fetchone()[0], "run": dict(run)}
     folder = runs_folder(home) / run_id
     with suppress(OSError):  # this is only a backup, and a worker reports a bad disk
         folder.parent.mkdir(exist_ok=True)  # but not a home that has been deleted
@@ -57,17 +100,28 @@ def _chunks(connection: sqlite3.Connection, run_id: str) -> list[tuple[str, int,
     return [(name, step, base64.b64encode(points).decode()) for name, step, points in rows]
 
 
-def read_record(folder: Path) -> Record | None:
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def read_record(folder: Path, read_shared: Callable[[Path], Row] = _read_json) -> Record | None:
     """None if it is missing or damaged, or if the folder is a copy under another name."""
     try:
-        record = Record(folder, **json.loads((folder / RECORD_FILE).read_bytes()))
+        stored = _read_json(folder / RECORD_FILE)
+        if "experiment" not in stored:  # up to format 4, each run repeated its experiment's row
+            path = _experiment_path(folder.parent.parent, stored["run"]["experiment"])
+            stored["experiment"] = read_shared(path)
+        record = Record(folder, **stored)
         return record if record.run["id"] == folder.name else None
     except (OSError, ValueError, TypeError, KeyError):
         return None
 
 
 def read_records(home: Path) -> list[Record]:
-    return list(filter(None, map(read_record, sorted(runs_folder(home).glob("*.*")))))
+    removed = {run_id for ids in pending_removals(home).values() for run_id in ids}
+    read_once = functools.cache(_read_json)
+    folders = [path for path in sorted(runs_folder(home).glob("*.*")) if path.name not in removed]
+    return [record for folder in folders if (record := read_record(folder, read_once))]
 
 
 def restore(connection: sqlite3.Connection, record: Record) -> None:

@@ -39,8 +39,9 @@ def find_target(store: Store, target: str) -> Run | Experiment:
         return found
     name = composed(target).strip()
     experiments = store.experiments()
-    given: list[Run | Experiment] = [e for e in experiments if name and e.name == name]
-    given = given or list(store.runs_named(name))
+    if experiment := experiment_named(store, name):
+        return experiment
+    given: list[Run | Experiment] = list(store.runs_named(name))
     given = given or [e for e in experiments if e.preset_name == name]
     if given:
         return given[-1]
@@ -48,6 +49,12 @@ def find_target(store: Store, target: str) -> Run | Experiment:
     if latest := [experiment.id for experiment in experiments[-_SUGGESTED_EXPERIMENTS:]]:
         hint = f"{suggest(target, latest)} {hint}"
     raise InputError(f"There is no run or experiment {target}.", hint)
+
+
+def experiment_named(store: Store, name: str) -> Experiment | None:
+    """The latest experiment that was given this name."""
+    name = composed(name).strip()
+    return next((e for e in reversed(store.experiments()) if name and e.name == name), None)
 
 
 def select_experiment(store: Store, target: str) -> Experiment:

@@ -82,5 +82,15 @@ _FORMAT_4: list[Step] = [
     "ALTER TABLE runs ADD COLUMN gpu TEXT",
 ]
 
-MIGRATIONS: list[list[Step]] = [_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4]
+_FORMAT_5: list[Step] = [
+    "ALTER TABLE experiments ADD COLUMN last_run INTEGER NOT NULL DEFAULT 0",
+    """UPDATE experiments SET last_run = (
+        SELECT ifnull(max(CAST(substr(id, length(experiment) + 2) AS INTEGER)), 0)
+        FROM runs WHERE experiment = experiments.id)""",
+    "ALTER TABLE experiments ADD COLUMN inputs TEXT NOT NULL DEFAULT '{}'",
+    "ALTER TABLE runs ADD COLUMN inputs TEXT NOT NULL DEFAULT '{}'",
+    "ALTER TABLE runs ADD COLUMN input_names TEXT NOT NULL DEFAULT '{}'",
+]
+
+MIGRATIONS: list[list[Step]] = [_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5]
 """Entry n turns format n into format n + 1. Append to this, and never edit a released entry."""

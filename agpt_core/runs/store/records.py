@@ -28,6 +28,8 @@ _NOT_IN_JSON = {
     "launcher",
     "remark",
     "experiment_remark",
+    "inputs",
+    "input_names",
 }
 
 SearchState = Literal["running", "done", "stopped", "failed"]
@@ -103,6 +105,8 @@ class NewExperiment:
 class Experiment(NewExperiment):
     id: str
     created: float
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The digest of each kept file that its preset or search starts from, by its given path."""
 
 
 class ExperimentChanges(TypedDict, total=False):
@@ -111,6 +115,8 @@ class ExperimentChanges(TypedDict, total=False):
     name: str
     remark: str
     preset: dict[str, Any]
+    inputs: dict[str, str]
+    search: dict[str, Any]
     search_state: SearchState
     search_error: str | None
 
@@ -127,6 +133,8 @@ class NewRun:
     device_memory_estimate: int = 0
     trial: int | None = None
     """Its trial number in a search, from 1."""
+    input_names: dict[str, str] = field(default_factory=dict)
+    """For each input that a named run made, that name at launch. It labels rows."""
     uid: str = field(default_factory=_new_uid)
     """Unlike its id, this stays the same in every store that imports it."""
 
@@ -169,6 +177,8 @@ class Run(NewRun):
     """The fingerprint of the code that decided its result. Empty until it starts."""
     revision: int
     folder: Path
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The digest of each kept file that it starts from, by its given path."""
 
     @property
     def seed(self) -> int | None:
@@ -223,6 +233,7 @@ class RunChanges(Status, total=False):
     threads: int
     gpu: str | None
     launcher: Launcher
+    inputs: dict[str, str]
     name: str
     remark: str
 
@@ -241,6 +252,7 @@ _JSON_COLUMNS = {
     "published": _AsJson(PublishedScore.to_json, lambda plain: PublishedScore(**plain)),
     "launcher": _AsJson(asdict, lambda plain: Launcher(**plain)),
     **dict.fromkeys(["point", "seconds", "cache", "tables", "machine"], _PLAIN),
+    **dict.fromkeys(["inputs", "input_names"], _PLAIN),
     **dict.fromkeys(["preset", "environment", "search"], _PLAIN),
 }
 _OTHER_TYPES: dict[str, Callable[[Any], Any]] = {

@@ -72,11 +72,6 @@ def test_removing_takes_all_or_none_and_ids_are_never_reused(store, runs):
         control.remove(store, runs)
     assert len(store.runs()) == 6
     assert runs[0].folder.exists()
-    with sqlite3.connect(store.path) as connection:
-        sql = "UPDATE runs SET config = json_set(config, '$.checksums', json_object(?, ''))"
-        connection.execute(sql, [str(runs[0].folder / "model.safetensors")])
-    with pytest.raises(InputError, match="still needs a file"):
-        control.remove(store, runs[:1])
     store.update(runs[1].id, {"state": "done"})
     control.remove(store, runs)
     assert not (
