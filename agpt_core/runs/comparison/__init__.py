@@ -236,7 +236,9 @@ def compare(
     """
     wanted = Baseline(baseline)
     wanted.check_is_among(runs)
-    lacking = _lacking_score(runs, metric) if metric else {}
+    lacking = _lacking_score(runs, metric)
+    if metric and lacking and len(lacking) == sum(run.state == "done" for run in runs):
+        named_score(metric, [run.metrics for run in lacking.values()])  # which raises
     groups: list[Group] = []
     unfinished: list[Run] = []
     for settings, alike in _by_settings([run for run in runs if run.id not in lacking]):
@@ -272,30 +274,28 @@ def group_runs(
         for group in _live_groups_of(settings, alike, pool_code)
     ]
     label_groups(groups)
-    scored = [group for group in groups if group.first.metrics.protocol]
+    lacking = _lacking_score(runs, metric)
+    ranked = [group for group in groups if group.first.id not in lacking]
+    scored = {g: _ranking_key(g, metric) for g in ranked if g.first.metrics.protocol}
     # Until a group is scored, it goes with those that were to score the same text.
-    texts = {_planned_text(group): _scored_text(group) for group in scored}
+    texts = {_planned_text(group): key for group, key in scored.items()}
     by_text: dict[Hashable, list[Group]] = {}
-    for group in sorted(groups, key=_has_ended_unfinished):  # the first is the default baseline
+    for group in sorted(ranked, key=_has_ended_unfinished):  # the first is the default baseline
         planned = _planned_text(group)
-        text = _scored_text(group) if group.first.metrics.protocol else texts.get(planned, planned)
-        by_text.setdefault(text, []).append(group)
+        by_text.setdefault(scored.get(group) or texts.get(planned, planned), []).append(group)
     for together in by_text.values():
         done = [group.first.metrics for group in together if group.first.metrics.protocol]
         known = {name: found for one in done for name, found in one.score_metrics().items()}
         ranking = Ranking(together, known.get(metric or "") or default_score(done))
         if ranking.first.config.protocol and not ranking.is_of_trials:
-            choose_baselines(ranking, wanted, [])
+            choose_baselines(ranking, wanted, list(lacking.values()))
     return groups
 
 
-def _lacking_score(runs: Sequence[Run], metric: str) -> dict[str, Run]:
-    """The finished runs without that score, by id. It raises if that is all of them."""
-    done = [run for run in runs if run.state == "done"]
-    lacking = {run.id: run for run in done if metric not in run.metrics.score_metrics()}
-    if done and len(lacking) == len(done):
-        named_score(metric, [run.metrics for run in done])
-    return lacking
+def _lacking_score(runs: Sequence[Run], metric: str | None) -> dict[str, Run]:
+    """The finished runs without that score, by id."""
+    done = [run for run in runs if metric and run.state == "done"]
+    return {run.id: run for run in done if metric not in run.metrics.score_metrics()}
 
 
 def _by_settings(runs: Sequence[Run]) -> list[tuple[Settings, list[Run]]]:
@@ -335,7 +335,7 @@ def _live_groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> li
         by_code.setdefault("" if pool_code else run.code or latest, []).append(run)
     groups = []
     for runs in by_code.values():
-        (group,) = _groups_of(settings, runs, pool_code) or [Group([], settings, runs)]
+        *earlier, group = _groups_of(settings, runs, pool_code) or [Group([], settings, runs)]
         seeds = {run.seed for run in runs if run.state == "done"}
         for run in sorted(runs, key=lambda run: not run.is_active):
             if run.seed not in seeds:
@@ -343,8 +343,9 @@ def _live_groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> li
                 group.runs.append(run)
         counted = {run.id for run in group.runs}
         group.repeats = [run for run in group.repeats if run.id not in counted]
-        group.has_other_code = len(by_code) > 1
-        groups.append(group)
+        for each in (*earlier, group):
+            each.has_other_code = len(by_code) > 1
+            groups.append(each)
     return groups
 
 
@@ -382,17 +383,18 @@ def _planned_text(group: Group) -> Hashable:
     return tuple(group.identity.get(key) for key in _TEXT_KEYS)
 
 
-def _scored_text(group: Group) -> Hashable:
-    return group.first.metrics.protocol, group.first.metrics.scored_sha256
+def _ranking_key(group: Group, metric: str | None) -> Hashable:
+    metrics = group.first.metrics
+    own = metrics.score_metrics().get(metric or "")
+    meaning = own and (own.data, own.higher_is_better, own.is_fraction)
+    return metrics.protocol, metrics.scored_sha256, meaning
 
 
 def _rank(groups: Sequence[Group], metric: str | None) -> list[Ranking]:
     """One ranking for each scored text, and for each meaning that the score's name has there."""
     by_data: dict[Hashable, list[Group]] = {}
     for group in groups:
-        own = group.first.metrics.score_metrics()[metric] if metric else None
-        meaning = own and (own.data, own.higher_is_better, own.is_fraction)
-        by_data.setdefault((_scored_text(group), meaning), []).append(group)
+        by_data.setdefault(_ranking_key(group, metric), []).append(group)
     rankings = []
     for together in by_data.values():
         scored = [group.first.metrics for group in together]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from agpt_core.base.errors import InputError, suggest
-from agpt_core.experiment.metrics import METRICS, Metric, Place
+from agpt_core.experiment.metrics import METRICS, Metric, Place, default_score
 from agpt_core.runs.comparison.groups import Group, Ranking
 from agpt_core.runs.comparison.labels import short_setting
 
@@ -117,11 +117,25 @@ def sweep_lines(groups: Sequence[Group], x: Axis) -> dict[tuple[str, str], list[
     return found
 
 
+def _contenders(groups: Sequence[Group], axis: Axis) -> Sequence[Group]:
+    """The groups that a table by this axis would rank together, and could call best."""
+    scored = [group.first.metrics for group in groups]
+    scores = [score for metrics in scored if (score := metrics.score_metrics().get(axis.name))]
+    if not scores:
+        return groups
+    has_other_tokens = scores[0].is_per_token and not default_score(scored).is_per_token
+    if has_other_tokens or len({score.data for score in scores}) > 1:
+        return []
+    return [group for group in groups if group.first.metrics.seen != "seen"] or groups
+
+
 def pareto_front(groups: Sequence[Group], x: Axis, y: Axis) -> list[Group]:
     """The groups that no other beats on both axes. If only one axis has a direction, its best."""
     objectives = [axis for axis in (x, y) if axis.sign]
     if not objectives:
         return []
+    for axis in objectives:
+        groups = _contenders(groups, axis)
     first, last = objectives[0], objectives[-1]
     costs = [
         (first.sign * (first.value(group) or 0), last.sign * (last.value(group) or 0), index)

@@ -299,7 +299,7 @@ def curve_plot(
 
 def _why_no_curve(names: Sequence[str], view: CurveView, has_curves: bool) -> str:
     if view.difference and has_curves:
-        return "No row has a baseline with this curve and the same tokenizer."
+        return "No row has a comparable baseline with this curve and the same tokenizer."
     if names[0] in LOSS_CURVES:
         return "Loss curves appear here once a run trains."
     return "No run here has recorded this curve."
@@ -350,7 +350,7 @@ class _Tracer:
             return None
         mean = _mean_over_seeds(runs, seeds)
         if self.view.difference:
-            alike = [run for run in self.scene.baseline_runs(row) if _same_tokens(run, runs[0])]
+            alike = [run for run in self.scene.baseline_runs(row) if _comparable(run, runs[0])]
             if not (of_baseline := self._lines(alike, name)):
                 return None
             baseline = _mean_over_seeds(alike, of_baseline)
@@ -399,9 +399,11 @@ def _mean_over_seeds(runs: Sequence[Run], lines: Mapping[str, Line]) -> Line:
     return mean_line(sound or list(lines.values()))
 
 
-def _same_tokens(one: Run, other: Run) -> bool:
-    """A loss is per token, so losses under different tokenizers cannot be subtracted."""
+def _comparable(one: Run, other: Run) -> bool:
+    """Losses are subtracted only under one tokenizer, and if both saw the text or neither did."""
     a, b = one.metrics, other.metrics
+    if a.seen and b.seen and (a.seen == "seen") != (b.seen == "seen"):
+        return False
     if a.tokenizer and b.tokenizer:
         return (a.tokenizer, a.positions) == (b.tokenizer, b.positions)
     differing = differing_keys([one.config.settings, other.config.settings])
@@ -647,6 +649,7 @@ def progress_plot(findings: Findings, *, drop_outliers: bool) -> Plot:
         legend=[
             LegendEntry(Label(f"best {metric.text(so_far[-1])}"), None, Shape.BEST),
             LegendEntry(Label(poor), None, Shape.POOR),
+            LegendEntry(Label("best so far"), steps.style),
         ],
         x_range=(1, last),
         x_ticks=dict.fromkeys(range(every, last + 1, every), ""),

@@ -6,6 +6,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from agpt_core.base.errors import InputError
+from agpt_core.evaluation.evaluators import Score
 from agpt_core.runs.comparison.axes import Axis, find_axis
 from agpt_core.runs.reports.export import ExportOptions, export_runs
 from agpt_core.runs.reports.plots import Shape, SweepView, sweep_plot
@@ -153,3 +154,66 @@ def test_the_best_point_follows_the_direction_of_the_score(store, higher_is_bett
     score = Axis("score", "score", width.value, sign=-1 if higher_is_better else 1)
     plot = sweep_plot(ranking, SweepView(width, score, False, False), max_lines=20)
     assert [one.x.tolist() for one in plot.series if one.shape is Shape.BEST] == [[best]]
+
+
+def record(store, runs, **metrics):
+    for run in runs:
+        store.update(run.id, {"metrics": type(run.metrics)({**run.metrics, **metrics})})
+
+
+def accuracy(value, data=""):
+    score = Score("accuracy", [value] * 2, higher_is_better=True, is_fraction=True, data=data)
+    return {"accuracy": value, "scores": {"accuracy": score.to_json()}}
+
+
+@pytest.fixture
+def widths(store):
+    """One run at each width, and the widest has the lowest perplexity."""
+    sweep = {"model.d_model": [16, 32, 64]}
+
+    def ppl(arm, point, seed):
+        return 640 / point["model.d_model"]
+
+    return add_experiment(store, {"a": {}}, ppl, seeds=[1], sweep=sweep, steps=20)
+
+
+def ringed(store, y):
+    (ranking,) = Selection(store, store.runs()).comparison().rankings
+    view = SweepView(find_axis(ranking, "model.d_model"), find_axis(ranking, y), False, False)
+    plot = sweep_plot(ranking, view, max_lines=20)
+    return [one.x[0] for one in plot.series if one.shape is Shape.BEST]
+
+
+def test_a_model_that_saw_the_text_is_neither_ringed_nor_subtracted(store, widths, export):
+    assert ringed(store, "ppl") == [64]
+    record(store, widths[2:], seen="seen")
+    assert ringed(store, "ppl") == [32]
+    drawn = last_values(export(store.runs(), y="difference"))
+    assert list(drawn) == ["a d_model=16", "a d_model=32"]
+
+
+def test_scores_that_the_table_will_not_rank_have_no_ring(store, widths):
+    for run, data in zip(widths, "aab", strict=True):
+        record(store, [run], **accuracy(0.5, data), tokenizer=data)
+    assert (ringed(store, "ppl"), ringed(store, "accuracy"), ringed(store, "bpc")) == ([], [], [64])
+
+
+@pytest.mark.parametrize("first", [{}, accuracy(0.5, "other data")])
+def test_curves_have_the_baselines_of_the_table_for_another_score(store, widths, first):
+    record(store, widths[:1], **first)
+    record(store, widths[1:], **accuracy(0.7))
+    selection = Selection(store, store.runs(), metric="accuracy")
+
+    def pairs(groups):
+        return [(group.first.id, group.against.first.id) for group in groups if group.against]
+
+    expected = [(widths[2].id, widths[1].id)]
+    assert pairs(selection.groups()) == pairs(selection.comparison().groups) == expected
+
+
+def test_curves_of_pooled_seeds_keep_other_scored_texts_apart(store):
+    add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1], steps=40)
+    other = {"metrics": {"scored_sha256": "b"}, "code": "ba9876543210"}
+    add_experiment(store, {"a": {}}, lambda *_: 9, seeds=[2], steps=40, **other)
+    groups = Selection(store, store.runs(), pool_code=True).groups()
+    assert [[run.seed for run in group.runs] for group in groups] == [[1], [2]]
