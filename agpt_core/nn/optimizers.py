@@ -33,7 +33,22 @@ class _Update(NamedTuple):
 
 
 class Optimizer:
-    """Shards write to the rows of `gradients`, and `step` applies their sum."""
+    """Adam, AdamW or Muon. Shards write to the rows of `gradients`, and `step` applies their sum.
+
+    Another optimizer for the numba engine needs the same `gradients`, `step` and `state`. A resume
+    writes into the float32 arrays that `state` returns.
+
+    Args:
+        parameters: Their `flat` array is updated in place.
+        shards: How many rows `gradients` has.
+
+    Example:
+        class Sgd(Optimizer):
+            def step(self, step, lr, threads=1):
+                gradient = self.gradients.sum(0)
+                self.parameters.flat -= lr * gradient
+                return float(np.linalg.norm(gradient))
+    """
 
     def __init__(
         self,
@@ -85,7 +100,6 @@ class Optimizer:
         clip_factor = self.clip / norm if 0 < self.clip < norm else 1.0
         update = _Update(step, lr, clip_factor)
         squares = parallel_map(lambda job: job(update), self._jobs, threads)
-        self.parameters.version += 1
         return norm if self._sums else math.sqrt(sum(squares))
 
     def _sum(self, piece: slice) -> float:

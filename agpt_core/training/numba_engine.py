@@ -47,6 +47,7 @@ class NumbaEngine(Engine[NeuralModel]):
         self.steps_taken += 1
         with np.errstate(all="ignore"):  # overflow shows as the next step's loss
             norm = self.optimizer.step(self.steps_taken, lr, threads)
+        self.model.parameters.version += 1
         self._results.append(StepResult(loss, norm, {}))
 
     def _gradient(self, batch: Batch, number: int, threads: int) -> float:

@@ -176,7 +176,6 @@ from agpt_core.training.options import OPTIMIZERS, SCHEDULES, OptimizerKind
 class Sgd(Optimizer):
     def step(self, step, lr, threads=1):
         self.parameters.flat -= lr * self.gradients.sum(0)
-        self.parameters.version += 1
         return 123.0
 
 OPTIMIZERS.register(OptimizerKind(name="sgd", summary="", code=Sgd))
@@ -198,6 +197,24 @@ def test_a_registered_optimizer_and_schedule_train_a_run(store, tiny, tmp_path):
     assert "train.beta2" not in run.config.settings
     with pytest.raises(InputError, match="optimizer 'sgd' runs on the numba engine only"):
         queue(store, settings | {"train.engine": "torch"}, plugins=[str(plugin)])
+
+
+def test_a_score_is_of_the_weights_that_any_optimizer_left():
+    one, fresh = trainer(steps=3), trainer().model
+    optimizer = one.engine.optimizer
+
+    def sgd(step, lr, threads):
+        optimizer.parameters.flat -= 10 * lr * optimizer.gradients.sum(0)
+        return 1.0
+
+    def scores(model):
+        return token_losses(model, TOKENS, range(1, 2000), TOKENIZER.size).tolist()
+
+    optimizer.step = sgd
+    before = scores(one.model)
+    one.run()
+    fresh.load(one.model.tensors())
+    assert scores(one.model) == scores(fresh) != before
 
 
 def test_released_recipes_never_change():
