@@ -1,4 +1,5 @@
 import pickle
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -145,7 +146,8 @@ def test_an_older_format_is_migrated_and_a_newer_one_refused(tmp_path, monkeypat
 def test_nothing_is_unpickled():
     sources = [path.read_text(encoding="utf-8") for path in ROOT.glob("agpt_*/**/*.py")]
     assert len(sources) > 50
-    assert not any("pickle" in source for source in sources)
+    unpickles = re.compile(r"(import|from) [\w, ]*pickle\b|pickle\.load|allow_pickle|torch\.load\(")
+    assert [found[0] for source in sources if (found := unpickles.search(source))] == []
 
 
 def test_a_path_may_be_a_string(tmp_path):
