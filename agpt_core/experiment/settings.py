@@ -77,7 +77,7 @@ def nest(settings: Settings) -> dict[str, Any]:
 
 
 def format_value(value: Any) -> str:
-    """What `keys.parse_value` reads back."""
+    """What `config.parse_value` reads back."""
     if value is None:
         return ""
     if isinstance(value, list | tuple):

@@ -56,13 +56,29 @@ class Source:
         self._suffix_trie: Trie | None = None
 
     def cached(self, kind: str, build: Callable[[], Arrays], **settings: Any) -> Arrays:
-        """The arrays of `build()`, cached for all runs under `kind`, the trie and `settings`."""
+        """The arrays of `build()`, cached for all runs under `kind`, the trie and `settings`.
+
+        Args:
+            kind: The table's name in the cache.
+            build: Returns arrays by name. It is called only if the cache lacks them.
+            settings: All else that the arrays depend on.
+
+        Example:
+            source.cached("nth", lambda: {"symbols": source.symbols_at(n)}, n=n)["symbols"]
+        """
         return self.workspace.cached(kind, {**self.trie.key, **settings}, build)
 
     def tabulate(self, dtype: DTypeLike, values: Callable[[slice], NDArray[Any]]) -> NDArray[Any]:
         """A table of `values(ranks)`, made a slice at a time and on all threads.
 
         The temporaries of an expression over all ranks at once would outweigh the trie.
+
+        Args:
+            dtype: The table's.
+            values: Takes a slice of ranks, and returns their entries.
+
+        Example:
+            source.tabulate(np.uint8, lambda ranks: source.trie.starts[ranks] % 2)
         """
         table = np.empty(len(self.trie.starts), dtype)
 
