@@ -36,6 +36,7 @@ TERMS = {
     "seconds": "a run's mean time, without compiling and the shared build",
     "tokens read": "how many tokens training read, counting repeats",
     "FLOPs": "floating-point operations used in training",
+    "budget used": "the time that those steps took, as a share of the budget",
     "tables MB": "the size of a model's n-gram counts, and of its index of the text",
     "against": "this row's baseline",
     "text": "seen if the scored text was in the training data (contamination)",

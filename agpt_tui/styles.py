@@ -26,6 +26,7 @@ STATUS_STYLES = {
     "baseline": "dim",
     "too few seeds": "yellow",
     "not comparable": "yellow",
+    "timed unevenly": "yellow",
 }
 
 

@@ -223,6 +223,10 @@ class Metrics(Mapping[str, Any]):
     tables_mb = _training_cost("tables MB", ",.1f")
     """Of a model that counts its text: its tables, and its index of that text."""
     budgeted_steps = Metric[int]("steps in its seconds", ",.0f", _LISTED, of_training=True)
+    budget_used = Metric[float]("budget used", ".0%", _LISTED, of_training=True)
+    """The time that those steps took, over `train.seconds`."""
+    machine_gflops = Metric[float]("machine GFLOP/s", ".0f", Place.NOWHERE, of_training=True)
+    """The CPU's speed at a fixed product, while the step was timed."""
     steps = Metric[int]("steps", ",.0f", Place.NOWHERE, of_training=True)
     tokens_per_step = Metric[int]("tokens a step", ",.0f", Place.NOWHERE, of_training=True)
     consumed_share = Metric[float](
@@ -242,6 +246,8 @@ class Metrics(Mapping[str, Any]):
     # Resident memory: now, at its peak, and at its peak after the stages that runs share.
     rss_mb = Metric[float]("MB", ",.0f", Place.NOWHERE, max)
     peak_rss_mb = Metric[float]("peak MB", ",.0f", Place.NOWHERE, max, lower_is_better=True)
+    compile_mb = Metric[float]("compile MB", ",.0f", Place.NOWHERE, max)
+    """What compiling and loading kernels added. `working_rss_mb` leaves it out."""
     working_rss_mb = Metric[float]("working MB", ",.0f", Place.NOWHERE, max, lower_is_better=True)
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:

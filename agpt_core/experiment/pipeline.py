@@ -122,9 +122,10 @@ def _load_code(config: RunConfig, workspace: RunWorkspace) -> None:
     if config.plugins:
         checksums = [config.checksums[plugin] for plugin in config.plugins]
         workspace.plugin_fingerprint = " ".join([*checksums, code_fingerprint(*plugin_imports)])
-    for done, path in enumerate(paths):
-        workspace.progress(done / len(paths))
-        pkgutil.resolve_name(path)
+    with workspace.compiling():
+        for done, path in enumerate(paths):
+            workspace.progress(done / len(paths))
+            pkgutil.resolve_name(path)
     workspace.show(machine=_machine(config))
 
 

@@ -25,6 +25,7 @@ _OUTDATES = (
     ("train.steps", "train.epochs"),
     ("train.steps", "train.seconds"),
     ("train.epochs", "train.seconds"),
+    ("train.seconds", "train.timed_steps"),
     ("corpus.source", "corpus.sha256"),
     ("corpus.valid", "corpus.sha256"),
     ("corpus.test", "corpus.sha256"),

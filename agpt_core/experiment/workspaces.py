@@ -131,7 +131,15 @@ class RunWorkspace(CachingWorkspace):
             self._pending.points.setdefault(DEVICE_MEMORY_CURVE, []).append(on_device)
         self.record(rss_mb=now, peak_rss_mb=max(now, peak_resident_mb()))
         if self.stage_name not in SHARED_STAGES:
-            self.record(working_rss_mb=max(now, self.metrics.working_rss_mb or 0))
+            working = now - (self.metrics.compile_mb or 0)
+            self.record(working_rss_mb=max(working, self.metrics.working_rss_mb or 0))
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """The compiler keeps its memory, so what is taken in here is no part of a run's cost."""
+        before = resident_mb()
+        yield
+        self.record(compile_mb=max(0.0, resident_mb() - before))
 
     def progress(self, fraction: float, note: str = "") -> None:
         self.show(progress=fraction, note=note)

@@ -53,6 +53,12 @@ class TrainOptions(Options):
         description="A time budget, in place of steps. The run times its step, and records how "
         "many it then takes. Unless train.threads is set, it uses one thread.",
     )
+    timed_steps: str | None = Field(
+        None,
+        pattern=r"^\d{1,20}:[1-9]\d{0,8}(,\d{1,20}:[1-9]\d{0,8})*$",
+        description="The steps that seconds came to for each seed, as in 1:540,2:528. A seed that "
+        "is listed is not timed. Pinned presets set it.",
+    )
     further: tuple[Annotated[int, Field(ge=1, le=10**9)], ...] = Field(
         (),
         description="Then train for each of these many steps more, with the schedule and the "
@@ -140,6 +146,8 @@ class TrainOptions(Options):
         unused = {"steps", "epochs"} if self.seconds else {"seconds"}
         if self.epochs:
             unused.add("steps")
+        if not (self.seconds and self.timed_steps):
+            unused.add("timed_steps")
         if not self.further:
             unused.add("further")
         if self.optimizer in OPTIMIZERS:  # a plugin's may not be loaded
@@ -154,6 +162,11 @@ class TrainOptions(Options):
         """The keyword arguments of its optimizer or its schedule."""
         values = self.model_dump(include=set(component.options.model_fields))
         return dict(component.options(**values))
+
+    def steps_of_seed(self, seed: int) -> int | None:
+        """Its entry in `timed_steps`, if it has one."""
+        entries = (entry.split(":") for entry in (self.timed_steps or "").split(",") if entry)
+        return next((int(steps) for listed, steps in entries if int(listed) == seed), None)
 
     def for_steps(self, steps: int) -> "TrainOptions":
         return self.model_copy(update={"steps": steps, "epochs": None, "seconds": None})

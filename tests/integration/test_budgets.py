@@ -1,16 +1,22 @@
 """Training for a time, training further, and what a run's training cost."""
 
+import pkgutil
+from types import SimpleNamespace
+
 import pytest
 
 from agpt_core.base.errors import InputError
 from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import Preset, parse_preset
+from agpt_core.experiment.stages.callbacks import Sampler
+from agpt_core.experiment.workspaces import Stopped
 from agpt_core.models.checkpoint import read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.extension import add_seeds, add_steps
 from agpt_core.runs.reports.selection import Selection
+from agpt_core.training.pace import Pace
 from tests.support import agpt, agpt_json, losses, prose, queue, run_here, until, weights
 
 
@@ -25,14 +31,52 @@ def again_from_its_preset(store, runs, tmp_path):
     return finished(store, control.launch(store, make_plan(preset)))
 
 
-def test_seconds_become_steps_that_all_seeds_share_and_a_preset_repeats(store, tiny, tmp_path):
+def test_each_seed_times_its_own_steps_and_a_preset_repeats_them(store, tiny, tmp_path):
     timed = {key: value for key, value in tiny.items() if key != "train.steps"}
-    runs = finished(store, queue(store, timed | {"train.seconds": 0.1}, seeds=[1, 2]))
-    (steps,) = {run.metrics.steps for run in runs}
-    assert steps == runs[0].metrics.budgeted_steps > 1
+    timed |= {"train.seconds": 0.1, "train.timed_steps": "3:7"}
+    runs = finished(store, queue(store, timed, seeds=[1, 2, 3]))
+    assert [run.metrics.steps for run in runs] == [run.metrics.budgeted_steps for run in runs]
+    assert runs[0].metrics.machine_gflops != runs[1].metrics.machine_gflops
+    assert runs[2].metrics.steps == 7
+    assert all(0 < run.metrics.budget_used * 0.1 < run.seconds["train"] for run in runs)
     again = again_from_its_preset(store, runs, tmp_path)
-    assert [run.config.settings["train.steps"] for run in again] == [steps, steps]
     assert [weights(run.folder) for run in again] == [weights(run.folder) for run in runs]
+    (group,) = compare(runs + again).groups
+    assert group.runs == runs
+    (alone,) = again_from_its_preset(store, runs[2:], tmp_path)
+    assert alone.config.settings["train.steps"] == 7
+
+
+def test_a_resumed_run_keeps_its_budgeted_steps(tiny, tmp_path, monkeypatch):
+    timed = {key: value for key, value in tiny.items() if key != "train.steps"}
+    timed |= {"train.seconds": 1, "train.checkpoint_seconds": 1e-9}
+    paces = iter([Pace(1 / 20, 50.0), Pace(1 / 90, 70.0)])
+    monkeypatch.setattr("agpt_core.experiment.stages.train.measure_pace", lambda *_: next(paces))
+
+    def stop(_, trainer, __):
+        if trainer.step == 5:
+            raise Stopped
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Sampler, "after_steps", stop)
+        run_here(timed, tmp_path / "run")
+    metrics = run_here(timed, tmp_path / "run").metrics
+    assert (metrics.steps, metrics.budgeted_steps, metrics.machine_gflops) == (20, 20, 50)
+
+
+def test_memory_that_compiling_took_is_no_part_of_a_runs_cost(tiny, tmp_path, monkeypatch):
+    resident = [125.0]
+    resolve_name = pkgutil.resolve_name
+
+    def compile_once(path):
+        resident[0] = 202.0
+        return resolve_name(path)
+
+    monkeypatch.setattr("agpt_core.experiment.workspaces.resident_mb", lambda: resident[0])
+    monkeypatch.setattr(
+        "agpt_core.experiment.pipeline.pkgutil", SimpleNamespace(resolve_name=compile_once)
+    )
+    assert run_here(tiny, tmp_path / "run").metrics.working_rss_mb == 125
 
 
 def test_the_budget_that_is_given_last_holds():

@@ -17,7 +17,7 @@ from agpt_core.runs.curves import Curves
 from agpt_core.runs.reports.export import Selection, export_runs
 from agpt_core.runs.store import Store
 from tests.support import ROOT, TINY, agpt, agpt_json, losses, sets
-from tests.support.released import holds
+from tests.support.released import holds, row_holds
 
 RELEASED = ROOT / "tests" / "released" / "0.1.0"
 EXPECTED = json.loads((RELEASED / "expected.json").read_bytes())
@@ -42,7 +42,7 @@ def test_every_run_is_listed_as_it_was(store):
 
 def test_its_comparison_is_the_same():
     for now, before in zip(agpt_json("compare", "study-1"), EXPECTED["comparison"], strict=True):
-        assert holds(now, before)
+        assert row_holds(now, before)
 
 
 def test_it_exports(store, tmp_path):

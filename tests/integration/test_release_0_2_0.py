@@ -19,7 +19,7 @@ from agpt_core.experiment.settings import merge
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.models.generation import generate
 from tests.support import ROOT, TINY, agpt, agpt_json, losses, run_here
-from tests.support.released import holds
+from tests.support.released import holds, row_holds
 
 RELEASED = ROOT / "tests" / "released" / "0.2.0"
 LAB = "/srv/lab"
@@ -58,14 +58,14 @@ def test_every_run_is_listed_as_it_was():
 def test_its_comparisons_are_the_same(experiment):
     groups = zip(agpt_json("compare", experiment), EXPECTED["comparisons"][experiment], strict=True)
     for now, before in groups:
-        assert holds(now, before)
+        assert row_holds(now, before)
 
 
 def test_it_exports(tmp_path):
     table = agpt("export", "study-1", "--format", "csv").stdout
     now, before = (csv.DictReader(text.splitlines()) for text in (table, EXPECTED["table"]))
     for row, old_row in zip(now, before, strict=True):
-        assert holds(row, old_row)
+        assert row_holds(row, old_row)
     agpt("export", "study-5", "--what", "winner", "--out", "tuned.toml")
     tuned = load_preset("tuned.toml")
     winner = RUNS["study-5.4"]["config"]["train"]["lr"]
@@ -113,7 +113,7 @@ def test_its_bundle_imports_into_a_new_store(tmp_path, monkeypatch):
         assert imported.tokenizer().size == run["metrics"]["vocab_size"]
     groups = zip(agpt_json("compare", "study-1"), EXPECTED["comparisons"]["study-1"], strict=True)
     for now, before in groups:
-        assert holds(now, before)
+        assert row_holds(now, before)
 
 
 @pytest.mark.parametrize("preset", ["pinned.toml", "study-1"])

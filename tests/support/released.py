@@ -10,3 +10,17 @@ def holds(now, before):
         kept = before.keys() - _MIGRATED
         return all(key in now and holds(now[key], before[key]) for key in kept)
     return now == before
+
+
+_TESTED = ("interval", "p_holm", "verdict", "needs", "seeds_needed")
+
+
+def row_holds(now, before):
+    """For a comparison's row. Its test allows for repeated looks, and so is no bolder."""
+    if not holds(now, {k: v for k, v in before.items() if not k.startswith(_TESTED)}):
+        return False
+    if isinstance(old := before.get("interval"), list):
+        low, high = now["interval"]
+        if low > old[0] or high < old[1]:
+            return False
+    return now["verdict"] in (before["verdict"], "no detectable difference")

@@ -78,6 +78,8 @@ class Logger(Callback):
         self.first_step = self.step
         self.own_curves: set[str] = set()
         self.step_seconds = array("f")
+        self.budget = None if phase.number else job.config.train.seconds
+        self.budget_used = job.workspace.metrics.budget_used or 0.0
         self.timer = _Timer(_RECORD_SECONDS)
         parameters = trainer.model.parameter_count
         job.workspace.record(parameters=parameters, tokens_per_step=trainer.tokens_per_step)
@@ -90,6 +92,8 @@ class Logger(Callback):
     def after_steps(self, trainer: Trainer, steps: Sequence[Step]) -> None:
         workspace = self.job.workspace
         self.step_seconds.append(trainer.seconds_per_step)
+        if self.budget:
+            self.budget_used += trainer.seconds_per_step * len(steps) / self.budget
         release(trainer.batches.text.tokens)
         for step in steps:
             self.step = self.steps_before + step.number
@@ -133,6 +137,8 @@ class Logger(Callback):
             precision=engine.precision,
             step_mode=engine.step_mode,
         )
+        if self.budget:
+            workspace.record(budget_used=self.budget_used)
         if self.step_seconds:
             workspace.record(ms_per_step=1e3 * float(np.median(self.step_seconds[-_TIMED_STEPS:])))
         if (stopping := trainer.early_stopping) and stopping.best_step:

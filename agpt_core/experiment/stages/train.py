@@ -1,21 +1,17 @@
 """The train stage: fit a count model, or train a network through each of its phases."""
 
 import functools
-import statistics
 from collections.abc import Callable
 from dataclasses import replace
 
 from agpt_core.base.arrays import Tokens
-from agpt_core.base.fingerprint import code_fingerprint
-from agpt_core.base.machine import cpu_name
-from agpt_core.base.workspace import Arrays, json_array, json_value
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.evaluation.protocols import selected_losses
 from agpt_core.evaluation.selection import select
 from agpt_core.experiment.config import RealText, RunConfig, Task, WalkedText
 from agpt_core.experiment.inputs import Inputs
 from agpt_core.experiment.run_checkpoint import Phase, RunCheckpoint
-from agpt_core.experiment.settings import Settings, deciding
+from agpt_core.experiment.settings import Settings
 from agpt_core.experiment.stages.base import (
     Job,
     Products,
@@ -32,7 +28,8 @@ from agpt_core.models.checkpoint import Description
 from agpt_core.synthesis.methods import NO_METHOD
 from agpt_core.training.engine import ENGINES, autograd_bytes, training_device_bytes
 from agpt_core.training.options import OPTIMIZERS, TrainOptions, shard_count
-from agpt_core.training.trainer import Callback, Trainer
+from agpt_core.training.pace import MOST_TIMED_STEPS, measure_pace
+from agpt_core.training.trainer import Trainer
 
 _FEWEST_ROWS = 1024  # scoring takes this many at once
 _COPIES_OF_WEIGHTS = 6  # themselves, the optimizer's state, the best ones and a checkpoint's
@@ -152,7 +149,7 @@ def _train(
         return
     if options.seconds:
         if not workspace.metrics.budgeted_steps:  # a resumed run keeps those that it recorded
-            workspace.record(budgeted_steps=_steps_in_budget(job, model, make_trainer))
+            _fix_budgeted_steps(job, make_trainer)
             initialize()  # a module may keep more than its weights
         options = options.for_steps(workspace.metrics.budgeted_steps or 0)
     phases = [options, *map(options.for_steps, options.further)]
@@ -180,63 +177,20 @@ def _validation_loss(job: Job, inputs: Inputs, model: GradientModel) -> Callable
     return mean_loss
 
 
-_TIMED_SHARE = 0.05  # of the budget
-_SHORTEST_TIMING = 0.1
-_LONGEST_TIMING = 2.0
-_ENOUGH_TIMINGS = 12  # the first few fill caches or, on a GPU, capture the step
-_MOST_STEPS_IN_A_TIMING = 50
-_MOST_TIMED_STEPS = 2000
-# Arms that differ only in these get one count of steps, not two noisy ones.
-_FREE_KEYS = ("lr", "beta2", "schedule", "warmup", "weight_decay", "further", "initialization")
-
-
-def _steps_in_budget(
-    job: Job, model: GradientModel, make_trainer: Callable[[TrainOptions], Trainer]
-) -> int:
+def _fix_budgeted_steps(job: Job, make_trainer: Callable[[TrainOptions], Trainer]) -> None:
     """From `train.seconds` to a number of steps.
 
     A schedule must know its end from the start, and a run must be repeatable, so the clock never
-    ends one. Steps are timed first, at a learning rate of 0. All seeds share the cached result.
+    ends one. Each run times its own step, so the timing's noise shows in the spread of the seeds.
     """
     options = job.config.train
+    workspace = job.workspace
+    if steps := options.steps_of_seed(job.config.seed):
+        workspace.record(budgeted_steps=steps)
+        return
+    frozen = options.for_steps(MOST_TIMED_STEPS).model_copy(update={"lr": 0.0, "patience": None})
     budget = options.seconds or 0
-
-    def measure() -> Arrays:
-        frozen = {"lr": 0.0, "patience": None}
-        trainer = make_trainer(options.for_steps(_MOST_TIMED_STEPS).model_copy(update=frozen))
-        return {"seconds": json_array(_seconds_per_step(job, trainer, budget))}
-
-    settings = deciding(job.as_queued.settings)
-    inputs = {
-        "settings": {key: value for key, value in settings.items() if _affects_step_time(key)},
-        "machine": [cpu_name(), model.device_name],
-        "code": code_fingerprint(*model_code(job.config), *_engine_code(options)),
-    }
-    steps = budget / json_value(job.workspace.cached("pace", inputs, measure)["seconds"])
-    return max(1, round(float(f"{steps:.3g}")))
-
-
-def _affects_step_time(key: str) -> bool:
-    section, _, name = key.partition(".")
-    return section in ("corpus", "model") or (section == "train" and name not in _FREE_KEYS)
-
-
-def _seconds_per_step(job: Job, trainer: Trainer, budget: float) -> float:
-    wanted = min(max(_TIMED_SHARE * budget, _SHORTEST_TIMING), _LONGEST_TIMING)
-    longest = max(wanted, budget / 4)
-    pause = Callback()
-    pause.every = _MOST_STEPS_IN_A_TIMING
-    trainer.callbacks = [pause]
-    timings: list[float] = []
-    spent = 0.0
-    while not trainer.done:
-        job.workspace.progress(0, "timing a step")
-        trainer.engine.threads = job.workspace.threads
-        steps = trainer.advance()
-        timings.append(trainer.seconds_per_step)
-        spent += trainer.seconds_per_step * len(steps)
-        is_enough = spent >= wanted and len(timings) >= _ENOUGH_TIMINGS
-        if is_enough or (spent >= longest and len(timings) > 1):
-            break
-    job.workspace.progress(0)
-    return statistics.median(timings[(len(timings) + 2) // 3 :])
+    pace = measure_pace(make_trainer(frozen), budget, workspace)
+    workspace.record(budgeted_steps=max(1, round(budget / pace.seconds_per_step)))
+    if pace.machine_gflops:
+        workspace.record(machine_gflops=pace.machine_gflops)

@@ -9,17 +9,31 @@ import numpy as np
 from agpt_core.base.arrays import Doubles
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.config import parse_value, schema
-from agpt_core.experiment.metrics import ScoreMetric, default_score, named_score
+from agpt_core.experiment.metrics import Metrics, ScoreMetric, default_score, named_score
 from agpt_core.experiment.settings import Settings
-from agpt_core.runs.comparison.groups import Comparison, Group, Need, Ranking, Verdict
-from agpt_core.runs.comparison.labels import differing_keys, identities, identity_key, label_groups
+from agpt_core.runs.comparison.groups import (
+    Comparison,
+    Group,
+    Need,
+    Ranking,
+    Verdict,
+    differing_score,
+)
+from agpt_core.runs.comparison.labels import (
+    differing_keys,
+    identities,
+    identity_key,
+    label_groups,
+    run_label,
+)
 from agpt_core.runs.comparison.statistics import (
     ALPHA,
+    ENDLESS_SEEDS,
     SEED_COUNTS,
     Evidence,
+    Look,
     block_noise,
     holm,
-    interval_of,
     seed_noise,
     seed_share_of_block_noise,
 )
@@ -167,14 +181,32 @@ def _measure_difference(group: Group, baseline: Group, metric: ScoreMetric) -> E
     if any(len(side.runs) < 2 and not side.is_exact for side in (group, baseline)):
         group.verdict = Verdict.TOO_FEW_SEEDS
         return None
-    if not evidence.noises:
+    better, worse = (group, baseline)[:: 1 if metric.as_loss(evidence.difference) < 0 else -1]
+    if _timing_favours(better, worse):
+        group.verdict = Verdict.UNEVEN_TIMING
+        return None
+    if not (evidence.seeds or evidence.text):
         group.verdict = Verdict.UNTESTED
         return None
-    low, high, group.p_value = interval_of(evidence.difference, evidence.noises)
+    low, high, group.p_value = Look.at(evidence.seeds, evidence.text).test(evidence.difference)
     is_positive = reference > 0 and group.delta >= -100
     group.interval = max(low * to_delta, -100 if is_positive else -math.inf), high * to_delta
     group.covers_text = evidence.text is not None
     return evidence
+
+
+_SPEED_TOLERANCE = 1.05
+
+
+def _timing_favours(better: Group, worse: Group) -> bool:
+    """Whether `train.seconds` may have given one group more steps, unseen in its seeds' spread."""
+    steps = [side.values(Metrics.budgeted_steps.name) for side in (better, worse)]
+    if not all(steps) or len({*steps[0], *steps[1]}) == 1:
+        return False
+    if not all(side.values(Metrics.budget_used.name) for side in (better, worse)):
+        return True  # in agpt 0.2.0, one timing served all of a group's seeds
+    fast, slow = (side.values(Metrics.machine_gflops.name) for side in (better, worse))
+    return bool(fast and slow) and min(fast) > _SPEED_TOLERANCE * max(slow)
 
 
 def _evidence(group: Group, baseline: Group, metric: ScoreMetric) -> Evidence:
@@ -206,13 +238,11 @@ def _shared_block_weights(runs: Sequence[Run], metric: ScoreMetric) -> Doubles |
 def _set_seeds_needed(group: Group, evidence: Evidence, alpha: float) -> None:
     if not evidence.difference:
         return
-    if not evidence.is_detectable(math.inf, alpha):
-        group.need = Need.TEXT
-        return
     present = min(noise.dof + 1 for noise in evidence.seeds) if evidence.seeds else math.inf
     more = (count for count in SEED_COUNTS if count > present)
-    group.need = Need.SEEDS
     group.seeds_needed = next((n for n in more if evidence.is_detectable(n, alpha)), None)
+    seeds_help = group.seeds_needed or evidence.is_detectable(ENDLESS_SEEDS, alpha)
+    group.need = Need.SEEDS if seeds_help else Need.TEXT
 
 
 def compare(
@@ -308,7 +338,10 @@ def _by_settings(runs: Sequence[Run]) -> list[tuple[Settings, list[Run]]]:
 
 
 def _groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Group]:
-    """One group for each version of the code and scored text. A repeated seed counts once."""
+    """One group for each version of the code and scored text. A repeated seed counts once.
+
+    A repeat that gave another score starts a group of its own, with the runs launched with it.
+    """
     by_code: dict[tuple[str, str | None], list[Run]] = {}
     for run in alike:
         if run.state == "done":
@@ -316,15 +349,45 @@ def _groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Gr
             by_code.setdefault((code, run.metrics.scored_sha256), []).append(run)
     unfinished = [run for run in alike if run.state != "done"]
     groups = []
+    has_other_code = len({code for code, _ in by_code}) > 1
     for finished in by_code.values():
-        by_seed: dict[int | None, Run] = {}
-        for run in finished:
-            by_seed.setdefault(run.seed, run)
-        counted, twins = _distinct_results(list(by_seed.values()))
-        repeats = [run for run in finished if by_seed[run.seed] is not run] + unfinished
-        has_other_code = len({code for code, _ in by_code}) > 1
-        groups.append(Group(counted, settings, repeats, twins, has_other_code=has_other_code))
+        firsts: dict[int | None, Run] = {}
+        disagreements = [
+            (first, run)
+            for run in finished
+            if _disagree(first := firsts.setdefault(run.seed, run), run)
+        ]
+        for agreeing in _split_by_result(finished) if disagreements else [finished]:
+            by_seed: dict[int | None, Run] = {}
+            for run in agreeing:
+                by_seed.setdefault(run.seed, run)
+            counted, twins = _distinct_results(list(by_seed.values()))
+            repeats = [run for run in agreeing if by_seed[run.seed] is not run] + unfinished
+            group = Group(counted, settings, repeats, twins, has_other_code=has_other_code)
+            group.disagreements = [pair for pair in disagreements if pair[1] in agreeing]
+            groups.append(group)
     return groups
+
+
+def _disagree(first: Run, repeat: Run) -> bool:
+    return first is not repeat and differing_score(first, repeat) is not None
+
+
+def _split_by_result(finished: list[Run]) -> list[list[Run]]:
+    """Parts in which the repeats of one code agree. A launched row's seeds stay together."""
+    launched: dict[Hashable, list[Run]] = {}
+    for run in finished:
+        launched.setdefault((run.experiment, run_label(run, seed=False)), []).append(run)
+    parts: list[list[Run]] = []
+    for runs in launched.values():
+        for part in parts:
+            pairs = ((a, b) for a in part for b in runs if (a.seed, a.code) == (b.seed, b.code))
+            if not any(_disagree(*pair) for pair in pairs):
+                part += runs
+                break
+        else:
+            parts.append(runs)
+    return parts
 
 
 def _live_groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Group]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from agpt_core.base.errors import InputError, suggest
-from agpt_core.experiment.metrics import METRICS, Metric, Place, default_score
+from agpt_core.experiment.metrics import METRICS, Metric, Metrics, Place, default_score
 from agpt_core.runs.comparison.groups import Group, Ranking
 from agpt_core.runs.comparison.labels import short_setting
 
@@ -40,6 +40,8 @@ def _number(value: object) -> float | None:
 
 def _metric_axis(metric: Metric[float]) -> Axis:
     def value(group: Group) -> float | None:
+        if metric is Metrics.peak_rss_mb:  # as in the table, without compiling
+            return group.cost.peak_mb if group.cost else None
         return _number(group.mean(metric.name))
 
     return Axis(metric.name, metric.label, value, metric.lower_is_better - metric.higher_is_better)

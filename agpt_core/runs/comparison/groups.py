@@ -32,6 +32,8 @@ class Verdict(StrEnum):
     """One of the two saw the scored text, and the other is not known to."""
     UNTESTED = "not tested"
     """Neither has seeds, and one has no values by block, so no variance can be estimated."""
+    UNEVEN_TIMING = "timed unevenly"
+    """Under `train.seconds`, the better one may owe its lead to the machine's speed."""
 
 
 class Need(StrEnum):
@@ -44,6 +46,15 @@ class Need(StrEnum):
 class Cost(NamedTuple):
     seconds: float
     peak_mb: float
+
+
+def differing_score(first: Run, repeat: Run) -> ScoreMetric | None:
+    """The first score in which two runs differ by more than rounding."""
+    for name, metric in first.metrics.score_metrics().items():
+        value = repeat.metrics.get(name)
+        if value is not None and not math.isclose(first.metrics[name], value, rel_tol=1e-6):
+            return metric
+    return None
 
 
 @dataclass(eq=False)
@@ -62,6 +73,8 @@ class Group:
     """Runs of the same settings that it does not count: unfinished ones, and seeds run twice."""
     twins: list[Run] = field(default_factory=list)
     """Also not counted: runs whose loss equals another seed's, to the bit."""
+    disagreements: list[tuple[Run, Run]] = field(default_factory=list)
+    """An earlier run, and a repeat of it in this group that gave another score."""
     settings: Settings = field(default_factory=dict)
     """Its values of the settings that differ among the groups."""
     label: str = ""
@@ -74,11 +87,11 @@ class Group:
     delta: float | None = None
     """Its score less the baseline's: in percent of that, or in points if it is a fraction."""
     interval: tuple[float, float] | None = None
-    """The 95% confidence interval of `delta`."""
+    """The 95% confidence interval of `delta`. It holds however often seeds are added."""
     covers_text: bool = False
     """Whether the interval allows for the scored text being a sample, beside the seeds."""
     p_value: float | None = None
-    """Holm-adjusted for the number of comparisons."""
+    """Adjusted for repeated looks, and by Holm's method for the number of comparisons."""
     published_delta: float | None = None
     """The published perplexities' own difference from the baseline, in percent."""
     verdict: Verdict | None = None
@@ -97,6 +110,17 @@ class Group:
     @property
     def is_baseline(self) -> bool:
         return self.verdict is Verdict.BASELINE
+
+    @property
+    def is_withheld_by_holm(self) -> bool:
+        """Whether its interval leaves out 0, and only the number of rows denies it a verdict."""
+        low, high = self.interval or (0, 0)
+        return self.verdict is Verdict.UNDETECTED and not low <= 0 <= high
+
+    @property
+    def verdict_text(self) -> str:
+        """The verdict as a row shows it."""
+        return "not detected after Holm" if self.is_withheld_by_holm else self.verdict or ""
 
     @property
     def is_exact(self) -> bool:
@@ -146,7 +170,11 @@ class Group:
         if not fresh:
             return None
         seconds = fmean(run.seconds.get("build", 0) for run in fresh)
-        return Cost(seconds, max(run.metrics.peak_rss_mb or 0 for run in fresh))
+        return Cost(seconds, max(map(_peak_without_code, fresh)))
+
+
+def _peak_without_code(run: Run) -> float:
+    return (run.metrics.peak_rss_mb or 0) - (run.metrics.compile_mb or 0)
 
 
 def _own_seconds(run: Run) -> float:
@@ -252,4 +280,6 @@ def _group_json(group: Group, ranking: Ranking, number: int) -> dict[str, Any]:
         "runs": [run.id for run in group.runs],
         "higher_is_better": ranking.metric.higher_is_better,
         "delta_points": group.delta if ranking.metric.is_fraction else None,
+        "withheld_by_holm": group.is_withheld_by_holm,
+        "disagrees_with": [first.id for first, _ in group.disagreements],
     }

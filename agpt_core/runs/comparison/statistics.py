@@ -1,13 +1,18 @@
-"""Confidence intervals over seeds and text, statistical power, and Holm's correction.
+"""Repeated confidence intervals over seeds and text, statistical power, and Holm's correction.
 
     variance = s²_A/n_A + s²_B/n_B + s²_d/B
 
 The first two terms are the seeds'. The last is the text's: d is the difference in score on each
 of B blocks of the scored data. Seeds disturb d too, so some noise counts twice: it is conservative.
+
+Every added seed is another look at the data, and another chance of a false verdict. So the test is
+group sequential, with alpha spending (Lan and DeMets, 1983; Jennison and Turnbull, 1989): each
+count of seeds has its own nominal level. That depends on the runs alone, and not on when they were
+launched or how often anyone looked.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,34 +58,70 @@ def _block_noise(values: Doubles, weights: Doubles) -> Noise:
     return Noise(float(deviations @ deviations) * count / (count - 1), count - 1)
 
 
-def combined(noises: Iterable[Noise]) -> tuple[float, float]:
-    """The standard error, and Satterthwaite's degrees of freedom."""
-    terms = list(noises)
-    variance = sum(term.variance for term in terms)
-    if not variance:
-        return 0.0, math.inf
-    dof = 1 / sum((term.variance / variance) ** 2 / term.dof for term in terms)
-    return math.sqrt(variance), dof
+# Chosen by simulation, so that looks at every count from 2 to 100 spend about 5% in all. Most
+# goes to 3 and 4 seeds, where studies begin.
+_EARLY_LEVELS = {2: 0.005, 3: 0.04, 4: 0.022}
+_LATE_LEVEL = 0.033  # over the count of seeds
+_SHARE_AGAINST_EXACT = 0.7  # unlike Welch's, a one-sample test spends all of its level
+_FIRST_LOOK = 3
 
 
-def margin(noises: Iterable[Noise], alpha: float = ALPHA) -> float:
-    """The half-width of the t interval: the smallest difference that is significant."""
-    from scipy.special import stdtrit  # slow to import
+def nominal_level(seed_count: float) -> float:
+    """The two-sided level of the look at so many seeds. Between counts it is interpolated."""
+    below, part = divmod(seed_count, 1)
+    low, high = (_EARLY_LEVELS.get(n, _LATE_LEVEL / n) for n in (int(below), int(below) + 1))
+    return low * (high / low) ** part
 
-    error, dof = combined(noises)
-    return float(stdtrit(dof, 1 - alpha / 2)) * error if error else 0.0
 
+class Look(NamedTuple):
+    """The t test of a difference at the seeds that there are."""
 
-def interval_of(difference: float, noises: Sequence[Noise]) -> Difference:
-    """The 95% interval and p-value. With two seed terms alone, this is Welch's test."""
-    from scipy.special import stdtr
+    error: float
+    """The standard error."""
+    dof: float
+    level: float
+    """The nominal level at which all looks together have the level `ALPHA`."""
 
-    error, dof = combined(noises)
-    if not error:
-        return Difference(difference, difference, float(difference == 0))
-    half_width = margin(noises)
-    p_value = 2 * float(stdtr(dof, -abs(difference) / error))
-    return Difference(difference - half_width, difference + half_width, p_value)
+    @classmethod
+    def at(cls, seeds: Sequence[Noise], text: Noise | None) -> "Look":
+        """`seeds` has a term for each group that has randomness. With two alone, it is Welch's."""
+        text = text or Noise(0.0, 1)
+        of_seeds = sum(term.variance for term in seeds)
+        variance = of_seeds + text.variance
+        if not variance:
+            return cls(0.0, math.inf, ALPHA)
+        if not seeds:  # there is no second look
+            return cls(math.sqrt(variance), text.dof, ALPHA)
+        # Satterthwaite's formula would trust a few seeds that agree by chance, once the text's term
+        # outweighs them. So the two are weighted by their variance, after Cochran and Cox (1950).
+        # One group's seeds agree by chance more often than two groups', and get more weight.
+        weight = (of_seeds / variance) ** (len(seeds) / 2)
+        welch = sum((term.variance / (of_seeds or 1)) ** 2 / term.dof for term in seeds)
+        dof = 1 / (weight * welch + (1 - weight) / text.dof)
+        # Information time, in seeds. No seed lessens the text's noise, so that part stands still.
+        later = sum(term.variance * (term.dof + 1 - _FIRST_LOOK) for term in seeds) / variance
+        fewest = min(term.dof + 1 for term in seeds)
+        level = nominal_level(fewest if fewest < _FIRST_LOOK else _FIRST_LOOK + later)
+        if len(seeds) == 1:
+            level *= _SHARE_AGAINST_EXACT
+        return cls(math.sqrt(variance), dof, level)
+
+    def margin(self, alpha: float = ALPHA) -> float:
+        """The smallest difference that is significant, at the level `alpha` over all looks."""
+        from scipy.special import stdtrit  # slow to import
+
+        return -float(stdtrit(self.dof, self.level * alpha / ALPHA / 2)) * self.error
+
+    def test(self, difference: float) -> Difference:
+        """The 95% interval and the p-value, which is under `ALPHA` if that leaves out 0."""
+        from scipy.special import stdtr
+
+        if not self.error:
+            return Difference(difference, difference, float(difference == 0))
+        half_width = self.margin()
+        nominal = 2 * float(stdtr(self.dof, -abs(difference) / self.error))
+        p_value = min(1.0, nominal * ALPHA / self.level)
+        return Difference(difference - half_width, difference + half_width, p_value)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -94,6 +135,8 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 SEED_COUNTS = (3, 4, 5, 6, 8, 10, 12, 15, 20, 30, 50, 100)
+ENDLESS_SEEDS = 10**6
+_PILOT_CONFIDENCE = 0.65
 _Z_POWER = 0.84  # the normal quantile for 80% power
 
 
@@ -109,24 +152,24 @@ class Evidence:
     seeds_in_text: list[float]
     """For each of `seeds`, how much of the text's variance it causes."""
 
-    @property
-    def noises(self) -> list[Noise]:
-        return [*self.seeds, self.text] if self.text else self.seeds
-
-    def is_detectable(self, seed_count: float, alpha: float) -> bool:
+    def is_detectable(self, seed_count: int, alpha: float) -> bool:
         """Whether that many seeds give 80% power, if the true difference is the observed one."""
+        from scipy.special import chdtri
+
+        # A few seeds show their variance only roughly, and the ones that look promising understate
+        # it. So plan on an upper confidence limit, as for a pilot study (Browne, 1995).
+        dof = sum(noise.dof for noise in self.seeds) or 1
+        caution = dof / float(chdtri(dof, _PILOT_CONFIDENCE))
         seeds = []
         saved = 0.0
         for noise, in_text in zip(self.seeds, self.seeds_in_text, strict=True):
             present = noise.dof + 1
             count = max(seed_count, present)
-            seeds.append(Noise(noise.variance * present / count, int(min(count, 1e6)) - 1))
+            seeds.append(Noise(caution * noise.variance * present / count, count - 1))
             saved += in_text * (1 - present / count)
-        text = (
-            [self.text._replace(variance=max(0, self.text.variance - saved))] if self.text else []
-        )
+        text = self.text and self.text._replace(variance=max(0, self.text.variance - saved))
         power_margin = _Z_POWER * math.sqrt(sum(noise.variance for noise in seeds))
-        return abs(self.difference) > margin(seeds + text, alpha) + power_margin
+        return abs(self.difference) > Look.at(seeds, text).margin(alpha) + power_margin
 
 
 def seed_share_of_block_noise(values: Doubles, lengths: Doubles) -> float:

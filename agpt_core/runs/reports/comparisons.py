@@ -13,10 +13,24 @@ from agpt_core.experiment.metrics import (
     default_score,
     metrics_shown_in,
 )
-from agpt_core.runs.comparison.groups import Comparison, Group, Need, Ranking, Verdict
+from agpt_core.runs.comparison.groups import (
+    Comparison,
+    Group,
+    Need,
+    Ranking,
+    Verdict,
+    differing_score,
+)
 from agpt_core.runs.comparison.labels import differing_keys, run_label, short_code, short_value
 from agpt_core.runs.comparison.statistics import SEED_COUNTS
-from agpt_core.runs.reports.runs import REPEATED, SEEN_MEANINGS, VERBATIM, left_out, scored_on
+from agpt_core.runs.reports.runs import (
+    REPEATED,
+    SEEN_MEANINGS,
+    VERBATIM,
+    left_out,
+    missed_budget,
+    scored_on,
+)
 from agpt_core.runs.store.records import Run
 
 INTERVAL_NOTE = "Intervals are 95%, over both seeds and text. Verdicts are Holm-corrected."
@@ -115,7 +129,9 @@ def _verdict(group: Group) -> Cell:
     if not group.verdict:
         return None
     brief = "not detected" if group.verdict is Verdict.UNDETECTED else None
-    return Shown(group.verdict, brief=brief, status=group.verdict)
+    if group.is_withheld_by_holm:
+        brief = "not after Holm"
+    return Shown(group.verdict_text, brief=brief, status=group.verdict)
 
 
 def _published(group: Group) -> Cell:
@@ -147,7 +163,7 @@ def _score_notes(ranking: Ranking) -> list[str]:
         notes.append(f"For {ranking.metric.label}, {ranking.metric.direction}.")
     if _differ_in_reach(groups):
         notes.append(REACH_NOTE)
-    return notes + _interval_notes(ranking) + _code_notes(groups)
+    return notes + _interval_notes(ranking) + _run_notes(groups) + _code_notes(groups)
 
 
 def _interval_notes(ranking: Ranking) -> list[str]:
@@ -161,6 +177,11 @@ def _interval_notes(ranking: Ranking) -> list[str]:
         if not ranking.is_by_loss:
             cause = "This score has no blocks that both arms share"
         notes.append(f"{cause}, so the text's own noise is not covered for {_listed(without)}.")
+    if any(group.is_withheld_by_holm for group in groups):
+        notes.append(
+            "After Holm: the row's own interval leaves out 0, "
+            "but among this many rows chance could do that."
+        )
     needs = {group.need for group in groups}
     if Need.SEEDS in needs:
         notes.append("To settle: the seeds that each of the two would need (`agpt extend`).")
@@ -169,6 +190,29 @@ def _interval_notes(ranking: Ranking) -> list[str]:
     if with_twins := [group.label for group in groups if group.twins]:
         notes.append(f"Seeds that gave identical results count as one, in {_listed(with_twins)}.")
     return notes
+
+
+def _run_notes(groups: Sequence[Group]) -> list[str]:
+    """Warnings of repeats that disagree, and of time budgets that were not kept alike."""
+    notes = []
+    if pairs := [_both_scores(*pair) for group in groups for pair in group.disagreements]:
+        notes.append(f"Warning: the same settings and seed gave two scores: {_listed(pairs)}.")
+    if any(group.verdict is Verdict.UNEVEN_TIMING for group in groups):
+        notes.append(
+            "Timed unevenly: the better row was timed on a faster or less busy machine, or one "
+            "timing served all seeds. Run both again in one experiment, or add seeds to both."
+        )
+    runs = (run for group in groups for run in group.runs)
+    if missed := [f"{run.id} {words}" for run in runs if (words := missed_budget(run))]:
+        notes.append(f"Missed train.seconds: {_listed(missed)}.")
+    return notes
+
+
+def _both_scores(first: Run, repeat: Run) -> str:
+    metric = differing_score(first, repeat)
+    assert metric
+    one, other = (f"{run.metrics[metric.name]:.7g} in {run.id}" for run in (first, repeat))
+    return f"{metric.label} {one} and {other}"
 
 
 def _code_notes(groups: Sequence[Group]) -> list[str]:

@@ -72,20 +72,25 @@ def _as_planned(preset: Preset, runs: Sequence[Run]) -> Preset:
 
 def _by_row(preset: Preset, runs: Sequence[Run]) -> Preset:
     """An arm for each row of the comparison."""
-    arms: dict[str, Arm] = {}
-    for run in sorted(runs, key=lambda run: not run.metrics.budgeted_steps):
-        arms.setdefault(run_label(run, seed=False), Arm(settings=_repeatable(run)))
-    in_order = {label: arms[label] for label in (run_label(run, seed=False) for run in runs)}
+    rows: dict[str, list[Run]] = {}
+    for run in runs:
+        rows.setdefault(run_label(run, seed=False), []).append(run)
+    arms = {label: Arm(settings=_repeatable(row)) for label, row in rows.items()}
     baselines = (run_label(run, seed=False) for run in runs if run.arm == preset.baseline)
     without_plan = preset.model_copy(update={"sweep": {}, "search": {}})
-    return _with_arms(without_plan, in_order, runs, next(baselines, None))
+    return _with_arms(without_plan, arms, runs, next(baselines, None))
 
 
-def _repeatable(run: Run) -> Settings:
-    """Its settings, with a time budget replaced by the steps that it took."""
-    if run.metrics.budgeted_steps:
-        return merge(run.config.settings, {"train.steps": run.metrics.budgeted_steps})
-    return run.config.settings
+def _repeatable(row: Sequence[Run]) -> Settings:
+    """The settings of a row's seeds, with the steps that a time budget came to for each."""
+    settings = row[0].config.settings
+    steps = {run.seed: run.metrics.budgeted_steps for run in row if run.metrics.budgeted_steps}
+    if not steps:
+        return settings
+    first, *others = set(steps.values())
+    if not others:
+        return merge(settings, {"train.steps": first})
+    return settings | {"train.timed_steps": ",".join(f"{seed}:{n}" for seed, n in steps.items())}
 
 
 def _with_arms(
@@ -109,8 +114,4 @@ def _heading(subject: str, runs: Sequence[Run]) -> str:
         lines.append(f"It ran on agpt {', '.join(sorted(versions))}, code {', '.join(codes)}.")
     checksums = {path: sha256 for run in runs for path, sha256 in run.config.checksums.items()}
     lines += [f"{path} had the sha256 {sha256}." for path, sha256 in checksums.items()]
-    budgets = {(run_label(run, seed=False), run.metrics.budgeted_steps) for run in runs}
-    timed = [label for label, steps in budgets if steps]
-    if len(timed) > len(set(timed)):
-        lines.append("Where seeds got different steps from train.seconds, these are the first's.")
     return "".join(f"# {printable(line, one_line=True)}\n" for line in lines)

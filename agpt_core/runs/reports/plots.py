@@ -498,7 +498,7 @@ def interval_plot(
             0 if group.is_baseline else group.delta,
             group.interval,
             group.published_delta,
-            group.verdict or "",
+            group.verdict_text,
             group.is_baseline,
             any(run.id == selected_id for run in (*group.runs, *group.repeats, *group.twins)),
         )

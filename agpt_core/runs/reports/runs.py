@@ -120,6 +120,7 @@ def run_facts(run: Run) -> dict[str, str]:
         "walk": _walk(metrics),
         "sample": _sample(metrics),
         "training": _training(metrics),
+        "missed budget": missed_budget(run),
         "engine": _engine(run),
         **_score(run),
         "time": ", ".join(f"{name} {format_duration(s)}" for name, s in run.seconds.items()),
@@ -177,6 +178,21 @@ def _training(metrics: Metrics) -> str:
     if metrics.best_step:
         words += f", best at step {metrics.best_step:,}"
     return words
+
+
+_BUDGET_TOLERANCE = 0.2
+
+
+def missed_budget(run: Run) -> str:
+    """As in "took 14 s of 10 s", if its steps took much more or less than `train.seconds`."""
+    metrics = run.metrics
+    used = metrics.budget_used
+    if used is None or abs(used - 1) <= _BUDGET_TOLERANCE:
+        return ""
+    if used < 1 and (metrics.steps or 0) < (metrics.budgeted_steps or 0):
+        return ""  # it is still training, or it stopped early
+    budget = run.config.settings["train.seconds"]
+    return f"took {used * budget:,.2f} s of {budget:,g} s"
 
 
 def _engine(run: Run) -> str:

@@ -30,7 +30,9 @@ def test_groups_intervals_and_verdicts(store):
         (False, 3, "worse"),
         (False, 3, "no detectable difference"),
     ]
-    interval = stats.ttest_ind(wrap, real, equal_var=False).confidence_interval()
+    interval = stats.ttest_ind(wrap, real, equal_var=False).confidence_interval(
+        0.96
+    )  # 3 seeds' level
     assert found["wrap"]["interval"] == pytest.approx([100 * end / 7 for end in interval])
     assert found["wrap"]["delta_percent"] == pytest.approx(100 * (np.mean(wrap) / 7 - 1))
     assert found["wrap"]["settings"] == {"synth.method": "wrap"}
@@ -207,3 +209,53 @@ def test_runs_without_a_score_get_the_groups_and_baselines_of_the_final_table(st
     live = pairing(group_runs(runs[:finished] + queued[finished:], "real"))
     assert live == pairing(compare(runs, "real").groups)
     assert live["wrap lr=0.01"][1] == "real lr=0.01"
+
+
+def test_repeats_that_gave_different_scores_both_show_with_a_warning(store):
+    first = add_experiment(store, {"real": {}}, scores(real=[5.0, 5.1, 5.2]))
+    same = add_experiment(store, {"real": {}}, scores(real=[5.0, 5.1, 5.2 + 1e-12]))
+    other = add_experiment(store, {"real": {}}, scores(real=[5.0, 5.1, 6.0]))
+    assert "Warning" not in score_tables(compare(first + same))[0]["note"]
+    runs = first + same + other
+    comparison = compare(runs)
+    for groups in (comparison.groups, group_runs(runs)):
+        assert {g.label: g.runs for g in groups} == {
+            "real (study-1)": first,
+            "real (study-3)": other,
+        }
+    assert "ppl 5.2 in study-1.3 and 6 in study-3.3" in score_tables(comparison)[0]["note"]
+    assert [group["disagrees_with"] for group in comparison.to_json()] == [[], ["study-1.3"]]
+
+
+@pytest.mark.parametrize(
+    ("speeds", "verdict"),
+    [
+        ((100, 101), "better"),
+        ((100, 70), "better"),
+        ((70, 100), "timed unevenly"),
+        ((None, None), "timed unevenly"),  # as 0.2.0 stored them
+    ],
+)
+def test_a_lead_that_may_come_from_timing_gets_no_verdict(store, speeds, verdict):
+    runs = []
+    for clip, ppl, steps, speed in zip((1, 2), (9, 8), (54, 94), speeds, strict=True):
+        timing = {"machine_gflops": speed, "budget_used": 1.0} if speed else {}
+        runs += add_experiment(
+            store,
+            {f"clip{clip}": {"train.seconds": 0.6, "train.clip": clip}},
+            lambda _, __, seed, ppl=ppl: ppl + seed / 100,
+            metrics={"budgeted_steps": steps, **timing},
+        )
+    assert compare(runs).groups[1].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("used", "steps", "words"),
+    [(1.1, 50, None), (2, 50, "took 1.20 s of 0.6 s"), (0.5, 50, "took 0.30 s"), (0.5, 25, None)],
+)
+def test_a_run_that_misses_its_budget_says_so(store, used, steps, words):
+    metrics = {"budgeted_steps": 50, "steps": steps, "budget_used": used}
+    arms = {"real": {"train.seconds": 0.6}}
+    runs = add_experiment(store, arms, lambda *_: 7, seeds=[1], metrics=metrics)
+    note = score_tables(compare(runs))[0]["note"]
+    assert f"study-1.1 {words}" in note if words else "Missed" not in note

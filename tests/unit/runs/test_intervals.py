@@ -18,7 +18,16 @@ from agpt_core.models.kinds import NgramOptions
 from agpt_core.models.ngram import Ngram
 from agpt_core.runs.comparison import compare, give_verdicts
 from agpt_core.runs.comparison.groups import Group, Need, Ranking, Verdict
-from agpt_core.runs.comparison.statistics import block_noise, holm, interval_of, seed_noise
+from agpt_core.runs.comparison.statistics import (
+    SEED_COUNTS,
+    Evidence,
+    Look,
+    Noise,
+    block_noise,
+    holm,
+    nominal_level,
+    seed_noise,
+)
 from agpt_core.runs.reports.comparisons import score_tables
 from agpt_core.text.corpus import load_corpus
 from agpt_core.text.options import CorpusOptions
@@ -32,21 +41,96 @@ LENGTHS = np.random.default_rng(0).integers(700, 1300, 30)
 
 
 @given(samples, samples)
-def test_seeds_alone_give_welchs_interval(a, b):
+def test_seeds_alone_give_welchs_interval_at_the_level_of_their_look(a, b):
     test = stats.ttest_ind(a, b, equal_var=False)
-    ours = interval_of(np.mean(a) - np.mean(b), [seed_noise(a), seed_noise(b)])
-    assert tuple(ours) == pytest.approx((*test.confidence_interval(), test.pvalue), abs=1e-9)
+    look = Look.at([seed_noise(a), seed_noise(b)], None)
+    if len(a) == len(b):
+        assert look.level == pytest.approx(nominal_level(len(a)))
+    expected = (*test.confidence_interval(1 - look.level), min(1, test.pvalue * 0.05 / look.level))
+    assert tuple(look.test(np.mean(a) - np.mean(b))) == pytest.approx(expected, rel=1e-6, abs=1e-9)
 
 
 @given(samples)
 def test_equal_blocks_alone_give_a_paired_t_interval(gaps):
     test = stats.ttest_1samp(gaps, 0)
-    ours = interval_of(np.mean(gaps), [block_noise(np.array(gaps), np.ones(len(gaps)))])
+    ours = Look.at([], block_noise(np.array(gaps), np.ones(len(gaps)))).test(np.mean(gaps))
     assert tuple(ours) == pytest.approx((*test.confidence_interval(), test.pvalue), abs=1e-9)
 
 
 def test_holm():
     assert holm([0.01, 0.04, 0.03, 0.005, 0.9]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.9])
+
+
+def looks(random, text_sd, gap=0.0, most=100):
+    """For two arms whose seeds have an sd of 1, the evidence at any count of their seeds."""
+    a, b = random.normal(size=(2, most)).tolist()
+    text = Noise(text_sd**2 * random.chisquare(29) / 29, 29) if text_sd else None
+    offset = gap + random.normal(0, text_sd)
+
+    def evidence(n):
+        difference = offset + (sum(a[:n]) - sum(b[:n])) / n
+        return Evidence(difference, [seed_noise(a[:n]), seed_noise(b[:n])], text, [0.0, 0.0])
+
+    return evidence
+
+
+def has_verdict(evidence):
+    return Look.at(evidence.seeds, evidence.text).test(evidence.difference).p_value < 0.05
+
+
+@pytest.mark.parametrize("text_sd", [0, 0.3, 1])
+def test_equal_arms_seldom_get_a_verdict_however_often_seeds_are_added(text_sd):
+    random = np.random.default_rng(4)
+    studies = [looks(random, text_sd) for _ in range(2000)]
+    assert np.mean([any(has_verdict(at(n)) for n in range(2, 13)) for at in studies]) < 0.06
+
+    def as_advised(at, n=3):
+        while n and not has_verdict(evidence := at(n)):
+            n = next((m for m in SEED_COUNTS if m > n and evidence.is_detectable(m, 0.05)), None)
+        return bool(n)
+
+    assert np.mean([as_advised(at) for at in studies[:1000]]) < 0.06
+
+
+def test_the_first_look_keeps_most_of_the_power_of_a_single_test():
+    random = np.random.default_rng(5)
+    firsts = [looks(random, 0, gap=3, most=3)(3) for _ in range(1000)]
+    once = [Look.at(first.seeds, None)._replace(level=0.05) for first in firsts]
+    single = sum(abs(f.difference) > look.margin() for f, look in zip(firsts, once, strict=True))
+    assert sum(map(has_verdict, firsts)) > 0.85 * single > 500
+
+
+def test_a_verdict_is_the_same_however_its_seeds_were_launched(store):
+    arms = {"real": {}, "wrap": {"synth.method": "wrap"}}
+
+    def ppl(arm, _, seed):
+        return 7 + (arm == "wrap") / 5 + math.sin(seed + ord(arm[0])) / 10
+
+    at_once = add_experiment(store, arms, ppl, seeds=range(1, 7))
+    in_parts = [
+        run
+        for s in ((1, 2, 3), (3, 4), (5, 6))
+        for run in add_experiment(store, arms, ppl, seeds=s)
+    ]
+    one, other = (compare(runs).groups[1] for runs in (at_once, in_parts))
+    assert (one.interval, one.p_value) == (other.interval, other.p_value)
+
+
+def test_a_row_whose_interval_leaves_out_0_has_a_verdict_or_says_why_not(store):
+    def ppl(_, point, seed):
+        return 7 + seed / 100 + (point["train.steps"] - 1) / 200
+
+    runs = add_experiment(store, {"real": {}}, ppl, sweep={"train.steps": list(range(1, 26))})
+    comparison = compare(runs)
+    (table,) = score_tables(comparison)
+    shown = {(g.interval[0] > 0, g.verdict_text) for g in comparison.groups[1:]}
+    assert shown == {
+        (False, "no detectable difference"),
+        (True, "not detected after Holm"),
+        (True, "worse"),
+    }
+    assert "not detected after Holm" in str(table["rows"])
+    assert "After Holm" in table["note"]
 
 
 @pytest.fixture
@@ -93,7 +177,7 @@ def test_equal_arms_seldom_get_a_verdict_and_intervals_cover_the_truth(simulate,
     assert np.mean([group.verdict is not Verdict.UNDETECTED for group in equal]) < 0.065
     truth = 100 * math.expm1(-0.1)
     apart = [simulate(random, gap=-0.1, **NOISES[noise]).interval for _ in range(600)]
-    assert 0.93 < np.mean([low < truth < high for low, high in apart]) < 0.985
+    assert 0.93 < np.mean([low < truth < high for low, high in apart]) < 0.995
 
 
 def test_the_seeds_that_are_said_to_be_needed_do_settle_it(simulate):
