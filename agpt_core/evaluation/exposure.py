@@ -41,7 +41,7 @@ class Contamination:
 
 def corpus_exposure(split: SplitText, options: CorpusOptions, workspace: Workspace) -> Exposure:
     """The record that a model was trained on the training part of `split`."""
-    region = TextRange(split.text, split.train.characters, split.is_list)
+    region = TextRange(split.text, split.train.characters)
     return _exposure(region, split.checksum, options, workspace)
 
 
@@ -109,7 +109,7 @@ def _check_exposure(
     texts: Mapping[str, LongText],
     workspace: Workspace,
 ) -> Contamination:
-    scored = TextRange(split.text, selection.characters, split.is_list)
+    scored = TextRange(split.text, selection.characters)
     is_same_text = exposure.checksum == split.checksum
     # A ready-made part is other files, which the training text may have been made from.
     is_own_cut = is_same_text and not selection.is_ready_made
@@ -167,8 +167,7 @@ def _has_excess_overlap(
 
 def _best_sketch(exposure: Exposure, text: LongText | None, workspace: Workspace) -> Sketch | None:
     if text and 0 <= exposure.start < exposure.stop <= len(text):
-        is_list = bool(exposure.corpus and exposure.corpus.documents == "lines")
-        region = TextRange(text, range(exposure.start, exposure.stop), is_list)
+        region = TextRange(text, range(exposure.start, exposure.stop))
         return overlap.cached_sketch(region, exposure.checksum, overlap.CACHED_SIZE, workspace)
     stored = {
         sample.kind: HashSample(sample.ceiling, _uint32s(sample.hashes), sample.repeated)

@@ -23,7 +23,6 @@ from agpt_core.text.corpus import Corpus
 from agpt_core.text.long_text import PIECE
 from agpt_core.text.spans import Spans
 from agpt_core.text.split import SplitText
-from agpt_core.text.symbols import END, code_points
 
 _BLOCKS = 30
 _SHORTEST_BLOCK = 100  # characters. Shorter neighbours are too correlated to be two samples.
@@ -75,10 +74,7 @@ def _between_documents(split: SplitText, place: int, radius: int) -> int:
     """The nearest end of a document within `radius`, or else `place` itself."""
     if split.options.documents == "none":
         return place
-    separator = "\n" if split.is_list else END
-    start = max(0, place - radius)
-    near = code_points(split.text.read(range(start, place + radius)))
-    ends = start + 1 + np.flatnonzero(near == ord(separator))
+    ends = split.text.ends_in(range(place - radius, place + radius)) + 1
     return int(ends[np.abs(ends - place).argmin()]) if len(ends) else place
 
 

@@ -85,7 +85,7 @@ def scoring_settings(path: Path, given: Settings, workspace: Workspace) -> Setti
         if split and (split.checksum in learned or split.options.sha256 == options.sha256):
             return settings | _as_settings(options, _NOT_INHERITED)
         if split and options.field and split.facts.fields:
-            settings["corpus.field"] = options.field
+            settings |= {"corpus.field": options.field, "corpus.header": options.header}
     return settings | {"eval.protocol": "whole"}
 
 

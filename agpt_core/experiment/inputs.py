@@ -95,10 +95,14 @@ def read_sources(config: RunConfig, workspace: Workspace) -> Sources:
     if options.test:
         checksums[options.test] = split.facts.checksums["test"]
     scored = split
+    is_whole = config.eval.protocol == "whole"
+    cut = options.model_copy(update=_NO_SPLIT) if is_whole else options
     if config.eval.corpus not in (None, options.source) and config.until == "eval":
-        cut = options.model_copy(update=_NO_SPLIT) if config.eval.protocol == "whole" else options
-        scored = read_secondary(cut, str(config.eval.corpus), workspace)
+        scored = read_secondary(cut, str(config.eval.corpus), workspace, in_order=is_whole)
         checksums[scored.options.source] = scored.facts.checksum
+    elif is_whole and split.documents and config.until == "eval":
+        kept = {"max_documents": options.max_documents, "documents": split.options.documents}
+        scored = read_split(cut.model_copy(update=kept), workspace, in_order=True)
     vocabulary = None
     if options.vocab:
         vocabulary = read_secondary(options, options.vocab, workspace)

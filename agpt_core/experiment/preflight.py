@@ -32,8 +32,10 @@ class CheckedRun:
     """An estimate of its peak, in bytes."""
     device_memory: int
     """The same on its GPU, or 0."""
+    readings: list[str]
+    """A line for each of its texts, on how that was read."""
     notes: list[str]
-    """Notes on how its texts were read."""
+    """What else there is to say of them."""
 
 
 def corpora_to_fetch(configs: list[RunConfig]) -> list[NamedCorpus]:
@@ -95,12 +97,15 @@ def _check_alike(configs: list[RunConfig], workspace: Workspace) -> list[Checked
             select(inputs.scored, scoring, seq_len, workspace)
     file_tokens = len(sources.file.text) if sources.file else 0
     sizes = Sizes(len(sources.split.text), tokens, file_tokens, vocab_size)
+    by_source = {split.options.source: split for split in (sources.scored, sources.split)}
+    readings = [split.summary() for split in reversed(by_source.values())]
     notes = list(dict.fromkeys(reading_notes(sources.split) + reading_notes(sources.scored)))
     return [
         CheckedRun(
             _pinned(config, sources),
             estimate_memory(config, sizes),
             estimate_device_memory(config, sizes),
+            readings,
             notes,
         )
         for config in configs

@@ -1,10 +1,11 @@
 """Which of a folder's files are its corpus, and whether they have changed."""
 
+import glob
 import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,7 +13,9 @@ from typing import Literal, NamedTuple
 
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.text.files import RECORD_SUFFIX, composed
+from agpt_core.text.options import Choice, SettingNeeded
 from agpt_core.text.sources import NAMED
+from agpt_core.text.tables import format_of, suffix_of
 
 Role = Literal["train", "valid", "test"]
 
@@ -27,8 +30,16 @@ _ROLES: dict[str, Role] = {
     "test": "test",
     "testing": "test",
 }
-# Of the folder's bytes. A project with a train.py and a test.py is not a data set.
-_MIN_SPLIT_SHARE = 0.25
+_EVALUATION = ("eval", "evaluation", "heldout", "holdout")
+"""They name the test part or, beside one, the validation part."""
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_ABOUT = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)([-_.].*)?"
+    r"|(dataset_(infos?|dict)|state|(dataset-)?metadata)\.json",
+    re.IGNORECASE,
+)
+EVERY_FILE: Choice = {"include": "*"}
+"""With it, no file is left out for its name or for being of another kind than the rest."""
 
 
 def files_of(source: str) -> list[Path]:
@@ -49,8 +60,21 @@ def _walk(folder: Path) -> list[Path]:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.", "Check the path.")
 
     files: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = filter(_is_visible, folders)
+    root = folder.resolve()
+    linked: set[Path] = set()
+
+    def is_new(path: Path) -> bool:
+        """A link is followed unless it leads to files that are read anyway, or around them."""
+        if not path.is_symlink():
+            return True
+        target = path.resolve()
+        if root.is_relative_to(target) or any(map(target.is_relative_to, (root, *linked))):
+            return False
+        linked.add(target)
+        return True
+
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [n for n in sorted(folders) if _is_visible(n) and is_new(Path(parent, n))]
         files += [Path(parent, name) for name in filter(_is_visible, names)]
     return [file for file in files if file.is_file() and not file.name.endswith(RECORD_SUFFIX)]
 
@@ -64,7 +88,7 @@ def is_included(name: str, patterns: Sequence[str]) -> bool:
     parts = composed(name).lower().split("/")
     for pattern in patterns:
         wanted = composed(pattern).lower().removeprefix("./").split("/")
-        if _glob_matches(parts, ["**", *wanted] if len(wanted) == 1 else wanted):
+        if _glob_matches(parts, wanted if "/" in pattern else ["**", *wanted]):
             return True
     return not patterns
 
@@ -77,23 +101,73 @@ def _glob_matches(parts: list[str], wanted: list[str]) -> bool:
     return bool(parts) and fnmatchcase(parts[0], wanted[0]) and _glob_matches(parts[1:], wanted[1:])
 
 
-def ready_made_roles(sizes: dict[str, int]) -> dict[str, Role]:
-    """The split that each file is named for, by relative path. Empty unless there are splits."""
-    roles = {name: role for name in sizes if (role := _role(name))}
-    training = sum(sizes[name] for name, role in roles.items() if role == "train")
-    named = sum(sizes[name] for name in roles)
-    if 0 < training < named and named >= _MIN_SPLIT_SHARE * sum(sizes.values()):
-        return roles
-    return {}
+def including(names: Collection[str], others: Collection[str]) -> Choice:
+    """A value of `corpus.include` that takes some of a folder's files, and none of the others."""
+
+    def literal(text: str) -> str:
+        return glob.escape(text).replace(",", "?")
+
+    by_suffix = ["*" + literal(Path(name).suffix or Path(name).name) for name in names]
+    by_folder = [literal(name.partition("/")[0]) + "/" * ("/" in name) for name in names]
+    by_start = [literal(re.split(r"(?<=\D)\d", name)[0]) + "*" for name in names]
+    for patterns in (by_suffix, by_folder, by_start, [f"./{literal(name)}" for name in names]):
+        patterns = list(dict.fromkeys(patterns))
+        if not any(is_included(other, patterns) for other in others):
+            break
+    return {"include": ",".join(patterns)}
 
 
-def _role(name: str) -> Role | None:
-    """A folder's name comes before the file's, as in test/train-ticket.txt."""
-    for part in name.split("/"):
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", part)
-        roles = {_ROLES[word.lower()] for word in words if word.lower() in _ROLES}
-        if len(roles) == 1:
-            return roles.pop()
+def is_data(name: str) -> bool:
+    """Whether a file is named as a table or as plain text, and not as code or markup."""
+    return suffix_of(Path(name)) in ("", ".txt") or format_of(Path(name)) != "text"
+
+
+def is_about_data(name: str) -> bool:
+    return bool(_ABOUT.fullmatch(Path(name).name))
+
+
+def ready_made_roles(source: str, names: Sequence[str], every_file: bool) -> dict[str, Role]:
+    """The split that each file is named for, by relative path. Empty unless there are splits.
+
+    The splits of one set have the same name up to the word for the split.
+    """
+    found = {name: word for name in names if (word := _split_word(name))}
+    are_tables = all(format_of(Path(name)) != "text" for name in found)
+    sets: dict[str, list[str]] = {}
+    for name, (prefix, _) in found.items():
+        sets.setdefault(prefix, []).append(name)
+
+    def words(members: Iterable[str]) -> set[str]:
+        return {_ROLES.get(found[name][1], "eval") for name in members}
+
+    trained = [members for members in sets.values() if "train" in words(members)]
+    if not are_tables:  # a story may have a train in its title
+        trained = [members for members in trained if len(words(members)) > 1]
+    if len(trained) > 1 and not every_file:
+        first, second = trained[0][0], trained[1][0]
+        one = including(trained[0], set(names) - set(trained[0]))
+        message = f"{source} holds more than one data set: {first} and {second}."
+        raise SettingNeeded(message, {"for the first": one, "to merge them": EVERY_FILE})
+    members = list(found) if are_tables else [name for members in trained for name in members]
+    if not trained or len(words(members)) == 1:
+        return {}
+    suffixes = {suffix_of(Path(name)) for name in members}
+    strays = [n for n in set(names) - set(members) if suffix_of(Path(n)) in suffixes]
+    if strays := sorted(name for name in strays if not is_about_data(name)):
+        if every_file or not all(map(is_data, members)):  # such as train.py, test.py and model.py
+            return {}
+        choices = {"for the splits": including(members, set(names) - set(members))}
+        message = f"{source} holds files that are named as splits, and {strays[0]}, which is not."
+        raise SettingNeeded(message, choices | {"to cut all its files as one text": EVERY_FILE})
+    evaluation: Role = "valid" if "test" in words(members) else "test"
+    return {name: _ROLES.get(found[name][1], evaluation) for name in members}
+
+
+def _split_word(name: str) -> tuple[str, str] | None:
+    """The path up to the first word that names a split, and that word."""
+    for word in _WORD.finditer(name):
+        if word[0].lower() in (*_ROLES, *_EVALUATION):
+            return name[: word.start()].lower(), word[0].lower()
     return None
 
 

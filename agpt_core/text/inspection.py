@@ -1,6 +1,5 @@
 """How a corpus is read and split, for people to check before they train on it."""
 
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +45,8 @@ class PartView:
 @dataclass(frozen=True)
 class Inspection:
     source: str
+    summary: str
+    """The line that a launch prints."""
     sha256: str
     format: str
     field: str | None
@@ -54,7 +55,9 @@ class Inspection:
     documents: int
     """Running text counts as one."""
     copies: int
+    near_copies: int
     empty_rows: int
+    notes: list[str]
     characters: int
     symbols: int
     skipped: list[str]
@@ -68,20 +71,9 @@ class Inspection:
         """Labelled lines for display. `PartView.summary` describes the parts."""
         facts = {"read as": self._read_as(), "documents": self._documents()}
         facts["size"] = f"{counted(self.characters, 'character')}, {self.symbols:,} distinct"
-        reasons = zip(self.skipped, self.skipped_because, strict=True)
-        if skipped := _skipped(reasons, self.empty_rows):
-            facts["skipped"] = skipped
+        if self.notes:
+            facts["notes"] = " ".join(self.notes)
         return facts
-
-    def summary(self) -> str:
-        """The main facts in one line."""
-        clauses = [self._read_as()]
-        if self.parts[0].documents:
-            clauses.append(counted(self.documents, "document"))
-        clauses.append(counted(self.characters, "character"))
-        if self.skipped:
-            clauses.append(f"{len(self.skipped):,} skipped")
-        return ", ".join(clauses)
 
     def _read_as(self) -> str:
         clauses = [self.format]
@@ -97,8 +89,9 @@ class Inspection:
         what = {"lines": "one on each line", "files": "one in each file"}.get(self.document_mode)
         what = what or ("one in each row" if self.field else f"separated by {SEPARATOR}")
         described = f"{self.documents:,}, {what}, shuffled"
-        if self.copies:
-            described += f"; {self.copies:,} are copies, kept on one side"
+        copies = {"copies": self.copies, "near-copies": self.near_copies}
+        if found := [f"{count:,} are {kind}" for kind, count in copies.items() if count]:
+            described += f"; {' and '.join(found)}, kept on one side"
         return described
 
 
@@ -110,14 +103,17 @@ def inspect_corpus(options: CorpusOptions, workspace: Workspace | None = None) -
     parts = zip(_PARTS, split.parts(), strict=True)
     return Inspection(
         source=options.source,
+        summary=split.summary(),
         sha256=facts.checksum,
         format=facts.format,
         field=", ".join(facts.fields) or None,
         files=sum(map(len, facts.files.values())),
         document_mode=split.options.documents,
-        documents=sum(part.documents for part in split.parts()) or 1,
+        documents=split.documents or 1,
         copies=split.copies,
+        near_copies=split.near_copies,
         empty_rows=facts.empty_rows,
+        notes=_changes(split),
         characters=len(split.text),
         symbols=len(all_symbols(split, workspace)),
         skipped=list(facts.skipped),
@@ -127,16 +123,29 @@ def inspect_corpus(options: CorpusOptions, workspace: Workspace | None = None) -
 
 
 def reading_notes(split: SplitText) -> list[str]:
-    """What a launch should say of a corpus that it did not simply read as running text."""
-    facts = split.facts
-    notes = []
-    if skipped := _skipped(facts.skipped.items(), facts.empty_rows):
-        notes.append(f"Skipped in {split.name}: {skipped}.")
-    if split.is_list:
-        notes.append(f"{split.name} is read as a list, whose lines are shuffled.")
-    if len(facts.checksums) > 1:
-        parts = [f"{_PARTS[role]} {_listed(_file_names(split, role))}" for role in facts.files]
+    """What a launch should say of a corpus beside its summary."""
+    notes = _changes(split)
+    if len(split.facts.checksums) > 1:
+        roles = split.facts.checksums
+        parts = [f"{_PARTS[role]} {_listed(_file_names(split, role))}" for role in roles]
         notes.append(f"Ready-made splits: {'; '.join(parts)}.")
+    return notes
+
+
+def _changes(split: SplitText) -> list[str]:
+    """What was left out, or was not read as one might expect."""
+    facts = split.facts
+    skipped = [f"{name} ({reason})" for name, reason in facts.skipped.items()]
+    if facts.empty_rows:
+        skipped.insert(0, counted(facts.empty_rows, "row") + " without text")
+    notes = [f"Skipped in {split.name}: {_listed(skipped)}."] if skipped else []
+    if facts.mended_rows:
+        notes.append(
+            f"In {counted(facts.mended_rows, 'cell')} of {split.name}, a number is read as text, "
+            "or a broken character as U+FFFD."
+        )
+    if facts.mentions:
+        notes.append(f"{SEPARATOR} is read as text in {split.name}, where it ends no document.")
     return notes
 
 
@@ -149,13 +158,6 @@ def _view(split: SplitText, role: Role, part: Part, repeats: spans.Spans) -> Par
         files=_file_names(split, role) if len(split.facts.checksums) > 1 else [],
         opening=split.text.read(part.characters[:_PREVIEW_CHARACTERS]).replace(END, SEPARATOR),
     )
-
-
-def _skipped(reasons: Iterable[tuple[str, str]], empty_rows: int) -> str:
-    skipped = [f"{name} ({reason})" for name, reason in reasons]
-    if empty_rows:
-        skipped.insert(0, counted(empty_rows, "row") + " without text")
-    return _listed(skipped)
 
 
 def _file_names(split: SplitText, role: Role) -> list[str]:

@@ -2,27 +2,47 @@
 
 import unicodedata
 from itertools import pairwise
+from typing import Literal
 
 from agpt_core.text.long_text import LongText
 
+LineKind = Literal["list", "running", "unclear"]
+
 _MIN_ITEMS = 20
+_MIN_INITIALS = 5
 _MAX_WORDS = 5
 _MAX_COLUMNS = 48
+_MIN_WRAP = 40
 _ENDS_CLAUSE = tuple(".,;:!?{}。，；：！？、")
 
 
-def is_list(text: LongText) -> bool:
-    """Its lines are sorted, or nearly all of them are one short item."""
+def line_kind(text: LongText) -> LineKind:
+    """A list has one word on a line, or is in alphabetical order.
+
+    Lines of a few words may be titles, which must be shuffled, or verse, which must not.
+    """
     excerpts = text.excerpts(range(len(text)), count=16, length=8192)
     if len(excerpts) == 1:
         lines = excerpts[0].strip().split("\n")
     else:
         lines = [line for excerpt in excerpts for line in excerpt.split("\n")[1:-1]]
     items = [line.strip() for line in lines if line.strip()]
-    if len(set(items)) < _MIN_ITEMS:
-        return False
-    # Blank lines count against it, since they set verse and code apart.
-    return _is_sorted(items) or sum(map(is_short_item, lines)) >= 0.9 * len(lines)
+    if len(set(items)) < _MIN_ITEMS or _is_wrapped(items):
+        return "running"
+    if _is_sorted(items):
+        # A log is sorted too, by the time or the label with which each line begins.
+        initials = {item[0].casefold() for item in items if item[0].isalpha()}
+        if len(initials) >= _MIN_INITIALS:
+            return "list"
+        if sum(map(_is_word, items)) < 0.9 * len(items):
+            return "running"
+    if sum(map(_is_word, items)) >= 0.9 * len(items):
+        # A text with a token on each line repeats its words.
+        return "list" if len(set(items)) >= len(items) / 2 else "unclear"
+    has_stanzas = len(lines) - len(items) >= len(lines) / 50
+    if not has_stanzas and sum(map(is_short_item, items)) >= 0.9 * len(items):
+        return "unclear"
+    return "running"
 
 
 def is_short_item(line: str) -> bool:
@@ -31,6 +51,22 @@ def is_short_item(line: str) -> bool:
         return False
     wide = sum(unicodedata.east_asian_width(character) == "W" for character in item)
     return len(item) + wide <= _MAX_COLUMNS
+
+
+def _is_word(item: str) -> bool:
+    """A long line without spaces is a formula in ASCII, but prose in Chinese."""
+    if len(item.split()) > 1 or item.endswith(_ENDS_CLAUSE):
+        return False
+    return item.isascii() or is_short_item(item)
+
+
+def _is_wrapped(items: list[str]) -> bool:
+    """One sequence that is broken into lines, as in FASTA or base64."""
+    widths = [len(item) for item in items if not item.startswith(">")]
+    if items[0].startswith(">") and len(widths) >= len(items) / 2:
+        return True
+    widest = max(widths, default=0)
+    return widest >= _MIN_WRAP and widths.count(widest) >= 0.9 * len(widths)
 
 
 def _is_sorted(items: list[str]) -> bool:

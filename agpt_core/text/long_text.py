@@ -8,10 +8,12 @@ import numpy as np
 from agpt_core.base.arrays import Bytes, Longs
 from agpt_core.base.mapped import release
 from agpt_core.base.workspace import Arrays
+from agpt_core.text.symbols import END
 
 PIECE = 1 << 18
 """The characters in one chunk of streamed work."""
 _BLOCK = 1 << 14
+NO_DOCUMENTS: Longs = np.empty(0, np.int64)
 
 
 def begins_character(utf8: Bytes) -> np.ndarray:
@@ -29,27 +31,46 @@ class LongText:
     utf8: Bytes
     block_starts: Longs
     """The character index at which each block of bytes begins, and then the text's length."""
+    document_ends: Longs
+    """The index of the character that closes each document, as the reader recorded it."""
 
     @classmethod
-    def from_utf8(cls, utf8: Bytes) -> "LongText":
-        counts = [0]
-        for start in range(0, len(utf8), _BLOCK):
-            counts.append(int(np.count_nonzero(begins_character(utf8[start : start + _BLOCK]))))
-            if len(counts) % 1024 == 0:
+    def from_utf8(cls, utf8: Bytes, byte_ends: Longs = NO_DOCUMENTS) -> "LongText":
+        """`byte_ends` are the documents' ends as offsets in `utf8`."""
+        starts = [0]
+        ends = byte_ends.copy()
+        bounds = np.searchsorted(byte_ends, np.arange(0, len(utf8) + _BLOCK, _BLOCK)).tolist()
+        for block, start in enumerate(range(0, len(utf8), _BLOCK)):
+            begins = begins_character(utf8[start : start + _BLOCK])
+            count = int(np.count_nonzero(begins))
+            inside = ends[bounds[block] : bounds[block + 1]]
+            if len(inside) and count < len(begins):
+                inside -= np.searchsorted(np.flatnonzero(~begins), inside - start)
+            inside -= start - starts[-1]
+            starts.append(starts[-1] + count)
+            if len(starts) % 1024 == 0:
                 release(utf8)
         release(utf8)
-        return cls(utf8, np.cumsum(counts))
+        return cls(utf8, np.array(starts), ends)
 
     @classmethod
     def from_string(cls, text: str) -> "LongText":
-        return cls.from_utf8(np.frombuffer(text.encode(), np.uint8))
+        """Each `END` in it closes a document."""
+        utf8 = np.frombuffer(text.encode(), np.uint8)
+        return cls.from_utf8(utf8, np.flatnonzero(utf8 == ord(END)))
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, name: str) -> "LongText":
-        return cls(arrays[name], arrays[f"{name}.marks"])
+        return cls(arrays[name], arrays[f"{name}.marks"], arrays[f"{name}.ends"])
 
     def to_arrays(self, name: str) -> Arrays:
-        return {name: self.utf8, f"{name}.marks": self.block_starts}
+        marks = {f"{name}.marks": self.block_starts, f"{name}.ends": self.document_ends}
+        return {name: self.utf8, **marks}
+
+    def ends_in(self, characters: range) -> Longs:
+        """The `document_ends` that lie in a range."""
+        first, last = np.searchsorted(self.document_ends, (characters.start, characters.stop))
+        return self.document_ends[first:last]
 
     def __len__(self) -> int:
         return int(self.block_starts[-1])

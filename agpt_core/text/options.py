@@ -1,15 +1,42 @@
 """The keys of `[corpus]`."""
 
 import io
+import shlex
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_VOCABULARY
 from agpt_core.base.options import Options
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Documents = Literal["auto", "lines", "files", "separator", "none"]
+
+Choice = dict[str, Any]
+"""Values for keys of `[corpus]`."""
+
+
+class SettingNeeded(InputError):
+    """The files leave open how they are to be read. The hint is made from the choices.
+
+    Args:
+        message: What is unclear.
+        choices: The settings that would settle it, each under what it does, as "to shuffle them".
+    """
+
+    def __init__(self, message: str, choices: dict[str, Choice]) -> None:
+        advice = [f"{_assignments(choice)} {purpose}" for purpose, choice in choices.items()]
+        super().__init__(message, f"Set {', or '.join(advice)}.")
+        self.choices = list(choices.values())
+
+
+def _assignments(choice: Choice) -> str:
+    typed = {k: str(v).lower() if isinstance(v, bool) else v for k, v in choice.items()}
+    return " and ".join(f"corpus.{key}={shlex.quote(value)}" for key, value in typed.items())
+
+
+AS_TEXT: dict[str, Choice] = {"to model the file as it stands": {"format": "text"}}
 
 
 class CorpusOptions(Options):
@@ -31,7 +58,12 @@ class CorpusOptions(Options):
         None, description="Overrides the suffix. text models a file as it stands."
     )
     field: str | None = Field(
-        None, description="A table's text column. Unset, `text` or the only one with strings."
+        None,
+        description="A table's text column, by name or by number from 1, or several, as in "
+        "instruction,output. Unset, `text`, a chat's turns, or the only one with strings.",
+    )
+    header: bool | None = Field(
+        None, description="Whether a CSV or TSV has a header. Unset, it must plainly have one."
     )
     documents: Documents = Field(
         "auto",
@@ -75,6 +107,13 @@ class CorpusOptions(Options):
             return {"vocab_size": MAX_VOCABULARY} | values
         return values
 
+    @field_validator("field", mode="before")
+    @classmethod
+    def _join_columns(cls, columns: Any) -> Any:
+        if isinstance(columns, list):
+            return ",".join(map(str, columns))
+        return str(columns) if type(columns) is int else columns
+
     @field_validator("include", mode="before")
     @classmethod
     def _split_patterns(cls, patterns: Any) -> Any:
@@ -97,6 +136,9 @@ class CorpusOptions(Options):
 
     def sources(self) -> list[str]:
         return [source for source in (self.source, self.valid, self.test) if source]
+
+    def with_choice(self, choice: Choice) -> "CorpusOptions":
+        return CorpusOptions(**self.model_dump() | choice)
 
     def for_other(self, source: str) -> "CorpusOptions":
         """The options for a second corpus, less those that describe only this one's files."""

@@ -88,7 +88,6 @@ class TextRange:
 
     text: LongText
     characters: range
-    is_list: bool = False
 
     def map(
         self, work: Callable[["Chunk"], Result], workspace: Workspace, note: str
@@ -106,12 +105,14 @@ class Chunk:
 
     def __init__(self, region: TextRange, core: range) -> None:
         self.core = core
-        self._is_list = region.is_list
         stop = min(core.stop + MARGIN, region.characters.stop)
         # The character before shows whether a unit starts here. A text's own ends count as `END`.
         before = region.text.read(range(core.start - 1, core.start)) or END
         after = END if stop == len(region.text) else ""
         self._points = code_points(before + region.text.read(range(core.start, stop)) + after)
+        self._is_end = np.zeros(len(self._points), np.bool_)
+        self._is_end[[0, -1]] = core.start == 0, bool(after)
+        self._is_end[region.text.ends_in(range(core.start - 1, stop)) - (core.start - 1)] = True
         positions = _letter_positions(self._points)
         self._letters = self._points.take(positions)
         self._sums = running_sums(self._letters)
@@ -126,13 +127,11 @@ class Chunk:
         return Passages(hashes, self._positions[:count], self._positions[width : width + count])
 
     def units(self) -> Passages:
-        is_end = self._points == ord(END)
-        firsts, lasts = self._between(is_end | (self._points == ord("\n")))
-        if not self._is_list:
-            is_long = lasts - firsts >= LINE
-            long_lines = np.column_stack((firsts[is_long], lasts[is_long]))
-            documents = np.column_stack(self._between(is_end))
-            firsts, lasts = _distinct_pairs(np.concatenate((long_lines, documents)))
+        firsts, lasts = self._between(self._is_end | (self._points == ord("\n")))
+        is_long = lasts - firsts >= LINE
+        long_lines = np.column_stack((firsts[is_long], lasts[is_long]))
+        documents = np.column_stack(self._between(self._is_end))
+        firsts, lasts = _distinct_pairs(np.concatenate((long_lines, documents)))
         hashes = (self._sums[lasts] - self._sums[firsts]) * _inverse_powers()[firsts]
         return Passages(hashes, self._positions[firsts], self._positions[lasts])
 
@@ -174,10 +173,10 @@ def repeated_spans(split: SplitText, workspace: Workspace) -> Spans:
     def build() -> Arrays:
         # From a little earlier, so that a passage across the cut counts wherever the cut is.
         searched = range(max(0, after_training.start - MARGIN), after_training.stop)
-        found = find_repeats(TextRange(split.text, searched, split.is_list), workspace)
+        found = find_repeats(TextRange(split.text, searched), workspace)
         return {"spans": spans.clipped(found, after_training)}
 
-    inputs = {"split": split.key, "is_list": split.is_list}
+    inputs = {"split": split.key, "documents": len(split.text.document_ends)}
     return workspace.cached("repeats", inputs, build)["spans"]
 
 
@@ -279,7 +278,7 @@ def _occurring_earlier(
         pairs = zip(tables, searches, strict=True)
         return [table.look_up(kind(chunk)) for table, (_, kind) in pairs]
 
-    earlier = TextRange(region.text, range(region.characters.stop), region.is_list)
+    earlier = TextRange(region.text, range(region.characters.stop))
     for found in earlier.map(look_up, workspace, _NOTE):
         for table, (rows, positions) in zip(tables, found, strict=True):
             table.record(rows, positions)
@@ -353,7 +352,8 @@ def cached_sketch(region: TextRange, checksum: str, size: int, workspace: Worksp
         }
 
     bounds = [region.characters.start, region.characters.stop]
-    inputs = {"text": checksum, "range": bounds, "is_list": region.is_list, "size": size}
+    documents = len(region.text.document_ends)
+    inputs = {"text": checksum, "range": bounds, "documents": documents, "size": size}
     arrays = workspace.cached("sketch", inputs, build)
     rows = zip(KINDS, arrays["ceilings"].tolist(), arrays["repeated"].tolist(), strict=True)
     return {kind: HashSample(ceiling, arrays[kind], repeated) for kind, ceiling, repeated in rows}

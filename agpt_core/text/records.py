@@ -87,6 +87,8 @@ class Record(BaseModel):
     corpus: _StoredCorpus | None = None
     marker: bool = False
     aligned_to: int | None = None
+    mentions: tuple[int, ...] = ()
+    """Which of a sample's separators, counted from 0, are text and close no document."""
 
     @model_validator(mode="before")
     @classmethod

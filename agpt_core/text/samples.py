@@ -13,9 +13,9 @@ from agpt_core.text.files import TextFile, checksum
 from agpt_core.text.folders import stamps, unchanged
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.reading import TextWriter, read_corpus
+from agpt_core.text.reading import TextWriter, read_corpus, separated
 from agpt_core.text.records import Provenance, Record, read_record, write_with_record
-from agpt_core.text.symbols import MARKER
+from agpt_core.text.symbols import MARKER, SEPARATOR
 from agpt_core.text.tokenizers import Tokenizer
 from agpt_core.text.vocabulary import whole_pieces
 
@@ -78,8 +78,24 @@ def write_sample(
         corpus=corpus,
         marker=marker,
         aligned_to=aligned_to,
+        mentions=_mentions(text, tokens, tokenizer),
     )
     write_with_record(path, content, record)
+
+
+def _mentions(text: str, tokens: Tokens, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The number of each separator in the decoded text that no end-of-text token wrote."""
+    if SEPARATOR not in text:
+        return ()
+    is_end = np.array([piece == SEPARATOR.encode() for piece in tokenizer.pieces])
+    ends = np.flatnonzero(is_end[tokens])
+    if len(ends) == text.count(SEPARATOR):
+        return ()
+    numbers: list[int] = []
+    for closed, document in enumerate(np.split(tokens, ends + 1)):
+        count = tokenizer.decode(document).count(SEPARATOR) - (closed < len(ends))
+        numbers += range(closed + len(numbers), closed + len(numbers) + count)
+    return tuple(numbers)
 
 
 def read_sample(options: CorpusOptions, workspace: Workspace) -> SampleFile:
@@ -87,7 +103,7 @@ def read_sample(options: CorpusOptions, workspace: Workspace) -> SampleFile:
     record = read_record(Path(options.source))
     if record:
         # A seam can put an accent after a new letter, so composing could change the text.
-        text, saved_checksum = _read_as_saved(options.source, workspace)
+        text, saved_checksum = _read_as_saved(options.source, record.mentions, workspace)
         if saved_checksum == record.sha256:
             return SampleFile(text, _digest(text, saved_checksum, workspace), record, True)
         options = options.model_copy(update={"encoding": "utf-8", "format": "text"})
@@ -98,18 +114,20 @@ def read_sample(options: CorpusOptions, workspace: Workspace) -> SampleFile:
     return SampleFile(text, _digest(text, read_checksum, workspace), record, matches_record)
 
 
-def _read_as_saved(source: str, workspace: Workspace) -> tuple[LongText, str]:
+def _read_as_saved(
+    source: str, mentions: tuple[int, ...], workspace: Workspace
+) -> tuple[LongText, str]:
     before = stamps([source])
 
     def read() -> Arrays:
         writer = TextWriter(source, workspace, compose=False)
         with unchanged([source], before):
-            for block in TextFile(Path(source)).blocks():
+            for block in separated(TextFile(Path(source)).blocks(), set(mentions)):
                 writer.write(block)
-        text, saved_checksum = writer.finish()
+        text, _, saved_checksum = writer.finish()
         return {**text.to_arrays("text"), "checksum": json_array(saved_checksum)}
 
-    arrays = workspace.cached("text", {"sample": before}, read)
+    arrays = workspace.cached("text", {"sample": before, "mentions": mentions}, read)
     return LongText.from_arrays(arrays, "text"), json_value(arrays["checksum"])
 
 
@@ -119,4 +137,5 @@ def _digest(text: LongText, read_checksum: str, workspace: Workspace) -> str:
     def compute() -> Arrays:
         return {"checksum": json_array(digest(text.utf8))}
 
-    return json_value(workspace.cached("text", {"digest": read_checksum}, compute)["checksum"])
+    inputs = {"digest": read_checksum, "documents": len(text.document_ends)}
+    return json_value(workspace.cached("text", inputs, compute)["checksum"])

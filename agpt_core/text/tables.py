@@ -7,75 +7,205 @@ the rows alone takes one broken row for another dialect, and drops or misreads t
 import csv
 import glob
 import json
+import math
 import re
 import tempfile
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_ROW_CHARACTERS
 from agpt_core.base.printable import counted
 from agpt_core.text.files import COMPRESSIONS, TextFile, composed
 from agpt_core.text.lists import is_short_item
-from agpt_core.text.options import Format
+from agpt_core.text.options import AS_TEXT, Choice, CorpusOptions, Format, SettingNeeded
 
 SAMPLED_ROWS = 1000
 """The rows that show which columns there are, and what they hold."""
-PLAIN_TEXT_HINT = 'corpus.format = "text" models the file as it stands.'
+BLANK = " \t\n\r\v\f"
+"""The white space that is stripped from both ends of a document."""
+
+Record = dict[str, Any]
+Cells = Generator[tuple[int, Sequence[Any]], None, None]
+"""For each row, its line or number, and its values in the chosen columns."""
 
 
 class NotATable(InputError):
-    """A file with a table's suffix that has no text column, such as a folder's metadata."""
+    """A file with a table's suffix that lacks the text column, such as a folder's metadata."""
 
 
-class Cell(NamedTuple):
-    column: str
-    place: int
-    """The line on which its row begins or, in a file without lines, the row's number."""
-    value: Any
+class _OtherColumns(SettingNeeded, NotATable):
+    """It lacks the column that was named, and has others with text."""
+
+
+class Table:
+    """The text of a table's rows. Making one reads enough of the file to choose its columns."""
+
+    def __init__(
+        self, file: TextFile, format_: Format, options: CorpusOptions, scratch: Path | None
+    ) -> None:
+        self.file = file
+        self.format = format_
+        self.field = options.field
+        self.columns: list[str] = []
+        self.unit = "Row" if format_ == "parquet" else "Line"
+        self.mended = 0
+        """The rows so far with a number for text, or with a character that no text holds."""
+        if format_ == "parquet":
+            self._cells = _parquet_cells(self, scratch)
+        elif format_ in ("json", "jsonl"):
+            self._cells = _json_cells(self)
+        else:
+            self._cells = _csv_cells(self, options.header)
+        self._first = list(islice(self._cells, 1))
+
+    def close(self) -> None:
+        self._cells.close()
+
+    def rows(self) -> Iterator[str]:
+        """Each row's text, which is empty where it has none. A blank line parts its columns."""
+        for place, values in chain(self._first, self._cells):
+            if len(values) == 1:
+                yield self._text(place, values[0])
+            else:
+                texts = (self._text(place, value).strip(BLANK) for value in values)
+                yield "\n\n".join(filter(None, texts))
+
+    def _text(self, place: int, value: Any) -> str:
+        text = value if type(value) is str else _as_text(value)
+        if text is None:
+            problem = f"holds {str(value)[:40]}, which is neither text nor a chat's turns"
+            raise broken_row(self.file.path, place, problem, self.unit)
+        if "\0" in text or not (text.isascii() or _is_unicode(text)):
+            text = _NO_CHARACTER.sub("\ufffd", text)
+            self.mended += 1
+        elif text is not value and text and not isinstance(value, list | bytes):
+            self.mended += 1
+        return _LINE_END.sub("\n", text) if "\r" in text else text
+
+    def choose(self, columns: Sequence[str], values: Sequence[list[Any]]) -> list[int]:
+        """The places in `columns` of the text. `values` has the first cells of each column."""
+        names = [self.field or "text"]
+        if self.field and not _places(columns, self.field):
+            names = self.field.split(",")
+        found = [_places(columns, name) for name in names]
+        if all(len(places) == 1 for places in found):
+            chosen = [places[0] for places in found]
+        else:
+            lacking = [name for name, places in zip(names, found, strict=True) if not places]
+            chosen = [self._only_text_column(columns, values, lacking)]
+        self.columns = [columns[place].strip() or str(place + 1) for place in chosen]
+        return chosen
+
+    def _only_text_column(
+        self, columns: Sequence[str], values: Sequence[list[Any]], lacking: list[str]
+    ) -> int:
+        wordy = [place for place, cells in enumerate(values) if any(map(_holds_strings, cells))]
+        readable = [place for place in wordy if None not in map(_as_text, values[place])]
+        chats = [place for place in wordy if any(map(_is_chat, values[place]))]
+        if not self.field and lacking:
+            if len(chats) == 1:
+                return chats[0]
+            if len(wordy) == 1 and not _IDENTIFIER.search(columns[wordy[0]]):
+                return wordy[0]
+        listed = ", ".join(repr(column[:40]) for column in columns[:30]) or "none"
+        if self.field and lacking:
+            problem = f"has no column {lacking[0].strip()!r}"
+        elif len(wordy) > 1:
+            problem = "has several columns that may be the text"
+        else:
+            problem = "has no column of text"
+        message = f"{self.file.path} {problem}. Its columns are {listed}."
+        if not readable:
+            raise NotATable(message, "Give a table with text in it.")
+        longest = max(readable, key=lambda place: len(str(values[place])))
+        is_plain = _places(columns, columns[longest]) == [longest] and columns[longest].strip()
+        choice = {"field": columns[longest].strip() if is_plain else str(longest + 1)}
+        error = _OtherColumns if self.field and lacking else SettingNeeded
+        raise error(message, {"for its longest, or name others, with commas between": choice})
+
+
+_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(u?u?id|url|path|file_?name|hash|key))$|[a-z]Id$")
+_NO_CHARACTER = re.compile("[\0\ud800-\udfff]")
+_LINE_END = re.compile(r"\r\n?")
+_TURN_KEYS = (("role", "content"), ("from", "value"))
 
 
 def is_named(column: str, name: str) -> bool:
     return composed(column).strip().casefold() == composed(name).strip().casefold()
 
 
-def choose_column(
-    path: Path, columns: Sequence[str], string_columns: Sequence[str], field: str | None
-) -> str:
-    if field in columns:
-        return str(field)
-    matches = [column for column in columns if is_named(column, field or "text")]
-    if not matches and not field:
-        matches = list(string_columns)
-    if len(matches) == 1:
-        return matches[0]
-    listed = ", ".join(repr(column[:40]) for column in columns[:30]) or "none"
-    if field and not matches:
-        problem = f"has no column {field!r}"
-    elif matches:
-        problem = "has several columns that may be the text"
-    else:
-        problem = "has no column of text"
-    error = InputError if matches else NotATable
-    raise error(
-        f"{path} {problem}. Its columns are {listed}.",
-        f"Name one, as in --set corpus.field=NAME. {PLAIN_TEXT_HINT}",
-    )
+def _places(columns: Sequence[str], name: str) -> list[int]:
+    """The columns of that name, in that case if any is, or else the one of that number."""
+    places = [place for place, column in enumerate(columns) if column == name]
+    places = places or [place for place, column in enumerate(columns) if is_named(column, name)]
+    if not places and name.strip().isdecimal() and 0 < int(name) <= len(columns):
+        return [int(name) - 1]
+    return places
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _holds_strings(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_holds_strings, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) or (isinstance(value, bytes) and _as_text(value) is not None)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and _turn(value[0]) is not None
+
+
+def _as_text(value: Any) -> str | None:
+    """None if it cannot be read as text. A list becomes a line for each string or turn."""
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    if isinstance(value, bytes):
+        text = value.decode("utf-8", "surrogateescape")
+        return text if _is_unicode(text) else None
+    if isinstance(value, list):
+        lines = [item if isinstance(item, str) else _turn(item) for item in value]
+        if None not in lines:
+            return "\n".join(filter(None, lines))
+    return None
+
+
+def _turn(turn: Any) -> str | None:
+    """`role: content`, or nothing for a turn without words, such as a tool call."""
+    if not isinstance(turn, dict):
+        return None
+    for role, key in _TURN_KEYS:
+        if isinstance(turn.get(role), str) and (key in turn or "tool_calls" in turn):
+            content = turn.get(key)
+            if isinstance(content, list):  # parts, of which some may be images
+                content = [p.get("text") or "" if isinstance(p, dict) else p for p in content]
+            words = _as_text(content)
+            return words and f"{turn[role].strip()}: {words.strip(BLANK)}"
+    return None
 
 
 def broken_row(path: Path, line: int, problem: str, unit: str = "Line") -> InputError:
-    return InputError(
-        f"{unit} {line:,} of {path} {problem}.", f"Fix or remove it. {PLAIN_TEXT_HINT}"
-    )
+    return InputError(f"{unit} {line:,} of {path} {problem}.", "Fix or remove it.")
 
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
+_MOST_ROWS = 0.9
 _NAMES_DELIMITER = re.compile(r'"?sep=."?\n')  # Excel's optional first line
 _COMMENTS = ("# ", "```")
 _NOT_TEXT = re.compile(r"[-+\d\s.,:/%$€£]*(\d[eT][-+\d:.]+Z?)?|true|false|nan|n/?a|null", re.I)
@@ -87,62 +217,97 @@ Row = list[str]
 class _CsvLayout:
     delimiter: str
     quoted: bool
+    rows: list[Row]
+    """The file's first rows."""
     header_row: int
-    header: Row
-    below: list[Row]
-    """The first rows below the header."""
+    is_named: bool
+    """Whether that row names the column that is wanted."""
+
+    @property
+    def header(self) -> Row:
+        return self.rows[self.header_row]
 
     @property
     def body(self) -> list[Row]:
-        return [row for row in self.below if _filled_width(row)]
+        return [row for row in self.rows[self.header_row + 1 :] if _filled_width(row)]
 
-    def rank(self, wanted: str) -> tuple[bool, bool, int, float]:
-        fitting = [len(row) == len(self.header) for row in self.body]
-        names_text = any(is_named(name, wanted) for name in self.header)
-        return names_text, len(self.header) > 1, -self.header_row, fmean(fitting or [0])
+    def fit(self) -> float:
+        return fmean([len(row) == len(self.header) for row in self.body] or [0])
 
-    def string_columns(self) -> list[str]:
-        def has_strings(place: int) -> bool:
-            cells = (row[place] for row in self.body if place < len(row))
-            return not all(_NOT_TEXT.fullmatch(cell) for cell in cells)
+    def rank(self) -> tuple[bool, bool, int, float]:
+        return self.is_named, len(self.header) > 1, -self.header_row, self.fit()
 
-        return [name for place, name in enumerate(self.header) if has_strings(place)]
+    def cells(self, place: int) -> list[str]:
+        return [row[place] for row in self.body if place < len(row) and row[place].strip()]
+
+    def holds_text(self, place: int) -> bool:
+        return not all(map(_NOT_TEXT.fullmatch, self.cells(place)))
 
 
-def csv_cells(file: TextFile, field: str | None, usual_delimiter: str) -> Iterator[Cell]:
+def _csv_cells(table: Table, has_header: bool | None) -> Cells:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    layout = _find_layout(file, field or "text", usual_delimiter)
+    file = table.file
+    layout = _find_layout(table, has_header)
     if layout is None:
         return
-    column = choose_column(file.path, layout.header, layout.string_columns(), field)
-    if not is_named(column, field or "text"):
-        _check_is_header(file, layout, column)
-    place = layout.header.index(column)
     width = len(layout.header)
-    rows = _numbered_rows(file, layout)
-    for line, row in islice(rows, layout.header_row + 1, None):
+    names = layout.header
+    first_row = layout.header_row + 1
+    if has_header is False:
+        names = [str(place + 1) for place in range(width)]
+        first_row = int(not layout.rows[0])  # below any `sep=`
+    elif not layout.is_named:
+        _check_header(file, layout, has_header)
+    strings = [layout.cells(place) if layout.holds_text(place) else [] for place in range(width)]
+    places = table.choose(names, strings)
+    shortest = _filled_width(layout.header)
+    for line, row in islice(_numbered_rows(file, layout), first_row, None):
         filled = _filled_width(row)
-        if filled and (filled > width or len(row) < _filled_width(layout.header)):
-            raise broken_row(
-                file.path, line, f"has {counted(len(row), 'field')}, and the header {width}"
-            )
-        yield Cell(column.strip(), line, row[place] if place < len(row) else None)
+        if filled and (filled > width or len(row) < shortest):
+            above = "most rows" if has_header is False else "the header"
+            problem = f"has {counted(len(row), 'field')}, and {above} {width}"
+            raise broken_row(file.path, line, problem)
+        yield line, [row[place] if place < len(row) else None for place in places]
 
 
-def _check_is_header(file: TextFile, layout: _CsvLayout, column: str) -> None:
+def _check_header(file: TextFile, layout: _CsvLayout, has_header: bool | None) -> None:
     """A row that is wrongly taken for the header would be lost, or a title trained on."""
-    hint = "Put a header above the rows, or name the column: --set corpus.field=NAME."
-    if column.startswith(_COMMENTS) or (column.strip() and not is_short_item(column)):
-        message = f"{file.path} seems to have no header: {column[:60]!r} is not like a name."
-        raise InputError(message, hint)
-    rows = layout.below[:_MAX_TITLE_ROWS]
-    is_double_spaced = not any(map(_filled_width, rows[::2])) and len(rows) > 4
-    if _filled_width(layout.header) > 1 or is_double_spaced:
+    header = layout.header
+    wordy = [place for place in range(len(header)) if layout.holds_text(place)]
+    numeric = [place for place in range(len(header)) if place not in wordy and layout.cells(place)]
+    is_data = any(header[p].strip() and _NOT_TEXT.fullmatch(header[p]) for p in numeric)
+    is_data |= not all(_is_name(header[place]) for place in wordy)
+    if numeric and not is_data:
         return
-    # In a single column, no width tells a title from a header.
-    for above, row in pairwise(rows):
-        if row and not _filled_width(above) and is_short_item(row[0]):
-            raise InputError(f"The header of {file.path} may be {column!r} or {row[0]!r}.", hint)
+    choices: dict[str, Choice] = {}
+    if rival := _rival_header(layout):
+        names = [rival, *(header[p] for p in wordy[:1] if header[p] not in layout.cells(p))]
+        choices = {f"if {n[:40]!r} names the text": {"field": n.strip()} for n in names}
+        raise SettingNeeded(f"It is not plain which row is the header of {file.path}.", choices)
+    is_unlike_rows = any(fmean(map(_is_name, layout.cells(place))) < 0.5 for place in wordy)
+    if has_header or (not is_data and (is_unlike_rows or not wordy)):
+        return
+    longest = max(wordy, key=lambda place: len(str(layout.cells(place))), default=0)
+    column = {"field": str(longest + 1)}
+    choices["if that row is data"] = {"header": False} | (column if len(header) > 1 else {})
+    choices["if it is the header"] = {"header": True} | (column if len(wordy) > 1 else {})
+    first = layout.delimiter.join(header)[:60]
+    raise SettingNeeded(f"{file.path} may have no header: it begins with {first!r}.", choices)
+
+
+def _rival_header(layout: _CsvLayout) -> str | None:
+    """The name of a single column, just above the header or below an empty row after it."""
+    rows = layout.rows[:_MAX_TITLE_ROWS]
+    filled = [number for number, row in enumerate(rows) if _filled_width(row)]
+    rivals = [layout.header_row - 1] if layout.header_row - 1 in filled else []
+    if _filled_width(layout.header) == 1 and len(filled) > (len(rows) + 1) / 2:  # not double-spaced
+        rivals += [n for n in filled if n > layout.header_row and n - 1 not in filled]
+    names = (rows[n][0] for n in rivals if _filled_width(rows[n]) == 1)
+    return next(filter(_is_name, names), None)
+
+
+def _is_name(cell: str) -> bool:
+    return not cell.strip() or (is_short_item(cell) and not cell.startswith(_COMMENTS))
 
 
 def _reader(lines: Iterable[str], delimiter: str, quoted: bool, *, strict: bool) -> Any:
@@ -164,53 +329,77 @@ def _numbered_rows(file: TextFile, layout: _CsvLayout) -> Iterator[tuple[int, Ro
         raise broken_row(file.path, line, problem) from None
 
 
-def _find_layout(file: TextFile, wanted: str, usual_delimiter: str) -> _CsvLayout | None:
+def _find_layout(table: Table, has_header: bool | None) -> _CsvLayout | None:
     """None if the file has no rows."""
-    head = list(islice(file.lines(), SAMPLED_ROWS))
-    delimiters = dict.fromkeys(usual_delimiter + _DELIMITERS)
-    found = (_layout(head, delimiter, True, wanted) for delimiter in delimiters)
-    layouts = [layout for layout in found if layout]
-    if not layouts:
-        return None
-    best = max(layouts, key=lambda layout: layout.rank(wanted))
-    if best.delimiter == "\t" and not _quotes_are_regular(file):
-        return _layout(head, "\t", False, wanted)
+    head = list(islice(table.file.lines(), SAMPLED_ROWS))
+    field = table.field or "text"
+    wanted = [n for n in (field, *field.split(",")) if not n.strip().isdecimal()]
+    wanted = [] if has_header is False else wanted
+    usual = "\t" if table.format == "tsv" else ","
+
+    def layout(delimiter: str, quoted: bool) -> _CsvLayout | None:
+        try:
+            rows = list(_reader(head, delimiter, quoted, strict=False))
+        except csv.Error:
+            return None
+        if rows and _NAMES_DELIMITER.fullmatch(head[0]):
+            rows[0] = []
+        if has_header is not False:
+            comments = list(takewhile(lambda line: line.startswith("# "), head))
+            rows[: len(comments)] = [[] for _ in comments]
+        if not any(map(_filled_width, rows)):
+            return None
+        return _CsvLayout(delimiter, quoted, rows, *_header_row(rows, wanted))
+
+    layouts = list(filter(None, (layout(d, True) for d in dict.fromkeys(usual + _DELIMITERS))))
+    if has_header is False:  # with no header to fit, a delimiter must fit nearly every row
+        layouts = [found for found in layouts if found.fit() >= _MOST_ROWS] or layouts[:1]
+    best = max(layouts, key=_CsvLayout.rank, default=None)
+    if best and best.delimiter == "\t" and not _quotes_are_regular(table.file):
+        return layout("\t", False)
     return best
 
 
 def _quotes_are_regular(file: TextFile) -> bool:
-    """Spreadsheets quote a TSV's fields. Most other programs write a quote as it comes."""
+    """Spreadsheets quote a TSV's fields. Most other programs write a quote as it comes.
+
+    Two stray quotes can pass for a pair, but the lines between them are whole rows.
+    """
     try:
-        deque(_reader(file.lines(), "\t", True, strict=True), maxlen=0)
+        for row in _reader(file.lines(), "\t", True, strict=True):
+            for place, cell in enumerate(row):
+                if "\n" in cell and "\t" in cell and _hides_rows(row, place):
+                    return False
     except csv.Error:
         return False
     return True
 
 
-def _layout(head: list[str], delimiter: str, quoted: bool, wanted: str) -> _CsvLayout | None:
-    try:
-        rows = list(_reader(head, delimiter, quoted, strict=False))
-    except csv.Error:
-        return None
-    if rows and _NAMES_DELIMITER.fullmatch(head[0]):
-        rows[0] = []
-    if not any(map(_filled_width, rows)):
-        return None
-    header_row = _header_row(rows, wanted)
-    return _CsvLayout(delimiter, quoted, header_row, rows[header_row], rows[header_row + 1 :])
+def _hides_rows(row: Row, place: int) -> bool:
+    lines = [line.split("\t") for line in "\t".join(row).split("\n") if line]
+    if any(len(line) != len(row) for line in lines):
+        return False
+    return len(lines) > 2 or (place > 0 and lines[0][0].isdecimal() and lines[-1][0].isdecimal())
 
 
-def _header_row(rows: list[Row], wanted: str) -> int:
-    """Above a header there may be titles: rows with fewer cells, or any before an empty one."""
-    cells_above = 0
+def _header_row(rows: list[Row], wanted: list[str]) -> tuple[int, bool]:
+    """The first row of the usual width, unless titles stand above one that names the column.
+
+    Titles have fewer cells than the header, or end with an empty row. A name that stands
+    again further down its column is a value.
+    """
+    widest_above = 0
     for number, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         cells = sum(bool(cell.strip()) for cell in row)
-        if cells_above < cells and any(is_named(name, wanted) for name in row):
-            return number
-        cells_above = cells
+        for place, name in enumerate(row if widest_above < cells else ()):
+            if any(is_named(name, other) for other in wanted):
+                column = (other[place] for other in rows if place < len(other))
+                if sum(cell == name for cell in column) == 1:
+                    return number, True
+        widest_above = max(widest_above, cells) if cells else 0
     widths = [_filled_width(row) for row in rows]
     ((usual_width, _),) = Counter(filter(None, widths)).most_common(1)
-    return next(number for number, width in enumerate(widths) if width >= usual_width)
+    return next(number for number, width in enumerate(widths) if width >= usual_width), False
 
 
 def _filled_width(row: Row) -> int:
@@ -223,9 +412,8 @@ def _filled_width(row: Row) -> int:
 
 _DECODER = json.JSONDecoder()
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_ARRAY_ON_EACH_LINE = re.compile(r"\[[^\n]*\][ \t]*\n\s*\[")
 _LONGEST_TOKEN = 16
-
-Record = dict[str, Any]
 
 
 class _JsonStream:
@@ -245,6 +433,9 @@ class _JsonStream:
             self._advance(gap.end() if gap else self._place)
             if self._place < len(self._text) or not self._read_more():
                 return self._text[self._place : self._place + 1]
+
+    def is_one_array(self) -> bool:
+        return self.peek() == "[" and not _ARRAY_ON_EACH_LINE.match(self._text, self._place)
 
     def skip(self) -> None:
         self._place += 1
@@ -298,7 +489,7 @@ def _may_be_cut_off(error: json.JSONDecodeError) -> bool:
 def _records(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each with the line on which it begins."""
     values = _JsonStream(file)
-    in_array = values.peek() == "["
+    in_array = values.is_one_array()
     if in_array:
         values.skip()
     while (ahead := values.peek()) and not (in_array and ahead == "]"):
@@ -324,40 +515,74 @@ def _flatten(record: Any, prefix: str = "") -> Record:
     return flat
 
 
+def _lookup(record: Any, column: str) -> Any:
+    if isinstance(record, dict) and column in record:
+        return record[column]
+    return _flatten(record).get(column)
+
+
 def _unwrapped(file: TextFile, record: Any, field: str | None) -> list[Any]:
     """The records of a file that holds a single value, such as `{"data": [...]}`."""
+    if rows := _from_pandas(record):
+        return rows
     flat = _flatten(record)
-    named = [value for key, value in flat.items() if is_named(key, field or "text")]
+    wanted = [field, *field.split(",")] if field else ["text"]
+    named = [value for key, value in flat.items() if any(is_named(key, name) for name in wanted)]
+    if any(map(_is_chat, named or flat.values())):
+        return [record]
     if named:
         return named[0] if isinstance(named[0], list) and not field else [record]
     arrays = [value for value in flat.values() if isinstance(value, list) and value]
     tables = [array for array in arrays if isinstance(array[0], dict)]
     if len(tables) == 1:
         return tables[0]
-    raise NotATable(
-        f"{file.path} holds one object, with the keys {', '.join(map(repr, list(flat)[:30]))}.",
-        f"Give an array of records, or a record on each line. {PLAIN_TEXT_HINT}",
-    )
+    keys = ", ".join(map(repr, list(flat)[:30]))
+    raise _OtherColumns(f"{file.path} holds one object, with the keys {keys}.", AS_TEXT)
 
 
-def json_cells(file: TextFile, field: str | None) -> Iterator[Cell]:
-    records = _records(file)
+def _from_pandas(frame: Any) -> list[Record]:
+    """The rows of what `DataFrame.to_json` writes by column, by index or split."""
+
+    def is_by_row(value: Any) -> bool:
+        return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
+
+    if not isinstance(frame, dict) or not frame:
+        return []
+    if all(map(is_by_row, frame.values())):
+        numbers = dict.fromkeys(chain.from_iterable(frame.values()))
+        return [{name: column.get(number) for name, column in frame.items()} for number in numbers]
+    if is_by_row(frame):
+        return list(frame.values())
+    names, rows = frame.get("columns"), frame.get("data")
+    if isinstance(rows, list) and all(isinstance(row, list) for row in [names, *rows]):
+        return [dict(zip(map(str, frame["columns"]), row, strict=False)) for row in rows]
+    return []
+
+
+def _json_cells(table: Table) -> Cells:
+    records = _records(table.file)
     head = list(islice(records, SAMPLED_ROWS))
     if len(head) == 1:
-        line, only = head[0]
-        head = [(line, record) for record in _unwrapped(file, only, field)]
+        table.unit = "Record"
+        head = list(enumerate(_unwrapped(table.file, head[0][1], table.field), start=1))
+    elif head and head[0][0] == head[-1][0]:  # an array on one line
+        table.unit = "Record"
+        records = enumerate((record for _, record in records), start=len(head) + 1)
+        head = list(enumerate((record for _, record in head), start=1))
     if not head:
         return
-    sample = [_flatten(record) for _, record in head[:SAMPLED_ROWS]]
-    columns = list(dict.fromkeys(key for record in sample for key in record))
-    string_columns = [key for key in columns if any(isinstance(r.get(key), str) for r in sample)]
-    column = choose_column(file.path, columns, string_columns, field)
+    values: dict[str, list[Any]] = {}
+    for _, record in head[:SAMPLED_ROWS]:
+        for key, value in _flatten(record).items():
+            values.setdefault(key, []).append(value)
+    columns = list(values)
+    chosen = [columns[place] for place in table.choose(columns, list(values.values()))]
     for line, record in chain(head, records):
-        yield Cell(column, line, _flatten(record).get(column))
+        yield line, [_lookup(record, column) for column in chosen]
 
 
 _ROWS_PER_FETCH = 2048
-_TABLE = "read_parquet(?, hive_partitioning = false)"
+_SAMPLED_PARQUET_ROWS = 100  # a cell may be an image
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -365,79 +590,77 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-def parquet_cells(file: TextFile, field: str | None, scratch: Path | None) -> Iterator[Cell]:
+def _parquet_cells(table: Table, scratch: Path | None) -> Cells:
     import duckdb
 
+    file = table.file
     if scratch:
         scratch.mkdir(parents=True, exist_ok=True)
-    # DuckDB must seek, so it gets an unpacked copy.
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        copy = Path(folder, "table.parquet")
-        with copy.open("wb") as unpacked:
-            unpacked.writelines(file.byte_blocks())
+        path = file.path.absolute()
+        if path.suffix.lower() in COMPRESSIONS:  # DuckDB must seek
+            path = Path(folder, "table.parquet")
+            with path.open("wb") as unpacked:
+                unpacked.writelines(file.byte_blocks())
         try:
             with duckdb.connect(config={**_SETTINGS, "temp_directory": folder}) as connection:
-                yield from _query_cells(connection, copy, file.path, field)
+                yield from _query_cells(table, connection, glob.escape(str(path)))
         except duckdb.Error as error:
-            reason = str(error).replace(str(copy), file.path.name).splitlines()[0]
+            reason = str(error).replace(str(path), file.path.name).splitlines()[0]
             message = f"{file.path} is not a whole Parquet file ({reason})."
             raise InputError(message, "Copy or write it again.") from None
 
 
-def _query_cells(connection: Any, copy: Path, original: Path, field: str | None) -> Iterator[Cell]:
-    pattern = [glob.escape(str(copy))]
-    described = connection.execute(f"DESCRIBE SELECT * FROM {_TABLE}", pattern).fetchall()
-    columns = [name for name, *_ in described]
-    string_columns = [name for name, kind, *_ in described if kind == "VARCHAR"]
-    column = choose_column(original, columns, string_columns, field)
-    result = connection.execute(f"SELECT #{columns.index(column) + 1} FROM {_TABLE}", pattern)
+def _query_cells(table: Table, connection: Any, pattern: str) -> Cells:
+    def select(columns: Iterable[str], limit: str = "ALL") -> Any:
+        source = "read_parquet(?, hive_partitioning = false)"
+        query = f"SELECT {', '.join(columns)} FROM {source} LIMIT {limit}"
+        return connection.execute(query, [pattern])
+
+    relation = connection.read_parquet(pattern, hive_partitioning=False)
+    leaves = list(_leaves(zip(relation.columns, relation.types, strict=True)))
+    expressions = [".".join('"' + key.replace('"', '""') + '"' for key in k) for k, _ in leaves]
+    # Python has no use for the other types, and cannot take a time zone without pytz.
+    wordy = [re.search("VARCHAR|BLOB|JSON", t) and "TIME ZONE" not in t for _, t in leaves]
+    sampled = [e if is_wordy else "NULL" for e, is_wordy in zip(expressions, wordy, strict=True)]
+    sample = select(sampled, str(_SAMPLED_PARQUET_ROWS)).fetchall()
+    values = [[row[place] for row in sample] for place in range(len(leaves))]
+    places = table.choose([".".join(keys) for keys, _ in leaves], values)
+    result = select(expressions[place] for place in places)
     batches = iter(lambda: result.fetchmany(_ROWS_PER_FETCH), [])
-    for number, (value,) in enumerate(chain.from_iterable(batches), start=1):
-        yield Cell(column, number, value)
+    yield from enumerate(chain.from_iterable(batches), start=1)
+
+
+def _leaves(fields: Iterable[tuple[str, Any]]) -> Iterator[tuple[list[str], str]]:
+    """The keys that lead to each column, through any structs, and its type."""
+    for name, kind in fields:
+        if kind.id == "struct":
+            yield from (([name, *keys], leaf) for keys, leaf in _leaves(kind.children))
+        else:
+            yield [name], str(kind)
 
 
 _BY_SUFFIX: dict[str, Format] = {f".{name}": name for name in get_args(Format)}
 _BY_SUFFIX[".ndjson"] = "jsonl"
-_LINE_END = re.compile(r"\r\n?")
-BLANK = " \t\n\r\v\f"
-"""The white space that is stripped from both ends of a document."""
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and from under any compression's."""
+    if path.suffix.lower() in COMPRESSIONS:
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 def format_of(path: Path) -> Format:
-    if path.suffix.lower() in COMPRESSIONS:
-        path = path.with_suffix("")
-    return _BY_SUFFIX.get(path.suffix.lower(), "text")
+    return _BY_SUFFIX.get(suffix_of(path), "text")
 
 
-def table_rows(
-    file: TextFile, format_: Format, field: str | None, scratch: Path | None
-) -> Iterator[tuple[str, str]]:
-    """The text column's name and each row's text, which is empty where the row has none."""
-    if format_ == "parquet":
-        cells = parquet_cells(file, field, scratch)
-    elif format_ in ("json", "jsonl"):
-        cells = json_cells(file, field)
-    else:
-        cells = csv_cells(file, field, "\t" if format_ == "tsv" else ",")
-    unit = "Row" if format_ == "parquet" else "Line"
-    for cell in cells:
-        if problem := _problem(cell):
-            raise broken_row(file.path, cell.place, f"holds {problem} in {cell.column!r}", unit)
-        text = cell.value or ""
-        if "\r" in text:
-            text = _LINE_END.sub("\n", text)
-        yield cell.column, text.strip(BLANK)
-
-
-def _problem(cell: Cell) -> str | None:
-    if cell.value is None:
-        return None
-    if not isinstance(cell.value, str):
-        return f"{str(cell.value)[:40]}, which is not a string,"
-    if "\0" in cell.value:
-        return "a NUL"
+def holds_json_lines(file: TextFile) -> bool:
+    """Whether a file that is not named as a table begins with two records, each on its line."""
+    if not file.head().lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{"):
+        return False
     try:
-        cell.value.encode()
-    except UnicodeEncodeError:
-        return "half of a surrogate pair"
-    return None
+        lines = islice(filter(str.strip, file.lines()), 2)
+        return [type(json.loads(line)) for line in lines] == [dict, dict]
+    except (ValueError, RecursionError):
+        return False

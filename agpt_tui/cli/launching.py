@@ -98,6 +98,8 @@ def prepare(store: Store, configs: list[RunConfig]) -> list[CheckedRun]:
             corpus.fetch(progress)
     with preparing(store.home) as workspace:
         checked = check_runs(configs, workspace)
+    for reading in dict.fromkeys(reading for run in checked for reading in run.readings):
+        say(reading, "dim")
     for note in dict.fromkeys(note for run in checked for note in run.notes):
         say(f"Note: {note}", "yellow")
     return checked

@@ -203,7 +203,7 @@ class CorpusPreview(Static):
         elif isinstance(answer, Inspected):
             found = answer.inspection
             self.update(_render_inspection(found))
-            self.post_message(self.Changed(found.summary(), found.parts[0].opening))
+            self.post_message(self.Changed(found.summary, found.parts[0].opening))
 
 
 def _render_inspection(inspection: Inspection) -> RenderableType:

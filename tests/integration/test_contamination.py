@@ -52,7 +52,7 @@ def test_a_copy_is_seen_whatever_its_white_space_or_order(is_available):
     copies = {
         "padded.txt": (lines(row + " " for row in ROWS), 0.9),
         "rewrapped.txt": (PLAIN.replace("\n", " ").replace("e ", "e\n"), 0.9),
-        "rows.jsonl": (as_jsonl(ROWS), 0.9),
+        "rows.jsonl": (as_jsonl(ROWS[::-1]), 0.9),
         "head.txt": (PLAIN[:3000], 1),
         "half.txt": (PLAIN[:10_000] + OTHER[:10_000], 0.5),
     }

@@ -40,8 +40,12 @@ def test_inspect_says_how_a_corpus_is_read_and_trains_nothing(folder, store):
     assert not store.runs()
 
 
-def test_a_launch_names_what_it_skips(folder):
+def test_a_launch_says_how_it_reads_and_what_it_skips(folder):
     done = agpt("train", folder, *NGRAM)
+    found = agpt_json("inspect", folder)
+    share = found["parts"][1]["characters"] / found["characters"]
+    assert found["summary"] == f"mixed: jsonl, column text, 110 documents, {share:.1%} held out"
+    assert found["summary"] in done.stderr.splitlines()
     assert "Skipped in mixed: 1 row without text, [b]scan.pdf (not text)." in done.stderr
 
 

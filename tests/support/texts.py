@@ -4,8 +4,14 @@ import csv
 import io
 import json
 import random
+import re
+import shlex
 from pathlib import Path
 
+import pytest
+
+from agpt_core.base.errors import InputError
+from agpt_core.experiment.config import parse_value
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.split import read_split
 from agpt_core.text.symbols import SEPARATOR
@@ -60,6 +66,25 @@ def parts_of(source, **options):
     """The training part, the validation slice and the held-out part, as strings."""
     split = split_of(source, **options)
     return tuple(split.text.read(part.characters) for part in split.parts())
+
+
+def documents_of(split):
+    """In the split's order, by the ends that the reader recorded."""
+    stops = split.text.document_ends.tolist()
+    return [split.text.read(range(a + 1, b)) for a, b in zip([-1, *stops], stops, strict=False)]
+
+
+def advised(source, match=None, **options):
+    """The corpus must be refused. Its split under each piece of advice, typed as it stands."""
+    with pytest.raises(InputError, match=match) as refusal:
+        split_of(source, **options)
+    splits = []
+    for advice in re.split(r", or (?=corpus\.)", refusal.value.hint):
+        typed = re.findall(r"corpus\.(\w+)=('[^']*'|\S+)", advice)
+        assert typed, advice
+        values = {key: parse_value(f"corpus.{key}", *shlex.split(text)) for key, text in typed}
+        splits.append(split_of(source, **options | values))
+    return splits
 
 
 def play(size, seed=0):

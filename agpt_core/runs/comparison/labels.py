@@ -14,7 +14,13 @@ from agpt_core.runs.store.records import Run
 # The corpus's checksum and the keys that a recipe sets already cover these.
 _REDUNDANT_KEYS = {"corpus.encoding", "corpus.sha256", "train.recipe", "eval.analyse"}
 _REDUNDANT_KEYS |= {"train.timed_steps"}  # it only repeats what train.seconds came to
-_READER_KEYS = ("corpus.format", "corpus.field", "corpus.documents", "corpus.include")
+_READER_KEYS = (
+    "corpus.format",
+    "corpus.field",
+    "corpus.header",
+    "corpus.documents",
+    "corpus.include",
+)
 
 
 def identity(run: Run) -> Settings:

@@ -27,7 +27,7 @@ from agpt_core.text.reading import read_corpus, read_source
 from agpt_core.text.sources import locate
 from agpt_core.text.symbols import END, SEPARATOR
 from tests.support import prose
-from tests.support.texts import as_jsonl, lines, parts_of, save, sentences, split_of
+from tests.support.texts import advised, as_jsonl, lines, parts_of, save, sentences, split_of
 
 CLEAN = "  Café  olé \n\n\t三国 😀 \n"
 PDF = b"%PDF-1.7\n%\xb5\xed\xae\xfb\n3 0 obj\n"
@@ -43,7 +43,8 @@ PDF = b"%PDF-1.7\n%\xb5\xed\xae\xfb\n3 0 obj\n"
         ("мой [1].txt.gz", gzip.compress(CLEAN.replace("\n", "\r\n").encode("utf-8-sig")), "utf-8"),
         ("a.txt.bz2", bz2.compress(CLEAN.encode()), "utf-8"),
         ("A.TXT.XZ", lzma.compress(CLEAN.encode()), "utf-8"),
-        ("wide.txt", CLEAN.encode("utf-16"), "utf-16"),
+        ("wide.txt", CLEAN.encode("utf-16"), "utf-8"),
+        ("wider.txt", CLEAN.encode("utf-32"), "latin-1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -68,12 +69,11 @@ def test_a_path_is_found_however_its_accents_are_composed(tmp_path):
     assert read_source(locate("été.txt", tmp_path)) == "summer"
 
 
-@pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
-def test_other_encodings_are_named_not_guessed(encoding):
-    save("a.txt", "café au lait".encode(encoding))
-    with pytest.raises(InputError, match=r"--encoding.*corpus\.encoding"):
-        read_source("a.txt")
-    assert read_source("a.txt", encoding) == "café au lait"
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be", "utf-16-le"])
+@pytest.mark.parametrize("text", ["“café” au lait", "plain words – 5 €"])
+def test_other_encodings_are_named_not_guessed(encoding, text):
+    (split,) = advised(save("a.txt", text.encode(encoding)))
+    assert str(split.text) == text
 
 
 def test_an_archive_is_called_one_and_a_nul_is_named_by_its_line():
@@ -123,7 +123,7 @@ def test_a_folders_files_that_are_not_text_are_skipped_and_named(encoding):
 
 def test_a_folders_text_in_another_encoding_is_not_dropped():
     save("books/a.txt", "plain")
-    for encoding in ("latin-1", "utf-16"):
+    for encoding in ("latin-1", "utf-16-le"):
         save("books/b.txt", "café au lait".encode(encoding))
         with pytest.raises(InputError, match=r"b\.txt is not utf-8"):
             read_source("books")
@@ -161,7 +161,7 @@ def test_a_folder_of_splits_sets_them_by_itself(pattern, valid):
         save(f"set/{pattern.format(role)}", gzip.compress(text.encode()))
     save("set/README.md", "About this set.")
     assert list(parts_of("set")) == texts
-    assert split_of("set").facts.skipped == {"README.md": "not named as a split"}
+    assert split_of("set").facts.skipped == {"README.md": "about the data"}
 
 
 def test_a_project_with_a_train_script_is_not_a_folder_of_splits():
@@ -202,10 +202,11 @@ def test_a_text_is_the_same_wherever_its_blocks_end(monkeypatch, blocks):
     blocks = [f"a{block}" for block in blocks]
     collector = reading.TextWriter("text", Workspace())
     whole = "".join(blocks)
-    for start in range(0, len(whole), 7):
-        collector.write(whole[start : start + 7])
-    text, found = collector.finish()
+    for block in reading.separated(whole[at : at + 7] for at in range(0, len(whole), 7)):
+        collector.write(block)
+    text, _, found = collector.finish()
     assert str(text) == composed(whole).replace(SEPARATOR, END)
+    assert text.document_ends.tolist() == [at for at, c in enumerate(str(text)) if c == END]
     assert found == checksum(composed(whole))
 
 

@@ -13,7 +13,18 @@ from agpt_core.text.long_text import LongText
 from agpt_core.text.overlap import LINE, PASSAGE, TextRange
 from agpt_core.text.symbols import END, SEPARATOR
 from tests.support import prose
-from tests.support.texts import lines, names, parts_of, save, sentences, separated, split_of
+from tests.support.texts import (
+    advised,
+    as_jsonl,
+    documents_of,
+    lines,
+    names,
+    parts_of,
+    save,
+    sentences,
+    separated,
+    split_of,
+)
 
 
 def test_running_text_is_cut_from_the_end():
@@ -47,7 +58,7 @@ def test_copies_of_a_document_stay_on_one_side_and_apart():
     assert [len(side) for side in sides] == [306, 18, 36]
     assert sum(map(str.__eq__, sides[0], sides[0][1:])) < 20
     assert split_of("a.txt").copies == 300
-    with pytest.raises(InputError, match="too short to split"):
+    with pytest.raises(InputError, match="too few documents"):
         split_of(save("b.txt", separated(rows[:1] * 9)))
 
 
@@ -73,7 +84,15 @@ CHINESE = lines("".join(random.Random(n).choices("山水火木金土日月", k=3
 @pytest.mark.parametrize(
     ("text", "mode"),
     [
-        (lines(f"{name.title()} upon Weir" for name in names()), "lines"),
+        (lines(f"C{'(=O)N' * (9 + n % 7)}{n}" for n in range(200)), "lines"),
+        (lines(f"[2031-05-06 {n:04}] Ada: {row}" for n, row in enumerate(sentences(0))), "none"),
+        (lines(f"INFO {n:04} started" for n in range(400)), "none"),
+        (
+            lines(f"{name} rows on" + "\n" * (n % 16 == 15) for n, name in enumerate(names())),
+            "none",
+        ),
+        (">weir\n" + lines(name.upper() * 3 for name in names()), "none"),
+        (lines(name.upper() * 8 for name in names()), "none"),
         (lines(sorted(sentences(0))), "lines"),
         (lines(sorted(sentences(0), reverse=True)), "lines"),
         (lines(names(count=100_000) * 9), "lines"),
@@ -83,10 +102,62 @@ CHINESE = lines("".join(random.Random(n).choices("山水火木金土日月", k=3
         (CHINESE, "none"),
         (separated(names()), "separator"),
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_auto_takes_lines_for_a_list_alone(text, mode):
     assert split_of(save("a.txt", text)).options.documents == mode
+
+
+def test_short_lines_are_neither_shuffled_nor_kept_in_order_unasked():
+    text = lines(f"{name.title()} upon Weir" for name in names())
+    shuffled, in_order = advised(save("titles.txt", text))
+    assert (shuffled.documents, str(in_order.text)) == (len(names()), text)
+    assert str(split_of("titles.txt", holdout=0).text) == text
+
+
+def test_near_copies_stay_on_one_side():
+    draw = random.Random(0)
+    posts = [" ".join(draw.choices(names(count=40), k=draw.randint(8, 10))) for _ in range(300)]
+    rows = [f"RT @u{number}: {post}" for number, post in enumerate(posts * 3)]
+    parts = parts_of(save("a.jsonl", as_jsonl(rows)), validation=True)
+    sides = [{row.partition(": ")[2] for row in part.split(END)[:-1]} for part in parts]
+    assert list(map(len, sides)) == [256, 14, 30]
+    assert split_of("a.jsonl").near_copies == 600
+    assert parts_of(save("b.jsonl", as_jsonl(rows[::-1])), validation=True) == parts
+
+
+@pytest.mark.parametrize("space", [" ", ""], ids=["words", "ideographs"])
+def test_a_long_document_stays_with_its_edited_copy(space):
+    draw = random.Random(0)
+    words = names() if space else [chr(0x4E00 + number) for number in range(500)]
+    originals = [draw.choices(words, k=300) for _ in range(100)]
+    edited = [[draw.choice(words) if draw.random() < 0.02 else w for w in o] for o in originals]
+    split = split_of(save("a.jsonl", as_jsonl(map(space.join, originals + edited))))
+    assert (split.copies + split.near_copies, split.heldout.documents) == (100, 20)
+
+
+def test_a_shared_template_makes_no_near_copies():
+    opening = " ".join(names(count=60))
+    rows = [f"{opening} {' '.join(names(seed, 12))}" for seed in range(1, 300)]
+    assert split_of(save("a.jsonl", as_jsonl(rows))).near_copies == 0
+
+
+@given(st.lists(st.sampled_from([1, 1, 3, 10, 100, 400]), min_size=2, max_size=30))
+def test_the_held_out_share_is_near_what_was_asked_or_is_refused(sizes):
+    rows = [prose(40 * size, seed).strip() for seed, size in enumerate(sizes)]
+    source = save("a.jsonl", as_jsonl(rows))
+    try:
+        split = split_of(source)
+        assert sorted(documents_of(split)) == sorted(rows)
+    except InputError:
+        (split,) = advised(source)
+    assert 0.066 < len(split.heldout.characters) / len(split.text) <= 0.15
+
+
+def test_one_large_document_is_trained_on_wherever_it_falls():
+    for seed in range(25):
+        split = split_of(save("a.jsonl", as_jsonl([prose(9000, seed), *sentences(0, 30)])))
+        assert len(split.heldout.characters) / len(split.text) == pytest.approx(0.1, abs=0.04)
 
 
 def test_documents_may_be_chosen():

@@ -10,6 +10,7 @@ import pytest
 
 from agpt_core.base.errors import InputError
 from agpt_core.text import files
+from agpt_core.text.symbols import SEPARATOR
 from tests.support.texts import (
     as_csv,
     as_jsonl,
@@ -26,6 +27,7 @@ CSV = as_csv(ROWS)
 JSONL = as_jsonl(ROWS)
 RECORDS = [{"id": number, "text": row} for number, row in enumerate(ROWS)]
 COLUMN = lines('"' + row.replace('"', '""') + '"' for row in ROWS)
+TURNS = [[{"role": "user", "content": "Ahoy"}], [{"content": "Ahoy"}]]
 HEADER, BODY = CSV.split("\r\n", 1)
 
 
@@ -50,6 +52,11 @@ FORMS = {
     "lines.json": JSONL,
     "strings.json": json.dumps(ROWS),
     "wrapped.json": json.dumps({"version": "1", "data": RECORDS}),
+    "pandas.json": json.dumps({"n": dict.fromkeys(range(63), 1), "text": dict(enumerate(ROWS))}),
+    "pandas-index.json": json.dumps(dict(enumerate(RECORDS))),
+    "pandas-split.json": json.dumps({"columns": ["n", "text"], "data": list(enumerate(ROWS))}),
+    "closed.jsonl": as_jsonl(row + SEPARATOR for row in ROWS),
+    "excel-unicode.csv": as_csv(ROWS, delimiter="\t").encode("utf-16"),
     "rows.csv": CSV,
     "rows.csv.xz": lzma.compress(CSV.encode()),
     "bom.csv": CSV.encode("utf-8-sig"),
@@ -69,6 +76,8 @@ FORMS = {
     "empty-rows.csv": f"{HEADER}\r\n\r\n,\r\n   \r\n7,\r\n{BODY},\r\n,\r\n",
     "trailing-separator.csv": as_csv(ROWS, lineterminator=",\r\n"),
     "groups.csv": ",Observed\r\n" + CSV,
+    "comment.csv": "# Exported today\nreview\n" + COLUMN,
+    "groups-only-string.csv": "Observed\r\n" + as_csv(ROWS, ("nr", "review")),
     "one-column.csv": "text\n" + COLUMN,
     "one-column-sep.csv": "sep=,\nreview\n" + COLUMN,
     "one-column-title.csv": "River log\n\ntext\n" + COLUMN,
@@ -99,8 +108,6 @@ def test_parquet_is_read_whatever_its_name(clean):
     save("rows1.parquet", b"another file, which the pattern would fit")
     assert parts_of(save("rows[1].parquet", content)) == clean
     assert parts_of(save("rows.parquet.gz", gzip.compress(content))) == clean
-    with pytest.raises(InputError, match=r"Row 1 of .* not a string"):
-        split_of("plain.parquet", field="id")
     with pytest.raises(InputError, match="not a whole Parquet file"):
         split_of(save("cut.parquet", content[:-20]))
 
@@ -118,11 +125,13 @@ def test_format_overrides_the_suffix(clean):
 
 def test_a_title_above_a_single_column_is_not_guessed_at(clean):
     save("a.csv", "River log\n\nreview\n" + COLUMN)
-    with pytest.raises(InputError, match=r"may be 'River log' or 'review'.*corpus\.field"):
+    with pytest.raises(
+        InputError, match=r"which row is the header.*corpus\.field=review.*'River log'"
+    ):
         split_of("a.csv")
     assert parts_of("a.csv", field="review") == clean
     double_spaced = save("b.csv", "name\r\r\n" + "".join(f"n{n}\r\r\n" for n in range(30)))
-    assert sum(part.documents for part in split_of(double_spaced).parts()) == 30
+    assert sum(part.documents for part in split_of(double_spaced, header=True).parts()) == 30
 
 
 def test_a_tsv_may_hold_quotes_as_they_come():
@@ -133,7 +142,7 @@ def test_a_tsv_may_hold_quotes_as_they_come():
 
 def test_the_text_column_is_named_where_it_is_not_plain(clean):
     save("two.jsonl", lines(json.dumps({"kind": "text", "Body": row}) for row in ROWS))
-    save("two.csv", "kind,Body\n" + lines(f"text,row {n}" for n in range(30)))
+    save("two.csv", "kind,Body\n" + lines(f"text,This is row {n}." for n in range(30)))
     for name in ("two.jsonl", "two.csv"):
         with pytest.raises(InputError, match=r"several columns.*'kind', 'Body'.*corpus\.field"):
             split_of(name)
@@ -156,13 +165,13 @@ def test_the_text_column_is_named_where_it_is_not_plain(clean):
         ("a.csv", as_csv([""] * 9), "No row .* has text in 'text'"),
         ("a.csv", BODY, "no header"),
         ("a.csv", COLUMN, "no header"),
-        ("a.csv", "# Exported today\nreview\n" + COLUMN, "no header"),
+        ("a.jsonl", lines([json.dumps({"id": "a", "m": t}) for t in TURNS]), "Line 2 .* turns"),
         ("a.jsonl", with_line(JSONL, 12, '{"text": "cut'), "Line 12 .* not valid JSON"),
         ("a.jsonl", with_line(JSONL, 12, '{"text": "a"'), "Line 12 .* not valid JSON"),
         ("a.jsonl", JSONL + '{"text": "cut', "Line 64 .* not valid JSON"),
-        ("a.jsonl", with_line(JSONL, 5, '{"text": 12}'), "Line 5 .* not a string"),
-        ("a.jsonl", with_line(JSONL, 5, '{"text": "a\\u0000"}'), "Line 5 .* NUL"),
-        ("a.jsonl", with_line(JSONL, 5, '{"text": "a\\ud83d"}'), "Line 5 .* surrogate"),
+        ("a.jsonl", with_line(JSONL, 5, '{"text": {"a": "b"}}'), "Line 5 .* neither text"),
+        ("a.json", json.dumps({"data": [*RECORDS, {"text": ["a", {}]}]}, indent=1), "Record 64 "),
+        ("a.json", json.dumps([*RECORDS, {"text": [1]}]), "Record 64 "),
         ("a.jsonl", with_line(JSONL, 5, "[" * 100_000), "Line 5 .* too deep"),
         ("a.jsonl", "", "is empty"),
         ("a.json", json.dumps(RECORDS, indent=1)[:-1], "before its array is closed"),
@@ -174,8 +183,14 @@ def test_a_broken_row_is_named_by_its_line(name, content, cause):
         split_of(save(name, content))
 
 
+def test_a_title_above_rows_without_a_header_is_a_broken_row():
+    with pytest.raises(InputError, match=r"Line 1 .* 1 field, and most rows 2"):
+        split_of(save("a.csv", "River log\n" + BODY), header=False)
+
+
 def test_a_folder_of_tables_is_all_their_rows(clean):
     save("shards/a.jsonl", as_jsonl(ROWS[:20]))
     save("shards/b.csv", as_csv(ROWS[20:-1]))
     save("shards/a-note.txt", ROWS[-1])
-    assert parts_of("shards") == clean
+    assert parts_of("shards", include="*") == clean
+    assert split_of("shards").facts.skipped == {"a-note.txt": "not a table"}
