@@ -29,6 +29,10 @@ def is_held(home: Path, name: str) -> bool:
         return True
 
 
+def any_held(home: Path, prefix: str) -> bool:
+    return any(is_held(home, path.name) for path in (home / "locks").glob(f"{prefix}*"))
+
+
 def keep_held(lock: BaseFileLock) -> bool:
     """Reacquire a held lock if its file was deleted. False if another process took it first.
 

@@ -15,16 +15,19 @@ import psutil
 from agpt_core.base.errors import InputError
 
 MEMBERSHIPS = Path("/proc/self/cgroup")
+_STATUS = Path("/proc/self/status")
 ROOT = Path("/sys/fs/cgroup")
 _NETWORK_DISK = re.compile(
     r"(fuse\.)?(nfs|cifs|smb|afs|lustre|gpfs|beegfs|ceph|panfs|weka|gluster|ssh)"
 )
 _WAIT_SECONDS = 120
+_CACHE_MB = 10_000
 
 
 class MemoryLimit(NamedTuple):
     total: int
     free: int
+    cgroup: Path
 
 
 class _MemoryFiles(NamedTuple):
@@ -54,14 +57,14 @@ def _cgroups(controller: str) -> Iterator[Path]:
                 yield from (ROOT / controllers / each for each in (own, *own.parents))
 
 
-def _core_limits() -> Iterator[int]:
+def _core_limits() -> Iterator[tuple[Path, int]]:
     for group in _cgroups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # the other cgroup version's file, or "max"
                 words = b" ".join((group / name).read_bytes() for name in names).split()
                 quota, period = map(int, words)
                 if quota > 0:
-                    yield math.ceil(quota / period)
+                    yield group, math.ceil(quota / period)
 
 
 def _memory_limits() -> Iterator[MemoryLimit]:
@@ -69,7 +72,7 @@ def _memory_limits() -> Iterator[MemoryLimit]:
         for files in (_CGROUP_V2, _CGROUP_V1):
             with suppress(OSError, ValueError):  # the other cgroup version's file, or "max"
                 total = int((group / files.limit).read_bytes())
-                yield MemoryLimit(total, total - _memory_in_use(group, files))
+                yield MemoryLimit(total, total - _memory_in_use(group, files), group)
 
 
 def _memory_in_use(group: Path, files: _MemoryFiles) -> int:
@@ -87,10 +90,36 @@ def _positive_variable(variable: str) -> int | None:
     return int(value) if value else None
 
 
+def allowed_cpus() -> set[int]:
+    """The process's CPU affinity."""
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
     """`AGPT_CORES`, or else what the process's affinity and its container or job allow."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return _positive_variable("AGPT_CORES") or min([cores, *_core_limits()])
+    quotas = (quota for _, quota in _core_limits())
+    return _positive_variable("AGPT_CORES") or min([len(allowed_cpus()), *quotas])
+
+
+def limiting_cgroups() -> str:
+    """Identifies the cgroups that limit this process. By inode, since containers' paths repeat."""
+    physical = psutil.virtual_memory().total
+    groups = [limit.cgroup for limit in _memory_limits() if limit.total < physical]
+    groups += [group for group, _ in _core_limits()]
+    return " ".join(str(group.stat().st_ino) for group in groups)
+
+
+def inherited_state() -> list[object]:
+    """What a child inherits besides its variables, and which shell or job it belongs to."""
+    state: list[object] = [os.getppid(), psutil.Process().nice(), sorted(allowed_cpus())]
+    if sys.platform != "win32":
+        import resource
+
+        limits = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
+        state += [os.getsid(0), *map(resource.getrlimit, limits)]
+    with suppress(OSError):
+        state += [MEMBERSHIPS.read_bytes(), re.findall(rb"Umask.*", _STATUS.read_bytes())]
+    return state
 
 
 def total_memory() -> int:
@@ -108,6 +137,11 @@ def memory_timeout() -> int:
     return _positive_variable("AGPT_WAIT_SECONDS") or _WAIT_SECONDS
 
 
+def cache_limit() -> int:
+    """The most that the cache keeps, in bytes."""
+    return (_positive_variable("AGPT_CACHE_MB") or _CACHE_MB) * 10**6
+
+
 def resident_mb() -> float:
     return psutil.Process().memory_info().rss / 1e6
 
@@ -117,12 +151,18 @@ def peak_resident_mb() -> float:
         return psutil.Process().memory_info().peak_wset / 1e6
     # On Linux, getrusage would give the peak of the process that started this one, if higher.
     with suppress(OSError):
-        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", _STATUS.read_bytes()):
             return int(found[1]) * 1024 / 1e6
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6
+
+
+def reset_peak_resident() -> None:
+    """Start `peak_resident_mb` again from the current use. Only Linux can."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_bytes(b"5")
 
 
 def cpu_name() -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import remove_abandoned
@@ -13,23 +14,24 @@ from agpt_core.experiment.preflight import CheckedRun, check_runs
 from agpt_core.experiment.presets import Preset, find_preset, load_preset, preset_files
 from agpt_core.runs.launching import (
     check_can_continue,
+    check_scheduler,
     check_search_can_continue,
     checked_runs,
-    cluster_environment,
     requeue,
     workspace_of,
 )
 from agpt_core.runs.notes import checked_name
+from agpt_core.runs.queue.foreground import run_in_foreground
 from agpt_core.runs.queue.processes import (
     check_queue,
-    this_install,
-    wake_supervisor,
+    queueing,
+    this_launcher,
     wake_suspended,
 )
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import as_repeatable, located_config
 from agpt_core.runs.store.lookup import experiment_named, select
-from agpt_core.runs.store.records import Experiment, ExperimentChanges, NewExperiment, Run
+from agpt_core.runs.store.records import Experiment, ExperimentChanges, Launcher, NewExperiment, Run
 from agpt_core.runs.store.removal import remove_runs
 
 _POLL_SECONDS = 0.1
@@ -58,6 +60,7 @@ def launch(
     scheduler: str | None = None,
     name: str = "",
     checked: Sequence[CheckedRun] | None = None,
+    foreground: bool = False,
 ) -> list[Run]:
     """Validate a plan's inputs, queue its runs as a new experiment, and return them at once.
 
@@ -69,6 +72,8 @@ def launch(
         scheduler: A Dask scheduler's address, to run on a cluster.
         name: A name for the experiment, usable wherever its id is.
         checked: The result of `check_runs`, if the caller has already run it.
+        foreground: Execute the runs in this process, one after another, and return when they have
+            ended, so that `breakpoint()` and profilers work. Ctrl-C stops them, then raises.
 
     Raises:
         InputError: An input is missing or invalid. Nothing is queued.
@@ -76,17 +81,25 @@ def launch(
     Example:
         runs = control.launch(Store(), make_plan(load_preset("quickstart")), jobs=2)
     """
+    if foreground and scheduler:
+        raise InputError("A run in the foreground cannot go to a cluster.", "Choose one of them.")
+    check_scheduler(scheduler)
     runs = checked_runs(store, plan.runs, checked, is_local=not scheduler)
     experiment = NewExperiment(
         command=command,
         preset=without_recipe_defaults(plan.preset).model_dump(mode="json"),
         jobs=jobs,
         scheduler=scheduler,
-        environment=cluster_environment(scheduler),
         name=checked_name(name),
     )
-    added = store.add_experiment(experiment, runs)
-    wake_supervisor(store)
+
+    def add_for(launcher: Launcher) -> str:
+        return store.add_experiment(experiment, [replace(run, launcher=launcher) for run in runs])
+
+    if foreground:
+        return store.runs(run_in_foreground(store, add_for))
+    with queueing(store):
+        added = add_for(this_launcher())
     return store.runs(added)
 
 
@@ -170,16 +183,14 @@ def resume(store: Store, runs: Sequence[Run]) -> list[Run]:
         unfinished += _unfinished_trials(search, store.runs(search.id))
     check_can_continue(store, unfinished)
     check_runs([restore_config(located_config(run)) for run in unfinished], workspace_of(store))
-    with store.writing():
+    with queueing(store):
         requeue(store, unfinished)
         for search in paused:
             running = ExperimentChanges(search_state="running", search_error=None)
             store.update_experiment(search.id, running)
-            # A search is driven by the install of its latest run.
-            store.update(store.runs(search.id)[-1].id, {"launcher": this_install()})
+            # A search is driven for the launcher of its latest run.
+            store.update(store.runs(search.id)[-1].id, {"launcher": this_launcher()})
     check_queue(store)
-    if unfinished:
-        wake_supervisor(store)
     return select(store, [run.id for run in runs])
 
 
@@ -207,7 +218,6 @@ def remove(store: Store, runs: Sequence[Run]) -> None:
 
 
 def clear_cache(store: Store) -> list[Entry]:
-    """Delete the cache entries that no running run uses, and return them."""
+    """Delete the cache entries that no process maps, and return them."""
     remove_abandoned(store.home)  # left by an import that was killed
-    in_use = {name for run in store.in_state("running") for name in run.cache}
-    return Cache(store.home).clear(in_use)
+    return Cache(store.home).clear()

@@ -17,7 +17,7 @@ from agpt_core.experiment.settings import ELSEWHERE, Settings, StoredConfig
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.launching import check_can_continue, checked_runs
-from agpt_core.runs.queue.processes import wake_supervisor
+from agpt_core.runs.queue.processes import queueing
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.lookup import select_experiment
@@ -39,11 +39,11 @@ def add_seeds(store: Store, runs: Sequence[Run], seeds: Sequence[int]) -> list[R
         for run in rows.values()
     ]
     new_runs = checked_runs(store, planned, is_local=not experiment.scheduler)
-    with store.writing():
+    with queueing(store):
         added = store.add_runs(experiment.id, _missing(store, experiment, new_runs))
         all_seeds = list(dict.fromkeys([*experiment.preset["seeds"], *seeds]))
         store.update_experiment(experiment.id, {"preset": experiment.preset | {"seeds": all_seeds}})
-    return _started(store, added)
+    return _records(store, added)
 
 
 def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
@@ -62,7 +62,7 @@ def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
     planned = [_further(parent, steps) for parent in parents]
     children = checked_runs(store, planned, is_local=not experiment.scheduler)
     added: list[str] = []
-    with store.writing():  # no worker may start before its checkpoint is there
+    with queueing(store):  # no worker may start before its checkpoint is there
         missing = _missing(store, experiment, children)
         try:
             for parent, child in zip(parents, children, strict=True):
@@ -73,7 +73,7 @@ def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
             for child_run in filter(None, map(store.run, added)):
                 shutil.rmtree(child_run.folder, ignore_errors=True)
             raise
-    return _started(store, added)
+    return _records(store, added)
 
 
 def _experiment_of(store: Store, runs: Sequence[Run]) -> Experiment:
@@ -165,7 +165,5 @@ def _copy_progress(store: Store, parent: Run, child_id: str) -> None:
             store.add_curve(child_id, name, curve.tobytes())
 
 
-def _started(store: Store, ids: Sequence[str]) -> list[Run]:
-    if ids:
-        wake_supervisor(store)
+def _records(store: Store, ids: Sequence[str]) -> list[Run]:
     return list(filter(None, map(store.run, ids)))

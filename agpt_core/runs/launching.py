@@ -1,10 +1,10 @@
 """Turning planned runs into validated queue entries, for launches, searches and extensions."""
 
-import os
 from collections.abc import Sequence
+from itertools import repeat
 
 from agpt_core.base.errors import InputError
-from agpt_core.base.machine import memory_timeout, total_memory, usable_cores
+from agpt_core.base.machine import cache_limit, memory_timeout, total_memory, usable_cores
 from agpt_core.evaluation.selection import select
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.inputs import check_same_training_text, prepare_inputs, read_sources
@@ -13,23 +13,19 @@ from agpt_core.experiment.plan import PlannedRun
 from agpt_core.experiment.preflight import CheckedRun, check_runs
 from agpt_core.experiment.workspaces import CachingWorkspace
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
-from agpt_core.runs.queue.processes import this_install
+from agpt_core.runs.queue.processes import this_launcher
 from agpt_core.runs.queue.scheduling import check_devices
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config
-from agpt_core.runs.store.records import NewRun, PublishedScore, Run, RunChanges
-
-_CLUSTER_VARIABLES = "DASK_DISTRIBUTED__COMM__"
+from agpt_core.runs.store.records import Launcher, NewRun, PublishedScore, Run, RunChanges
 
 
-def cluster_environment(scheduler: str | None) -> dict[str, str]:
-    """Check that the scheduler answers, and return the variables needed to connect to it."""
-    if not scheduler:
-        return {}
-    from agpt_core.runs.queue.cluster.connection import check_cluster
+def check_scheduler(scheduler: str | None) -> None:
+    """Refuse a scheduler that does not answer, or whose workers have other code."""
+    if scheduler:
+        from agpt_core.runs.queue.cluster.connection import check_cluster
 
-    check_cluster(scheduler)
-    return {k: v for k, v in os.environ.items() if k.startswith(_CLUSTER_VARIABLES)}
+        check_cluster(scheduler)
 
 
 def workspace_of(store: Store) -> CachingWorkspace:
@@ -45,12 +41,12 @@ def checked_runs(
 ) -> list[NewRun]:
     """Validate runs before anything is queued. Pass `checked` if `check_runs` has already run."""
     checked = checked or check_runs([run.config for run in planned], workspace_of(store))
-    usable_cores()  # a bad variable must fail here, not in the supervisor
-    memory_timeout()
+    memory_timeout()  # a bad variable must fail here, not in the supervisor
+    cache_limit()
     if is_local:
         _check_memory(checked)
         check_devices(run.config.train.device for run in checked)
-    return list(map(_new_run, planned, checked))
+    return list(map(_new_run, planned, checked, repeat(this_launcher())))
 
 
 def check_can_continue(store: Store, runs: Sequence[Run]) -> None:
@@ -89,7 +85,7 @@ def _check_memory(checked: Sequence[CheckedRun]) -> None:
         )
 
 
-def _new_run(planned: PlannedRun, checked: CheckedRun) -> NewRun:
+def _new_run(planned: PlannedRun, checked: CheckedRun, launcher: Launcher) -> NewRun:
     return NewRun(
         arm=planned.arm,
         config=store_config(checked.config),
@@ -97,19 +93,19 @@ def _new_run(planned: PlannedRun, checked: CheckedRun) -> NewRun:
         published=PublishedScore(**planned.published.model_dump()) if planned.published else None,
         memory_estimate=checked.memory,
         device_memory_estimate=checked.device_memory,
-        launcher=this_install(),
+        launcher=launcher,
     )
 
 
 def requeue(store: Store, runs: Sequence[Run]) -> None:
-    """Queue runs again for this install, skipping any whose state changed since it was read."""
+    """Queue runs again for this launcher, skipping any whose state changed since it was read."""
     queued = RunChanges(
         state="queued",
         error=None,
         bad_input=False,
         stop_wanted=False,
         note="",
-        launcher=this_install(),
+        launcher=this_launcher(),
     )
     for run in runs:
         store.update(run.id, queued, if_state=[run.state])

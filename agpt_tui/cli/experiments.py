@@ -8,6 +8,7 @@ from agpt_core.base.limits import MAX_TRIALS
 from agpt_tui.cli.parameters import (
     Detach,
     Encoding,
+    Foreground,
     Jobs,
     Json,
     Name,
@@ -77,21 +78,33 @@ def run(
     scheduler: Scheduler = None,
     name: Name = "",
     detach: Detach = False,
+    foreground: Foreground = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs, and start none.")] = False,
     as_json: Json = False,
 ) -> None:
     """Run a preset, and compare its arms."""
+    from agpt_core.base.errors import InputError
     from agpt_core.runs.control import preset_or_experiment
     from agpt_core.runs.queue.processes import open_store
     from agpt_tui.cli.launching import follow_and_report, launch, plan_with_notes, read_overrides
 
+    if foreground and detach:
+        raise InputError("Give either --foreground or --detach.")
     overrides = read_overrides(sets, sweep, arm, seeds, corpus, encoding)
     store = open_store()
     plan = plan_with_notes(preset_or_experiment(store, preset), overrides, run_plugins=not dry_run)
     if dry_run:
         _print_plan(plan, as_json=as_json)
     else:
-        queued = launch(store, plan, jobs=jobs, scheduler=scheduler, name=name)
+        queued = launch(
+            store,
+            plan,
+            jobs=jobs,
+            scheduler=scheduler,
+            name=name,
+            foreground=foreground,
+            as_json=as_json,
+        )
         follow_and_report(store, queued, detach=detach, as_json=as_json)
 
 

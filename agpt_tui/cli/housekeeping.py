@@ -90,6 +90,7 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """Show or clear the cache of tries, tables, tokenizers and graphs."""
+    from agpt_core.base.machine import cache_limit
     from agpt_core.base.tables import Cell, Shown, Table
     from agpt_core.experiment.cache import Cache
     from agpt_core.runs.control import clear_cache
@@ -110,5 +111,8 @@ def cache(
     for kind, each in sizes.items():
         megabytes = sum(each) / 1e6
         rows.append([kind, len(each), Shown(f"{megabytes:,.1f}", megabytes)])
-    note = f"{total}, in {Cache(store.home).folder}. Free it with: agpt cache clear"
+    note = (
+        f"{total} of at most {cache_limit() / 1e6:,.0f} MB (AGPT_CACHE_MB), "
+        f"in {Cache(store.home).folder}. Free it with: agpt cache clear"
+    )
     print_tables([Table(title="Cache", columns=["kind", "entries", "MB"], rows=rows, note=note)])

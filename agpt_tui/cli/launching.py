@@ -1,6 +1,8 @@
 """What launching commands share: parse the options, queue the runs, wait, report and exit."""
 
+import sys
 from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -86,9 +88,20 @@ def find_trained_model(name: str) -> FoundModel:
     return found
 
 
-def launch(store: Store, plan: Plan, **options: Any) -> list[Run]:
+def launch(
+    store: Store, plan: Plan, *, foreground: bool = False, as_json: bool = False, **options: Any
+) -> list[Run]:
     checked = prepare(store, [run.config for run in plan.runs])
-    return control.launch(store, plan, checked=checked, **options)
+    if not foreground:
+        return control.launch(store, plan, checked=checked, **options)
+    say("Each run starts here once a core is free. Watch with `agpt`.", "bold")
+    try:
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a plugin may print
+            return control.launch(store, plan, checked=checked, foreground=True, **options)
+    except KeyboardInterrupt as interrupt:
+        for experiment in interrupt.args:
+            say(f"Stopped. To continue: agpt resume {experiment}", "yellow")
+        raise typer.Exit(130) from None
 
 
 def prepare(store: Store, configs: list[RunConfig]) -> list[CheckedRun]:
@@ -135,7 +148,11 @@ def follow_and_report(
 ) -> NoReturn:
     """Wait, print the report and exit. With `experiment`, the report covers all its runs."""
     experiments = experiment or " ".join(dict.fromkeys(run.experiment for run in queued))
-    say(f"{experiments}: {_describe_queued(Selection(store, queued))}. Watch with `agpt`.", "bold")
+    if not any(run.launcher and run.launcher.is_foreground for run in queued):
+        say(
+            f"{experiments}: {_describe_queued(Selection(store, queued))}. Watch with `agpt`.",
+            "bold",
+        )
     ended = queued if detach else follow(store, queued)
     selection = Selection(store, store.runs(experiment) if experiment else ended)
     if as_json:
@@ -192,13 +209,22 @@ class SingleRun:
     plugins: Sequence[str] = ()
     out: Path | None = None
     force: bool = False
+    foreground: bool = False
 
     def run_and_exit(self) -> NoReturn:
         plan = plan_with_notes(self._preset(), Overrides(self.given))
         if self.out:
             check_output(plan, self.out, force=self.force)
         store = open_store()
-        runs = follow(store, launch(store, plan, command=self.command, name=self.name))
+        queued = launch(
+            store,
+            plan,
+            command=self.command,
+            name=self.name,
+            foreground=self.foreground,
+            as_json=self.as_json,
+        )
+        runs = follow(store, queued)
         for run in runs:  # none, if it was removed meanwhile
             if run.state == "done" and self.out:
                 self._write(run, self.out)

@@ -26,6 +26,9 @@ Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Da
 Encoding = Annotated[str | None, Option(help="The corpus's encoding, if it is not UTF-8.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Detach = Annotated[bool, Option("--detach", help="Queue the runs, and do not wait.")]
+Foreground = Annotated[
+    bool, Option("--foreground", help="Run in this process, for breakpoint() and profilers.")
+]
 Name = Annotated[str, Option(help="A name to use in place of the id.", show_default=False)]
 Force = Annotated[bool, Option("--force", help="Let --out overwrite a file.")]
 Out = Annotated[Path | None, Option(help="The file to write.")]

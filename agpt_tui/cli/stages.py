@@ -10,6 +10,7 @@ from agpt_tui.cli.parameters import (
     Depth,
     Encoding,
     Force,
+    Foreground,
     Json,
     Model,
     Name,
@@ -122,6 +123,7 @@ def train(
     sets: Sets = None,
     encoding: Encoding = None,
     name: Name = "",
+    foreground: Foreground = False,
     as_json: Json = False,
 ) -> None:
     """Train and score one model.
@@ -156,6 +158,7 @@ def train(
         plugins=[*(plugins or ()), *(start.plugins if start else ())],
         out=out,
         force=force,
+        foreground=foreground,
     ).run_and_exit()
 
 

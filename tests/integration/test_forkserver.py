@@ -94,17 +94,12 @@ def test_a_local_worker_takes_its_text_through_the_cache(store, tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("difference", ["no fork server", "other messages"])
-def test_an_install_with_another_protocol_gets_new_interpreters(store, tiny, tmp_path, difference):
+def test_two_installs_share_a_store_and_each_runs_its_own_code(store, tiny, tmp_path):
     for package in ("agpt_core", "agpt_tui", "presets"):
         shutil.copytree(ROOT / package, tmp_path / "install" / package)
-    folder = tmp_path / "install" / "agpt_core" / "runs" / "queue"
-    if difference == "no fork server":
-        (folder / "forkserver.py").unlink()
-    else:
-        source = (folder / "starting.py").read_bytes()
-        (folder / "starting.py").write_bytes(source.replace(b"    log: str\n", b"    cores: int\n"))
-    (busy,) = queue(store, tiny | ENDLESS)  # so that the supervisor is this install's
+    (tmp_path / "install" / "agpt_core" / "runs" / "queue" / "forkserver.py").unlink()
+    (busy,) = queue(store, tiny | ENDLESS)
     training(store, busy)
     agpt("build", tiny["corpus.source"], environment={"PYTHONPATH": str(tmp_path / "install")})
     assert [run.state for run in store.runs()] == ["running", "done"]
+    assert "No module named" in (store.home / "supervisor.log").read_text(encoding="utf-8")

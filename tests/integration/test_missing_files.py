@@ -14,7 +14,7 @@ from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.extension import add_steps
-from agpt_core.runs.queue.processes import KILLED
+from agpt_core.runs.queue.processes import KILLED, has_supervisor
 from agpt_core.runs.store import Store
 from tests.support import AGPT, agpt, queue, until, weights
 from tests.support.made_up import add_experiment
@@ -81,7 +81,7 @@ def test_deleted_locks_and_cache_stop_no_run_and_a_deleted_folder_is_named(store
     (store.home / "locks").rename(store.home / "gone")
     shutil.rmtree(store.home / "cache")
     assert state_of(store, first) == "running"
-    until(lambda: is_held(store.home, "supervisor"))
+    until(lambda: has_supervisor(store, first.launcher))
     training(store, first, steps=store.run(first.id).metrics.steps + 1)
     first.folder.rename(store.home / "gone too")
     (first,) = control.wait(store, [first])

@@ -105,10 +105,10 @@ def test_on_a_network_disk_no_host_marks_or_starts_anothers_runs(home, move_to_n
     move_to_nfs()
     store = Store(home)
     theirs, queued, own = add_experiment(store, {"a": {}}, lambda *_: 7)
-    elsewhere = replace(processes.this_install(), host="another")
+    elsewhere = replace(processes.this_launcher(), host="another")
     store.update(theirs.id, {"state": "running", "launcher": elsewhere})
     store.update(queued.id, {"state": "queued", "launcher": elsewhere})
-    store.update(own.id, {"state": "running", "launcher": processes.this_install()})
+    store.update(own.id, {"state": "running", "launcher": processes.this_launcher()})
     processes.check_queue(store)
     assert [run.state for run in store.runs()] == ["running", "queued", "interrupted"]
     assert not ours(home)

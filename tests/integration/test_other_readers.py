@@ -55,7 +55,7 @@ def other_reader(home, monkeypatch):
 def forget_cache(home):
     """Another release has a cache of its own."""
     for folder in (home, *home.glob("runs/*")):
-        Cache(folder).clear(set())
+        Cache(folder).clear()
 
 
 def stored_run(store, settings, state, *, seed=42, trial=None):

@@ -5,7 +5,6 @@ import math
 import os
 import random
 import signal
-import subprocess
 
 import pytest
 
@@ -20,8 +19,8 @@ from agpt_core.runs.reports.export import export_runs
 from agpt_core.runs.reports.selection import Selection
 from agpt_core.runs.search import launch_search
 from agpt_core.runs.search.proposals import Observation, suggestions
-from tests.support import AGPT, agpt, agpt_json, sets, until
-from tests.support.processes import ours
+from tests.support import agpt, agpt_json, sets, until
+from tests.support.processes import ours, start_in_terminal
 
 RATES = {"train.lr": "1e-5..1:log"}
 
@@ -119,7 +118,7 @@ def test_a_stopped_search_waits_and_resumes_and_a_diverged_trial_is_poor(store, 
 @pytest.mark.skipif(os.name != "posix", reason="it needs a hang-up signal")
 def test_a_search_goes_on_when_its_terminal_is_closed(store, tiny):
     space = ["--space", "train.lr=1e-3..1e-1:log", "--trials", "3", "--seeds", "1,2"]
-    command = subprocess.Popen([*AGPT, "tune", "fast", *sets(tiny), *space], start_new_session=True)
+    command = start_in_terminal("tune", "fast", *sets(tiny), *space)
     until(lambda: is_held(store.home, "search-fast-1"))
     os.killpg(command.pid, signal.SIGHUP)
     assert command.wait() == -signal.SIGHUP

@@ -11,8 +11,8 @@ from agpt_core.base.files import PARTIAL_SUFFIX
 from agpt_core.experiment.outcome import STAGE_NAMES
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
-from tests.support import AGPT, ROOT, agpt, agpt_json, losses, prose, queue, sets, until, weights
-from tests.support.processes import ENDLESS, ours, training
+from tests.support import ROOT, agpt, agpt_json, losses, prose, queue, sets, until, weights
+from tests.support.processes import ENDLESS, ours, start_in_terminal, training
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -57,21 +57,10 @@ def test_a_run_killed_in_every_stage_resumes_to_the_same_bits(store, tiny):
     assert store.run(bystander.id).attempt == 1
 
 
-def as_from_a_terminal():
-    """A shell starts a background job, such as pytest may be, with SIGINT ignored."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 def test_ctrl_c_stops_cleanly_and_resume_finishes_the_experiment(store, tiny):
     arguments = ["run", "quickstart", "--arm", "real", "--seeds", "1,2", "--jobs", "1"]
-    command = [*AGPT, *arguments, *sets(tiny | {"train.steps": 8000})]
-    with subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        preexec_fn=as_from_a_terminal,
-    ) as cli:
+    arguments += sets(tiny | {"train.steps": 8000})
+    with start_in_terminal(*arguments, stderr=subprocess.PIPE, text=True) as cli:
         first, _ = until(store.runs)
         training(store, first)
         os.killpg(cli.pid, signal.SIGINT)

@@ -1,5 +1,6 @@
 """Watching the queue's real processes."""
 
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from agpt_core.runs.queue.processes import check_queue
-from tests.support import until
+from tests.support import AGPT, until
 
 ENDLESS = {"train.steps": 10**8}
 
@@ -23,6 +24,17 @@ def ours(home, module=""):
             if runs_module and process.environ().get("AGPT_HOME") == str(home):
                 found.append(process)
     return found
+
+
+def start_in_terminal(*arguments, **options):
+    """`agpt` in a session of its own. `nohup` or `&` may have left pytest ignoring signals."""
+
+    def reset_signals():
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+
+    command = [*AGPT, *map(str, arguments)]
+    return subprocess.Popen(command, start_new_session=True, preexec_fn=reset_signals, **options)
 
 
 def state_of(store, run):

@@ -1,33 +1,39 @@
 """Starting and monitoring the queue's detached processes.
 
-Nothing restarts them by itself. Each reader of the store calls `check_queue`, which marks dead runs
-as interrupted, and starts a supervisor or a search's driver if one is needed.
+Each launcher starts a supervisor of its own, from which its workers and its search's driver
+descend. So they inherit its environment, cores, limits and job, and none of that is written down.
+
+Each reader of the store calls `check_queue`. It marks dead runs as interrupted, restarts the
+processes of its own launches, and adopts the runs of a launcher that has no process left.
 """
 
+import hashlib
+import json
 import os
 import re
+import secrets
 import site
 import sqlite3
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 from filelock import Timeout
 
-from agpt_core.base import PACKAGE_DIR
+from agpt_core.base import PACKAGE_DIR, machine
 from agpt_core.base.gpus import VISIBLE_GPUS
 from agpt_core.base.locks import is_held, process_lock
-from agpt_core.base.machine import this_host
 from agpt_core.base.paths import data_dir, kernel_dir
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.records import ExperimentChanges, Launcher, Run
+from agpt_core.runs.store.records import ExperimentChanges, Launcher, Run, RunChanges
 from agpt_core.runs.store.removal import finish_removals
 
 SILENT_SECONDS = 10
@@ -43,14 +49,97 @@ _ONE_THREAD = {
     "VECLIB_MAXIMUM_THREADS": "1",
     "NUMBA_NUM_THREADS": "1",
 }
-_SUPERVISOR_START_SECONDS = 2
-_supervisor_started: dict[Path, float] = {}
-_DRIVER_START_SECONDS = 3
-_driver_started: dict[tuple[Path, str], float] = {}
+_SUPERVISOR = "agpt_core.runs.queue.supervisor"
+_DRIVER = "agpt_core.runs.search.driver"
+_LAUNCHER_VARIABLE = "AGPT_LAUNCHER"
+"""In a queue's process, the `Launcher` that it works for, as JSON."""
+_DIGEST_VARIABLE = "AGPT_LAUNCHER_DIGEST"
+"""In a queue's process, the `_digest` of its launcher."""
+_launchers: dict[str, Launcher] = {}
+"""Those that this process has been, by `_digest`."""
 
 
-def this_install() -> Launcher:
-    """The interpreter and variables with which another process imports this same code."""
+class _QueueProcess(NamedTuple):
+    command: list[str]
+    """Its module and arguments."""
+    launcher: Launcher
+    digest: str
+    home: str
+
+
+def _queue_command(words: list[str]) -> list[str]:
+    """The module and arguments in a command line of the queue's. Empty for any other."""
+    command = words[words.index("-m") + 1 :] if "-m" in words else []
+    return command if command and command[0].startswith("agpt_core.runs.") else []
+
+
+def _queue_processes() -> Iterator[_QueueProcess]:
+    """Unlike its lock, a process shows here from the moment that it is started."""
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError, KeyError, TypeError):  # gone, or of another version
+            process = psutil.Process(pid)
+            if command := _queue_command(process.cmdline()):
+                found = process.environ()
+                launcher = Launcher(**json.loads(found[_LAUNCHER_VARIABLE]))
+                yield _QueueProcess(command, launcher, found[_DIGEST_VARIABLE], found["AGPT_HOME"])
+
+
+def _processes_for(store: Store, launcher: Launcher) -> list[list[str]]:
+    """The commands of the live processes that work for a launcher in this store."""
+    return [
+        found.command
+        for found in _queue_processes()
+        if found.launcher.id == launcher.id and Path(found.home).resolve() == store.home.resolve()
+    ]
+
+
+def _inherited_launcher() -> Launcher | None:
+    given = _queue_command(sys.orig_argv) and os.environ.get(_LAUNCHER_VARIABLE)
+    return Launcher(**json.loads(given)) if given else None
+
+
+def _digest() -> str:
+    """A hash of all that a child would inherit. It covers secrets, so it stays in memory too."""
+    state = [sys.executable, PACKAGE_DIR, _install_variables(), sorted(os.environ.items())]
+    return hashlib.sha256(ascii([state, machine.inherited_state()]).encode()).hexdigest()
+
+
+def this_launcher() -> Launcher:
+    """The launcher of the runs that this process queues.
+
+    Launches from one shell with nothing changed between them get the same, so that a loop of them
+    shares one supervisor and one fork server.
+    """
+    if inherited := _inherited_launcher():
+        return inherited
+    digest = _digest()
+    if digest not in _launchers:
+        same = (found.launcher for found in _queue_processes() if found.digest == digest)
+        _launchers[digest] = next(same, None) or new_launcher()
+    return _launchers[digest]
+
+
+def _is_ours(launcher: Launcher | None) -> bool:
+    """Whether a child of this process would inherit what the launcher had."""
+    return launcher is not None and launcher == (_inherited_launcher() or _launchers.get(_digest()))
+
+
+def new_launcher() -> Launcher:
+    """This process's install and limits, under a new id."""
+    return Launcher(
+        python=sys.executable,
+        environment=_install_variables(),
+        host=machine.this_host(),
+        id=secrets.token_hex(8),
+        cpus=sum(1 << cpu for cpu in machine.allowed_cpus()),
+        cores=machine.usable_cores(),
+        memory=machine.total_memory(),
+        cgroups=machine.limiting_cgroups(),
+    )
+
+
+def _install_variables() -> dict[str, str]:
+    """The variables with which another process imports this same code."""
     given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     folders = [str(Path(folder).absolute()) for folder in given if folder]
     package_root = str(PACKAGE_DIR.parent)
@@ -64,7 +153,7 @@ def this_install() -> Launcher:
     }
     if VISIBLE_GPUS in os.environ:
         environment[VISIBLE_GPUS] = os.environ[VISIBLE_GPUS]
-    return Launcher(sys.executable, environment, this_host())
+    return environment
 
 
 def start_module(
@@ -75,7 +164,7 @@ def start_module(
     **options: Any,
 ) -> "subprocess.Popen[bytes]":
     """Run `python -m module` in a new session, out of reach of the terminal's signals."""
-    launcher = launcher or this_install()
+    launcher = launcher or Launcher(sys.executable, _install_variables())
     # -P keeps a user's numpy.py in the current folder from being imported.
     command = [launcher.python, "-P", "-X", "utf8", "-m", module, *arguments]
     inherited = {name: value for name, value in os.environ.items() if name != VISIBLE_GPUS}
@@ -97,13 +186,19 @@ def start_logged(
     *arguments: str,
     log: Path,
     home: Path,
-    launcher: Launcher | None = None,
+    launcher: Launcher,
     environment: Mapping[str, str] | None = None,
     piped: bool = False,
 ) -> "subprocess.Popen[bytes]":
     """`start_module` for a store, with output to `log`. `piped` keeps stdio for a `Pipe`."""
     log.parent.mkdir(parents=True, exist_ok=True)
-    variables = {**(environment or {}), "AGPT_HOME": str(home)}
+    variables = {
+        **(environment or {}),
+        "AGPT_HOME": str(home),
+        _LAUNCHER_VARIABLE: json.dumps(asdict(launcher)),
+    }
+    if launcher.is_substitute or not _inherited_launcher():
+        variables[_DIGEST_VARIABLE] = "none" if launcher.is_substitute else _digest()
     with log.open("ab") as file:
         return start_module(
             module,
@@ -117,58 +212,123 @@ def start_logged(
         )
 
 
-def supervisor_lock_name(store: Store) -> str:
-    return f"supervisor-{this_host()}" if store.is_shared else "supervisor"
+def supervisor_lock_name(launcher: Launcher) -> str:
+    return f"supervisor-{launcher.id}"
 
 
-def wake_supervisor(store: Store) -> None:
-    """Start the store's supervisor, unless one is running."""
-    if is_held(store.home, supervisor_lock_name(store)):
-        return
-    _supervisor_started[store.home] = time.monotonic()
-    log = store.home / "supervisor.log"
-    child = start_logged("agpt_core.runs.queue.supervisor", log=log, home=store.home)
-    threading.Thread(target=child.wait, daemon=True).start()  # reaps it
+def has_supervisor(store: Store, launcher: Launcher | None) -> bool:
+    return launcher is not None and is_held(store.home, supervisor_lock_name(launcher))
 
 
-def _supervisor_is_starting(store: Store) -> bool:
-    started = _supervisor_started.get(store.home)
-    return started is not None and time.monotonic() - started < _SUPERVISOR_START_SECONDS
-
-
-def _wake_driver(store: Store, experiment: str) -> None:
-    """Start the process that queues a search's trials, unless it is running."""
-    started = _driver_started.get((store.home, experiment))
-    is_starting = started is not None and time.monotonic() - started < _DRIVER_START_SECONDS
-    if is_starting or is_held(store.home, f"search-{experiment}"):
-        return
-    _driver_started[store.home, experiment] = time.monotonic()
-    latest = store.runs(experiment)[-1]
-    if not store.is_local(latest):
-        return
-    log = store.home / "search.log"
-
-    def fail_search(cause: str) -> None:
-        failed = ExperimentChanges(search_state="failed", search_error=cause)
-        with suppress(sqlite3.Error):  # the store may be closed by now
-            store.update_experiment(experiment, failed)
+def _start_watched(
+    store: Store, launcher: Launcher, command: list[str], log_name: str, fail: Callable[[str], None]
+) -> None:
+    """Start a queue's process. If it cannot start, or crashes, `fail` gets the cause."""
+    log = store.home / log_name
 
     def watch(child: "subprocess.Popen[bytes]") -> None:
         if child.wait() > 0:
-            fail_search(f"Its process failed. See {log}.")
+            with suppress(sqlite3.Error):  # the store may be closed by now
+                fail(f"Its process failed. See {log}.")
 
     try:
-        child = start_logged(
-            "agpt_core.runs.search.driver",
-            experiment,
-            log=log,
-            home=store.home,
-            launcher=latest.launcher,
-        )
+        child = start_logged(*command, log=log, home=store.home, launcher=launcher)
     except FileNotFoundError as error:  # the install that launched it is gone
-        fail_search(f"Cannot start its process: {error}.")
+        fail(f"Cannot start its process: {error}.")
     else:
         threading.Thread(target=watch, args=(child,), daemon=True).start()
+
+
+def _queued_by(store: Store, launcher: Launcher | None) -> list[Run]:
+    queued = store.in_state("queued")
+    return [run for run in queued if run.launcher == launcher and store.is_local(run)]
+
+
+def end_queued(store: Store, launcher: Launcher, outcome: Outcome) -> None:
+    with store.writing():
+        for run in _queued_by(store, launcher):
+            store.end(run.id, outcome, if_state=["queued"])
+
+
+def _start_supervisor(store: Store, launcher: Launcher) -> None:
+    def fail(cause: str) -> None:
+        end_queued(store, launcher, Outcome("failed", cause))
+
+    _start_watched(store, launcher, [_SUPERVISOR], "supervisor.log", fail)
+
+
+@contextmanager
+def queueing(store: Store) -> Iterator[None]:
+    """A transaction that queues runs, and starts their supervisor.
+
+    The supervisor exists before any reader sees the runs, so none takes them for orphans.
+    """
+    with store.writing():
+        yield
+        launcher = this_launcher()
+        if needs_supervisor(store, launcher) and not has_supervisor(store, launcher):
+            _start_supervisor(store, launcher)
+
+
+def needs_supervisor(store: Store, launcher: Launcher) -> bool:
+    """Running runs need none until they are asked to stop, and then any supervisor will do."""
+    is_waiting = launcher in store.waiting_launchers()
+    return is_waiting or store.is_stopping() or bool(searches_of(store, launcher))
+
+
+def searches_of(store: Store, launcher: Launcher | None) -> list[str]:
+    """A running search belongs to the launcher of its latest run."""
+    return [name for name in store.searching() if store.last_run(name).launcher == launcher]
+
+
+def wake_supervisor(store: Store, launcher: Launcher) -> None:
+    """Start our launcher's supervisor, unless it is running or starting."""
+    if not has_supervisor(store, launcher) and [_SUPERVISOR] not in _processes_for(store, launcher):
+        _start_supervisor(store, launcher)
+
+
+def _wake_driver(store: Store, experiment: str) -> None:
+    """Start the process that queues a search's trials, unless it is running or starting."""
+    if is_held(store.home, f"search-{experiment}"):
+        return
+    latest = store.last_run(experiment)
+
+    def fail(cause: str) -> None:
+        failed = ExperimentChanges(search_state="failed", search_error=cause)
+        store.update_experiment(experiment, failed)
+
+    if latest.launcher and _is_ours(latest.launcher):
+        if [_DRIVER, experiment] not in _processes_for(store, latest.launcher):
+            _start_watched(store, latest.launcher, [_DRIVER, experiment], "search.log", fail)
+    elif store.is_local(latest):
+        _adopt_if_dead(store, latest.launcher)
+
+
+def _is_alive(store: Store, launcher: Launcher | None) -> bool:
+    """Any one process of a launcher's restarts the others."""
+    return bool(launcher and (has_supervisor(store, launcher) or _processes_for(store, launcher)))
+
+
+def _adopt_if_dead(store: Store, launcher: Launcher | None) -> None:
+    """Serve a dead launcher's runs and searches from its install, but in our environment."""
+    if _is_alive(store, launcher):
+        return
+    with store.writing():
+        if _is_alive(store, launcher):
+            return
+        if launcher and launcher.is_foreground:
+            end_queued(store, launcher, Outcome("interrupted", "Its process vanished."))
+            return
+        substitute = replace(new_launcher(), is_substitute=True)
+        if launcher and launcher.id:  # an install that gave no id cannot open this store
+            substitute = replace(
+                substitute, python=launcher.python, environment=launcher.environment
+            )
+        orphans = [*_queued_by(store, launcher), *map(store.last_run, searches_of(store, launcher))]
+        for run in orphans:
+            store.update(run.id, RunChanges(launcher=substitute, waiting_for=None))
+        if orphans:
+            _start_supervisor(store, substitute)
 
 
 def process_of(store: Store, run: Run) -> psutil.Process | None:
@@ -246,8 +406,15 @@ def check_queue(store: Store) -> None:
         return
     with suppress(OSError, sqlite3.OperationalError):  # a full disk can still be read
         mark_interrupted(store)
-        if store.needs_supervisor() and not _supervisor_is_starting(store):
-            wake_supervisor(store)
+        for launcher in store.waiting_launchers():
+            if has_supervisor(store, launcher):
+                continue
+            if launcher and _is_ours(launcher):
+                wake_supervisor(store, launcher)
+            else:
+                _adopt_if_dead(store, launcher)
+        if store.is_stopping():
+            wake_supervisor(store, this_launcher())
         for experiment in store.searching():
             _wake_driver(store, experiment)
 

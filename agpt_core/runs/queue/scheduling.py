@@ -6,15 +6,15 @@
 
 import os
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.gpus import VISIBLE_GPUS, Gpu, machine_gpus, visible_gpus
 from agpt_core.base.machine import memory_timeout
-from agpt_core.runs.store.records import Run, Wait
+from agpt_core.runs.store.records import Launcher, Run, Wait
 
 _IDLE_GPU_SHARE = 0.75
 """A GPU with this share of its memory free counts as idle: a desktop may hold the rest."""
@@ -146,9 +146,14 @@ def check_devices(devices: Iterable[str]) -> None:
 
 @dataclass(frozen=True)
 class Capacity:
-    cores: int
-    total_memory: int
+    """What one supervisor measures. The limits of each launcher are in its runs' records."""
+
+    launcher: Launcher
+    """The supervisor's own."""
     free_memory: int
+    """The machine's."""
+    free_in_cgroups: int
+    """What the supervisor's own cgroups leave of that."""
     gpus: Sequence[Gpu] = ()
 
 
@@ -164,8 +169,50 @@ class Choice(NamedTuple):
     """The runs that lack only memory."""
 
 
-def _min_threads(run: Run, cores: int) -> int:
-    return min(run.config.threads or 1, cores)
+def launcher_of(run: Run) -> Launcher:
+    return run.launcher or Launcher("", {})
+
+
+def _min_threads(run: Run) -> int:
+    return min(run.config.threads or 1, launcher_of(run).cores)
+
+
+class _CoreBudget:
+    """The cores that no run has taken.
+
+    A run draws on several pools at once: its launcher's quota, which launchers with the same limits
+    share, and each set of CPUs that contains its affinity. Runs on disjoint CPUs share no pool.
+    """
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        launchers = {launcher.id: launcher for launcher in map(launcher_of, runs)}.values()
+        masks = {launcher.cpus for launcher in launchers}
+        unions: list[int] = []  # overlapping affinities are also limited by their union
+        for mask in masks:
+            joined = mask | sum(union for union in unions if union & mask)
+            unions = [joined, *(union for union in unions if not union & mask)]
+        masks.update(unions)
+        self.free: dict[Hashable, int] = {mask: mask.bit_count() for mask in masks}
+        self._pools: dict[str, list[Hashable]] = {}
+        for launcher in launchers:
+            quota = launcher.cgroups, launcher.cpus, launcher.cores
+            containing = [mask for mask in masks if mask | launcher.cpus == mask]
+            self._pools[launcher.id] = [quota, *containing]
+            for pool in self._pools[launcher.id]:  # AGPT_CORES may exceed the CPUs
+                self.free[pool] = max(self.free.get(pool, 0), launcher.cores)
+
+    def room_for(self, run: Run) -> int:
+        return min(self.free[pool] for pool in self._pools[launcher_of(run).id])
+
+    def take(self, run: Run, cores: int) -> None:
+        for pool in self._pools[launcher_of(run).id]:
+            self.free[pool] -= cores
+
+    def hold_for(self, run: Run) -> None:
+        """Close the pools that are too low for a run, or smaller runs would starve it of cores."""
+        for pool in self._pools[launcher_of(run).id]:
+            if self.free[pool] < _min_threads(run):
+                self.free[pool] = 0
 
 
 def host_memory(run: Run) -> int:
@@ -175,40 +222,65 @@ def host_memory(run: Run) -> int:
 
 
 def need_of(run: Run) -> Need:
-    visible = run.launcher.environment.get(VISIBLE_GPUS) if run.launcher else None
-    return Need(run.config.device, run.device_memory_estimate, visible)
+    launcher = launcher_of(run)
+    # A process that is already running cannot be given another GPU.
+    device = "cuda:0" if launcher.is_foreground and run.config.device == "cuda" else None
+    visible = launcher.environment.get(VISIBLE_GPUS)
+    return Need(device or run.config.device, run.device_memory_estimate, visible)
+
+
+def _memory_pool(launcher: Launcher) -> tuple[str, int]:
+    return launcher.cgroups, launcher.memory
 
 
 class _MemoryBudget:
-    """The memory that no run has reserved, on the host and on each GPU."""
+    """The memory that no run has reserved: on the host, in each launcher's limit, on each GPU."""
 
     def __init__(self, running: Sequence[Run], capacity: Capacity) -> None:
         # A running run reserves its whole estimate, though it may not use it yet.
-        reserved = sum(map(host_memory, running))
-        in_use = sum(min((run.metrics.rss_mb or 0) * 1e6, host_memory(run)) for run in running)
-        self.memory = min(capacity.total_memory, capacity.free_memory + in_use) - reserved
+        self.on_host = capacity.free_memory
+        self.in_own_cgroups = capacity.free_in_cgroups
+        self.reserved: Counter[tuple[str, int]] = Counter()
+        self.capacity = capacity
+        for run in running:
+            self._take(run, in_use=min(int((run.metrics.rss_mb or 0) * 1e6), host_memory(run)))
         claims = [
             Claim(run.gpu, run.device_memory_estimate, int((run.metrics.device_mb or 0) * 1e6))
             for run in running
             if run.gpu
         ]
         self.gpus = GpuPlan(capacity.gpus, claims)
-        self.capacity = capacity
         self.has_runs = bool(running)
 
+    def _is_in_own_cgroups(self, run: Run) -> bool:
+        return launcher_of(run).cgroups == self.capacity.launcher.cgroups
+
+    def _take(self, run: Run, in_use: int = 0) -> None:
+        self.reserved[_memory_pool(launcher_of(run))] += host_memory(run)
+        self.on_host -= host_memory(run) - in_use
+        if self._is_in_own_cgroups(run):
+            self.in_own_cgroups -= host_memory(run) - in_use
+
+    def _room_for(self, run: Run) -> int:
+        launcher = launcher_of(run)
+        room = min(self.on_host, launcher.memory - self.reserved[_memory_pool(launcher)])
+        if self._is_in_own_cgroups(run):
+            return min(room, self.in_own_cgroups)
+        return 0 if run.waiting_for is Wait.MEMORY else room  # only its supervisor can measure it
+
     def shortage(self, run: Run) -> Shortage | None:
-        if host_memory(run) <= self.memory:
+        if host_memory(run) <= self._room_for(run):
             return self.gpus.shortage(need_of(run)) if self.gpus.gpus else None
         needs = f"It needs about {host_memory(run) / 1e6:,.0f} MB of memory"
-        if host_memory(run) > self.capacity.total_memory:  # its launcher's limit was higher
+        if host_memory(run) > launcher_of(run).memory:  # its first launcher's limit was higher
             error = f"{needs}, more than the queue may use."
             return Shortage(Wait.MEMORY, error, self.has_runs, is_permanent=True)
-        free = f"{self.capacity.free_memory / 1e6:,.0f} MB"
+        free = f"{self.capacity.free_in_cgroups / 1e6:,.0f} MB"
         error = f"{needs}, and other programs leave {free} free. End some, then resume."
         return Shortage(Wait.MEMORY, error, self.has_runs)
 
     def reserve(self, run: Run) -> Run:
-        self.memory -= host_memory(run)
+        self._take(run)
         self.has_runs = True
         claim = self.gpus.place(need_of(run))
         return replace(run, gpu=claim.gpu if claim else None)
@@ -221,38 +293,48 @@ def choose(
     capacity: Capacity,
 ) -> Choice:
     """Pick the runs to start. Experiments take turns, so a long sweep starves no quick run."""
-    cores = capacity.cores - sum(_min_threads(run, capacity.cores) for run in running)
+    cores = _CoreBudget([*running, *queued])
+    for run in running:
+        cores.take(run, _min_threads(run))
     budget = _MemoryBudget(running, capacity)
     busy = Counter(run.experiment for run in running)
 
     def is_below_job_limit(run: Run) -> bool:
-        limit = jobs[run.experiment]
+        limit = 1 if launcher_of(run).is_foreground else jobs[run.experiment]
         return limit is None or busy[run.experiment] < limit
 
     choice = Choice([], [])
     waiting = list(queued)
-    while cores > 0:
-        checked = [(run, budget.shortage(run)) for run in waiting if is_below_job_limit(run)]
+    while waiting := [
+        run for run in waiting if is_below_job_limit(run) and cores.room_for(run) > 0
+    ]:
+        checked = [(run, budget.shortage(run)) for run in waiting]
         choice.blocked.extend(Blocked(run, shortage) for run, shortage in checked if shortage)
         waiting = [run for run, shortage in checked if not shortage]
         if not waiting:
             break
         run = min(waiting, key=lambda run: (busy[run.experiment], run.number))
-        threads = _min_threads(run, capacity.cores)
-        if threads > cores:
-            break  # or smaller runs would starve it of cores
-        waiting.remove(run)
+        if _min_threads(run) > cores.room_for(run):
+            cores.hold_for(run)
+            continue
+        waiting = [other for other in waiting if other is not run]
         choice.starting.append(budget.reserve(run))
         busy[run.experiment] += 1
-        cores -= threads
+        cores.take(run, _min_threads(run))
     return choice
 
 
-def share_threads(running: Sequence[Run], cores: int) -> dict[str, int]:
+def share_threads(running: Sequence[Run]) -> dict[str, int]:
     """Threads by run id. Spare cores go round-robin to runs that set no `train.threads`."""
-    threads = {run.id: _min_threads(run, cores) for run in running}
-    flexible = [run.id for run in running if not run.config.threads]
-    if flexible:
-        for turn in range(cores - sum(threads.values())):
-            threads[flexible[turn % len(flexible)]] += 1
+    cores = _CoreBudget(running)
+    threads = {run.id: _min_threads(run) for run in running}
+    for run in running:
+        cores.take(run, threads[run.id])
+    flexible = deque(sorted((r for r in running if not r.config.threads), key=lambda r: r.number))
+    while flexible:
+        run = flexible.popleft()
+        if cores.room_for(run) > 0:
+            cores.take(run, 1)
+            threads[run.id] += 1
+            flexible.append(run)
     return threads

@@ -1,9 +1,7 @@
 """How the supervisor starts workers: through a fork server, or else as new interpreters.
 
-A run's worker and fork server come from the install that queued it, which may be another version
-than the supervisor. If that install has no fork server, or either end refuses a message, the pipe
-closes and its runs fall back to `python -m agpt_core.runs.queue.worker RUN`, which every version
-understands. So keep that command, and rename `forkserver.py` if the pipe's framing ever changes.
+If a fork server dies, or either end refuses a message because the install was upgraded meanwhile,
+the pipe closes and the runs fall back to `python -m agpt_core.runs.queue.worker RUN`.
 """
 
 import contextlib
@@ -19,6 +17,7 @@ from typing import Any
 
 from agpt_core.base.pipes import Pipe
 from agpt_core.runs.queue.processes import start_logged
+from agpt_core.runs.queue.scheduling import launcher_of
 from agpt_core.runs.store.records import Run
 
 _IDLE_SECONDS = 10
@@ -54,7 +53,7 @@ class _ForkClient:
             "agpt_core.runs.queue.forkserver",
             log=home / "supervisor.log",
             home=home,
-            launcher=first.launcher,
+            launcher=launcher_of(first),
             piped=True,
         )
         self.pipe = Pipe.to_child(self.process, [WorkerExit])
@@ -95,8 +94,8 @@ class _ForkClient:
 
 
 def _server_key(run: Run) -> Hashable:
-    """One fork server for each install and engine, so only PyTorch runs pay for its memory."""
-    return repr(run.launcher), run.config.settings.get("train.engine") == "torch"
+    """One fork server for each engine, so only PyTorch runs pay for its memory."""
+    return run.config.settings.get("train.engine") == "torch"
 
 
 class WorkerPool:
@@ -120,7 +119,7 @@ class WorkerPool:
             run.id,
             log=run.log,
             home=self.home,
-            launcher=run.launcher,
+            launcher=launcher_of(run),
             environment=environment,
         )
 

@@ -1,47 +1,59 @@
-"""The supervisor: one detached process for each store, which starts workers and exits when idle.
+"""A supervisor: the detached process that starts one launcher's workers, and exits when idle.
 
-Workers write to the store themselves, so they outlive it, and the next supervisor adopts them.
+A store's supervisors have no leader. Each applies the same policy to all the active runs, and
+starts those of the chosen that are its own. It first marks them in the store as waiting for a
+worker, in the transaction in which it chose them, so no two supervisors give away the same core.
+
+Workers write to the store themselves, so they outlive it.
 """
 
 import contextlib
 import signal
 import sqlite3
 import subprocess
+from collections.abc import Sequence
+from pathlib import Path
 
+import psutil
 from filelock import BaseFileLock, Timeout
 
-from agpt_core.base.gpus import machine_gpus
+from agpt_core.base.gpus import Gpu, machine_gpus
 from agpt_core.base.locks import is_held, keep_held, process_lock
-from agpt_core.base.machine import free_memory, total_memory, usable_cores
+from agpt_core.base.machine import free_memory
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.runs.queue.processes import (
     StopWatchdog,
-    mark_interrupted,
+    check_queue,
+    has_supervisor,
+    needs_supervisor,
+    searches_of,
     start_logged,
     supervisor_lock_name,
+    this_launcher,
 )
 from agpt_core.runs.queue.scheduling import (
     Blocked,
     Capacity,
+    Choice,
     GpuPlan,
     MemoryWait,
     choose,
+    launcher_of,
     need_of,
     share_threads,
 )
 from agpt_core.runs.queue.starting import WorkerExit, WorkerPool
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.records import Experiment, Run, RunChanges
+from agpt_core.runs.store.records import Experiment, Launcher, Run, RunChanges, Wait
 
 _TICK_SECONDS = 0.1
 _KILL_SIGNAL = getattr(signal, "SIGKILL", 9)
 
 
 class Supervisor:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, launcher: Launcher) -> None:
         self.store = store
-        self.cores = usable_cores()
-        self.memory = total_memory()
+        self.launcher = launcher
         self.memory_wait = MemoryWait()
         self.pool = WorkerPool(store.home)
         self.watchdog = StopWatchdog(store)
@@ -59,19 +71,21 @@ class Supervisor:
                 with contextlib.suppress(sqlite3.OperationalError):  # a full disk may clear
                     self._collect_workers()
                     self._collect_relays()
-                    mark_interrupted(self.store)
+                    check_queue(self.store)
                     self._read_changes()
+                    self._schedule()
                     if self._is_idle():
                         return
-                    self._schedule()
                 self.pool.sleep(_TICK_SECONDS)
 
     def _is_idle(self) -> bool:
         """A search's queue may be empty between two trials."""
-        return not (self.active or self.workers or self.relays or self._has_live_search())
+        has_runs = any(self._is_own(run) or run.stop_wanted for run in self.active.values())
+        has_children = self.workers or self.relays
+        return not (has_runs or has_children or searches_of(self.store, self.launcher))
 
-    def _has_live_search(self) -> bool:
-        return any(is_held(self.store.home, f"search-{name}") for name in self.store.searching())
+    def _is_own(self, run: Run) -> bool:
+        return launcher_of(run).id == self.launcher.id
 
     def _read_changes(self) -> None:
         revision = self.store.revision()
@@ -119,32 +133,63 @@ class Supervisor:
     def _fail(self, run: Run, error: str) -> None:
         self.store.end(run.id, Outcome("failed", error), if_state=["queued"])
 
+    def _local_runs(self) -> list[Run]:
+        local = {name for name, experiment in self.experiments.items() if not experiment.scheduler}
+        return [run for run in self.active.values() if run.experiment in local]
+
     def _schedule(self) -> None:
-        local = []
         for run in self.active.values():
             experiment = self.experiments.get(run.experiment)
-            if experiment and not experiment.scheduler:
-                local.append(run)
-            elif experiment and run.state == "queued":
+            if experiment and experiment.scheduler and run.state == "queued" and self._is_own(run):
                 self._start_relay(run)
+        local = self._local_runs()
         self.watchdog.check(local)
-        self._schedule_locally(local)
-
-    def _schedule_locally(self, runs: list[Run]) -> None:
-        running = [run for run in runs if run.state == "running" or run.id in self.workers]
-        queued = [run for run in runs if run.state == "queued" and run.id not in self.workers]
-        jobs = {name: experiment.jobs for name, experiment in self.experiments.items()}
-        wants_gpu = any(run.config.device.startswith("cuda") for run in queued)
+        wants_gpu = any(r.state == "queued" and r.config.device.startswith("cuda") for r in local)
         gpus = machine_gpus() if wants_gpu else []
-        capacity = Capacity(self.cores, self.memory, free_memory(), gpus)
-        choice = choose(queued, running, jobs, capacity)
-        threads = share_threads(running + choice.starting, self.cores)
-        for run in running + choice.starting:
-            if threads[run.id] != run.threads:
-                self.store.update(run.id, {"threads": threads[run.id]})
+        choice, threads = self._choose(gpus)
+        if choice.starting or threads:  # choose again, while no other supervisor can
+            with self.store.writing():
+                self._read_changes()
+                choice, threads = self._choose(gpus)
+                for run_id, count in threads.items():
+                    self.store.update(run_id, {"threads": count})
+                for run in choice.starting:
+                    self._reserve(run)
+                self.revision = min(self.revision or 0, self.store.revision() - 1)  # to read these
         self._wait_for_memory(choice.blocked)
         for run in choice.starting:
             self._start_worker(run, GpuPlan(gpus, []).environment(need_of(run), run.gpu))
+
+    def _choose(self, gpus: Sequence[Gpu]) -> tuple[Choice, dict[str, int]]:
+        """Our runs that start or are blocked, and the threads of any run whose share changes."""
+        runs = self._local_runs()
+        launchers = {launcher_of(run).id: run.launcher for run in runs if run.state == "queued"}
+        served = {
+            key for key, launcher in launchers.items() if has_supervisor(self.store, launcher)
+        }
+        running, queued = [], []
+        for run in runs:
+            if run.state == "running" or run.id in self.workers:
+                running.append(run)
+            elif self._is_own(run):
+                queued.append(run)
+            elif launcher_of(run).id in served:
+                (running if run.waiting_for is Wait.WORKER else queued).append(run)
+        jobs = {name: experiment.jobs for name, experiment in self.experiments.items()}
+        capacity = Capacity(self.launcher, psutil.virtual_memory().available, free_memory(), gpus)
+        choice = choose(queued, running, jobs, capacity)
+        starting = list(filter(self._is_own, choice.starting))
+        blocked = [each for each in choice.blocked if self._is_own(each.run)]
+        shares = share_threads(running + choice.starting)
+        threads = {r.id: shares[r.id] for r in running + starting if shares[r.id] != r.threads}
+        return Choice(starting, blocked), threads
+
+    def _reserve(self, run: Run) -> None:
+        changes = RunChanges(waiting_for=Wait.WORKER)
+        if run.config.device != "cpu":
+            # Reset the device memory that an earlier attempt reported.
+            changes |= RunChanges(gpu=run.gpu, metrics=run.metrics.updated(device_mb=0))
+        self.store.update(run.id, changes, if_state=["queued"])
 
     def _wait_for_memory(self, blocked: list[Blocked]) -> None:
         timed_out = self.memory_wait.timed_out({run.id: shortage for run, shortage in blocked})
@@ -156,12 +201,8 @@ class Supervisor:
                 self.store.update(run.id, change, if_state=["queued"])
 
     def _start_worker(self, run: Run, gpu_environment: dict[str, str]) -> None:
-        if run.config.device != "cpu":
-            # Reset the device memory that an earlier attempt reported.
-            metrics = run.metrics.updated(device_mb=0)
-            self.store.update(run.id, {"gpu": run.gpu, "metrics": metrics}, if_state=["queued"])
         try:
-            self.pool.start(run, self.experiments[run.experiment].environment | gpu_environment)
+            self.pool.start(run, gpu_environment)
         except OSError as error:
             self._fail(run, f"Cannot start its worker: {error}.")
         else:
@@ -177,8 +218,7 @@ class Supervisor:
                 name,
                 log=self.store.home / "relay.log",
                 home=self.store.home,
-                launcher=run.launcher,
-                environment=self.experiments[name].environment,
+                launcher=self.launcher,
             )
         except OSError as error:
             self._fail(run, f"Cannot start its relay: {error}.")
@@ -192,14 +232,31 @@ def _exit_cause(run: Run, status: int) -> str:
     return f"Its process exited with status {status}."
 
 
+def delete_lock(lock: BaseFileLock) -> None:
+    """Or each launch would leave a file."""
+    with contextlib.suppress(OSError):  # Windows deletes it on release
+        Path(lock.lock_file).unlink()
+
+
+def _is_needed(store: Store, launcher: Launcher) -> bool:
+    if store.is_lost or not store.is_writable:
+        return False
+    with contextlib.suppress(sqlite3.OperationalError), store.writing():
+        pass  # wait for a launch that has seen our lock, or started us, but has not yet committed
+    return needs_supervisor(store, launcher)
+
+
 def main() -> None:
     store = Store()
-    lock = process_lock(store.home, supervisor_lock_name(store))
+    launcher = this_launcher()
+    lock = process_lock(store.home, supervisor_lock_name(launcher))
     # Recheck after releasing the lock: a launch during our exit saw it held, and started no one.
-    while store.is_writable and not store.is_lost and store.needs_supervisor():
+    while _is_needed(store, launcher):
         try:
             with lock.acquire(timeout=0.5):
-                Supervisor(store).serve(lock)
+                Supervisor(store, launcher).serve(lock)
+                if lock.is_locked:
+                    delete_lock(lock)
         except Timeout:
             return
 

@@ -26,15 +26,17 @@ from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.outcome import Earlier, Outcome, Update
 from agpt_core.experiment.settings import StoredConfig
 from agpt_core.experiment.workspaces import Pruned, RunWorkspace, Stopped, log
-from agpt_core.runs.queue.processes import check_queue
+from agpt_core.runs.queue.processes import check_queue, needs_supervisor, wake_supervisor
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.records import Run
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _HEARTBEAT_SECONDS = 0.2
 _BEATS_PER_SLOWDOWN = 1500
 _SECONDS_TO_STOP = 1.0
 _SECONDS_TO_SAVE_AND_STOP = 60.0
+_SUPERVISOR_CHECK_SECONDS = 2
 _RESERVE_BYTES = 256_000
 
 
@@ -45,9 +47,11 @@ class Execution:
         self.workspace = workspace
         self.finish = finish
         self._ending = threading.Lock()
+        self._has_ended = threading.Event()
+        self._stop_requested_at: float | None = None
 
     def run(self, config: StoredConfig, as_queued: StoredConfig | None = None) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in STOP_SIGNALS:
             signal.signal(number, self._request_stop)
         threading.Thread(target=self._heartbeat, daemon=True).start()
         self._end(self._attempt(config, as_queued))
@@ -55,11 +59,14 @@ class Execution:
     def _request_stop(self, *_: object) -> None:
         self.workspace.stop_wanted = True
 
+    def _run_pipeline(self, config: StoredConfig, as_queued: StoredConfig | None) -> None:
+        with self.workspace.stage("compile"):
+            from agpt_core.experiment.pipeline import run_pipeline
+        run_pipeline(config, self.workspace, as_queued)
+
     def _attempt(self, config: StoredConfig, as_queued: StoredConfig | None) -> Outcome:
         try:
-            with self.workspace.stage("compile"):
-                from agpt_core.experiment.pipeline import run_pipeline
-            run_pipeline(config, self.workspace, as_queued)
+            self._run_pipeline(config, as_queued)
         except Stopped:
             return Outcome("stopped")
         except Pruned:
@@ -74,17 +81,20 @@ class Execution:
         return Outcome("done")
 
     def _heartbeat(self) -> None:
-        stop_requested_at = None
         for beat in itertools.count(1):
             # Memory is sampled ever more rarely, so that a day's run has a few thousand points.
             with_memory = beat % (1 + beat // _BEATS_PER_SLOWDOWN) == 0
             with contextlib.suppress(OSError, sqlite3.OperationalError):
                 self.workspace.flush(with_memory=with_memory)
             if self.workspace.stop_wanted:
-                stop_requested_at = stop_requested_at or time.monotonic()
-                if time.monotonic() - stop_requested_at > self._grace_seconds():
-                    self._end(Outcome("stopped"))
-            time.sleep(_HEARTBEAT_SECONDS)
+                self._stop_requested_at = self._stop_requested_at or time.monotonic()
+                if time.monotonic() - self._stop_requested_at > self._grace_seconds():
+                    self._force_stop()
+            if self._has_ended.wait(_HEARTBEAT_SECONDS):
+                return
+
+    def _force_stop(self) -> None:
+        self._end(Outcome("stopped"))
 
     def _grace_seconds(self) -> float:
         return _SECONDS_TO_SAVE_AND_STOP if self.workspace.has_work_to_save else _SECONDS_TO_STOP
@@ -126,13 +136,14 @@ class Worker:
         self.workspace.threads = run.threads
         self.reserve = run.folder / f".reserve{PARTIAL_SUFFIX}"
         """Ballast. On a full disk, deleting it leaves space to record why the run failed."""
+        self._supervisor_checked_at = time.monotonic()
 
-    def work(self) -> None:
+    def work(self, execution: Execution) -> None:
         for leftover in self.run.folder.glob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
         with contextlib.suppress(OSError):
             self.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
-        Execution(self.workspace, self._finish).run(located_config(self.run), self.run.config)
+        execution.run(located_config(self.run), self.run.config)
 
     def _send(self, update: Update) -> None:
         now = self.store.run(self.run.id)
@@ -141,8 +152,17 @@ class Worker:
         if not now or now.stop_wanted or now.state != "running" or self.store.is_lost:
             self.workspace.stop_wanted = True
         self.store.report(self.run.id, update)
+        self._keep_supervisor()
 
-    def _finish(self, outcome: Outcome) -> None:
+    def _keep_supervisor(self) -> None:
+        """While a worker lives, so does its launcher's environment, and no one else adopts."""
+        if time.monotonic() - self._supervisor_checked_at > _SUPERVISOR_CHECK_SECONDS:
+            self._supervisor_checked_at = time.monotonic()
+            launcher = self.run.launcher
+            if launcher and not launcher.is_foreground and needs_supervisor(self.store, launcher):
+                wake_supervisor(self.store, launcher)
+
+    def finish(self, outcome: Outcome) -> None:
         try:
             self.workspace.flush()
         except sqlite3.OperationalError as error:
@@ -165,7 +185,8 @@ def main(run_id: str) -> None:
     except Timeout:
         return  # an earlier supervisor has already started a worker for it
     if run := store.claim(run_id, os.getpid()):
-        Worker(store, run).work()
+        worker = Worker(store, run)
+        worker.work(Execution(worker.workspace, worker.finish))
 
 
 if __name__ == "__main__":

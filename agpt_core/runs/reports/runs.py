@@ -62,6 +62,9 @@ SEEN_MEANINGS = {
 }
 REPEATED = "repeats earlier text, and is scored"
 VERBATIM = "stands verbatim in the text that was learned from"
+ENVIRONMENT_LOST = (
+    "lost: its launcher's processes had died, so it ran with another shell's variables and limits"
+)
 
 
 def scored_on(run: Run) -> str:
@@ -115,6 +118,7 @@ def run_facts(run: Run) -> dict[str, str]:
     facts = {
         "name": run_name(run),
         "note": run_note(run),
+        "environment": ENVIRONMENT_LOST if run.environment_lost else "",
         "corpus": run.config.corpus,
         "trie": _trie(run),
         "walk": _walk(metrics),

@@ -7,9 +7,9 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.machine import usable_cores
 from agpt_core.experiment.preflight import check_runs
 from agpt_core.experiment.search import SearchPlan
-from agpt_core.runs.launching import cluster_environment, workspace_of
+from agpt_core.runs.launching import check_scheduler, workspace_of
 from agpt_core.runs.notes import checked_name
-from agpt_core.runs.queue.processes import check_queue
+from agpt_core.runs.queue.processes import check_queue, queueing
 from agpt_core.runs.search.proposals import Proposer
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import NewExperiment, Run
@@ -34,6 +34,7 @@ def launch_search(
     name: str = "",
 ) -> list[Run]:
     """Check the inputs, queue the first trial, and leave the rest to a detached process."""
+    check_scheduler(scheduler)
     (start, *_) = check_runs([run.config for run in plan.confirmation({})], workspace_of(store))
     plan = plan.pinned_to(start.config)
     proposer = Proposer(store, plan, is_local=not scheduler)
@@ -45,11 +46,11 @@ def launch_search(
         preset=plan.preset.model_dump(mode="json"),
         jobs=jobs,
         scheduler=scheduler,
-        environment=cluster_environment(scheduler),
         name=checked_name(name),
         search=plan.search.model_dump(mode="json"),
         search_state="running",
     )
-    added = store.add_experiment(experiment, [first])
+    with queueing(store):
+        added = store.add_experiment(experiment, [first])
     check_queue(store)
     return store.runs(added)

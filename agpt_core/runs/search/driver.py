@@ -16,7 +16,7 @@ from agpt_core.experiment.metrics import named_score
 from agpt_core.experiment.search import Search, SearchPlan
 from agpt_core.runs.comparison.trials import ranked, trial_metric
 from agpt_core.runs.launching import checked_runs, requeue
-from agpt_core.runs.queue.processes import check_queue
+from agpt_core.runs.queue.processes import check_queue, searches_of, this_launcher
 from agpt_core.runs.search.proposals import Proposer
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import Experiment, ExperimentChanges, NewRun, Run
@@ -47,7 +47,7 @@ class Driver:
             time.sleep(_TICK_SECONDS)
 
     def _is_running(self) -> bool:
-        return self.experiment in self.store.searching()
+        return _is_ours(self.store, self.experiment)
 
     def _advance(self) -> None:
         self._restart_interrupted()
@@ -118,13 +118,18 @@ class Driver:
         _end(self.store, self.experiment, ExperimentChanges(search_state="done"))
 
 
+def _is_ours(store: Store, experiment: str) -> bool:
+    """False once it has ended or stopped, even if another launcher has since resumed it."""
+    return experiment in searches_of(store, this_launcher())
+
+
 def _have_ended(runs: Sequence[Run]) -> bool:
     return not any(run.is_active or run.state in _INTERRUPTED for run in runs)
 
 
 def _end(store: Store, experiment: str, changes: ExperimentChanges) -> None:
     with store.writing():
-        if experiment in store.searching():  # or else someone stopped it meanwhile
+        if _is_ours(store, experiment):  # or else someone stopped it meanwhile
             store.update_experiment(experiment, changes)
 
 
@@ -144,7 +149,7 @@ def main(name: str) -> None:
     store = Store()
     lock = process_lock(store.home, f"search-{name}")
     # Whoever resumed it while we were leaving saw the lock held, and started no other.
-    while not store.is_lost and name in store.searching():
+    while not store.is_lost and _is_ours(store, name):
         try:
             with lock.acquire(timeout=0.5):
                 if experiment := store.experiment(name):

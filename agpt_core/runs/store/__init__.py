@@ -20,6 +20,7 @@ from agpt_core.runs.store.inputs import keep_input, settings_of, sources_to_keep
 from agpt_core.runs.store.records import (
     Experiment,
     ExperimentChanges,
+    Launcher,
     NewExperiment,
     NewRun,
     Run,
@@ -194,6 +195,10 @@ class Store(Database):
         """The run with this id, such as `quickstart-1.1`, or None."""
         return next(iter(self._runs("id = ?", to_column("id", run_id))), None)
 
+    def last_run(self, experiment: str) -> Run:
+        where = "number = (SELECT max(number) FROM runs WHERE experiment = ?)"
+        return self._runs(where, experiment)[0]
+
     def runs_named(self, name: str) -> list[Run]:
         return self._runs("name = ? AND name != ''", to_column("name", name))
 
@@ -216,10 +221,14 @@ class Store(Database):
         sql = f"SELECT id FROM runs WHERE {_TO_SERVE}"
         return [row["id"] for row in self._query(sql, self.is_shared, this_host())]
 
-    def needs_supervisor(self) -> bool:
-        """Running runs need no supervisor until they are asked to stop."""
-        sql = f"SELECT 1 FROM runs WHERE {_TO_SERVE} AND (state = 'queued' OR stop_wanted) LIMIT 1"
-        return bool(self._query(sql, self.is_shared, this_host()))
+    def waiting_launchers(self) -> list[Launcher | None]:
+        """The launchers of this host's queued runs."""
+        sql = f"SELECT DISTINCT launcher FROM runs WHERE {_TO_SERVE} AND state = 'queued'"
+        return [from_row(row)["launcher"] for row in self._query(sql, self.is_shared, this_host())]
+
+    def is_stopping(self) -> bool:
+        """Whether any running run has been asked to stop."""
+        return bool(self._query("SELECT 1 FROM runs WHERE state = 'running' AND stop_wanted"))
 
     def count(self) -> int:
         return self._query("SELECT count(*) FROM runs")[0][0]
@@ -252,6 +261,8 @@ class Store(Database):
                 stage=STAGE_NAMES[0],
                 progress=0.0,
             )
+            if run.launcher and run.launcher.is_substitute:
+                start["environment_lost"] = True
             self.update(run_id, start)
             return run
 

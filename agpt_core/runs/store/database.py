@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from agpt_core.base.errors import AgptError, InputError
 from agpt_core.base.files import file_identity, why_unwritable
-from agpt_core.base.locks import is_held
+from agpt_core.base.locks import any_held
 from agpt_core.base.machine import is_on_network
 from agpt_core.runs.store import folders
 from agpt_core.runs.store.migrations import MIGRATIONS
@@ -115,7 +115,7 @@ def _upgrade(connection: sqlite3.Connection, path: Path) -> None:
         version = _version(connection, path)
         if version == len(MIGRATIONS):  # another process was first
             return
-        if version and is_held(home, "supervisor"):
+        if version and any_held(home, "supervisor"):
             raise InputError(
                 f"An older agpt is still running the queue of {home}.",
                 "Let its runs end, or stop them with it. The store is then upgraded.",

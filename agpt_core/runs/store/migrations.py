@@ -92,5 +92,10 @@ _FORMAT_5: list[Step] = [
     "ALTER TABLE runs ADD COLUMN input_names TEXT NOT NULL DEFAULT '{}'",
 ]
 
-MIGRATIONS: list[list[Step]] = [_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5]
+_FORMAT_6: list[Step] = [
+    "ALTER TABLE runs ADD COLUMN environment_lost INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE experiments DROP COLUMN environment",
+]
+
+MIGRATIONS: list[list[Step]] = [_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6]
 """Entry n turns format n into format n + 1. Append to this, and never edit a released entry."""

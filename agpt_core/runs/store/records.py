@@ -50,11 +50,24 @@ class Wait(StrEnum):
 
 @dataclass(frozen=True)
 class Launcher:
-    """The install that queued a run, and that executes it. One supervisor serves many."""
+    """The process that queued a run: its install and its limits, but not its environment."""
 
     python: str
     environment: dict[str, str]
+    """Only the variables that locate its package, corpora, kernels and GPUs."""
     host: str = ""
+    id: str = ""
+    """Random. The runs that share it share a supervisor, which has inherited the environment."""
+    cpus: int = 1
+    """Its CPU affinity, as a bit mask."""
+    cores: int = 1
+    memory: int = 0
+    cgroups: str = ""
+    """The cgroups that set `cores` and `memory`, if any do."""
+    is_foreground: bool = False
+    """It executes its runs itself."""
+    is_substitute: bool = False
+    """It took over the runs of a launcher whose processes had all died."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +88,6 @@ class NewExperiment:
     """The JSON of its `Preset`, with its overrides applied and every value resolved."""
     jobs: int | None = None
     scheduler: str | None = None
-    environment: dict[str, str] = field(default_factory=dict)
-    """The variables needed to connect to its scheduler."""
     name: str = ""
     remark: str = ""
     """The user's note."""
@@ -162,6 +173,8 @@ class Run(NewRun):
     bad_input: bool
     pid: int | None
     attempt: int
+    environment_lost: bool
+    """Whether it started without its launcher's environment, cores and limits."""
     stop_wanted: bool
     threads: int
     gpu: str | None
@@ -234,6 +247,7 @@ class RunChanges(Status, total=False):
     gpu: str | None
     launcher: Launcher
     inputs: dict[str, str]
+    environment_lost: bool
     name: str
     remark: str
 
@@ -253,11 +267,12 @@ _JSON_COLUMNS = {
     "launcher": _AsJson(asdict, lambda plain: Launcher(**plain)),
     **dict.fromkeys(["point", "seconds", "cache", "tables", "machine"], _PLAIN),
     **dict.fromkeys(["inputs", "input_names"], _PLAIN),
-    **dict.fromkeys(["preset", "environment", "search"], _PLAIN),
+    **dict.fromkeys(["preset", "search"], _PLAIN),
 }
 _OTHER_TYPES: dict[str, Callable[[Any], Any]] = {
     "bad_input": bool,
     "stop_wanted": bool,
+    "environment_lost": bool,
     "waiting_for": Wait,
 }
 

@@ -16,6 +16,7 @@ from agpt_core.runs import control
 from agpt_core.runs.curves import Curves, smooth, thin
 from agpt_core.runs.queue.scheduling import Capacity, choose, share_threads
 from agpt_core.runs.store import Store, database
+from agpt_core.runs.store.records import Launcher
 from tests.support.made_up import add_experiment
 
 
@@ -101,42 +102,81 @@ def test_a_damaged_cache_entry_is_rebuilt(home, damage):
     assert isinstance(arrays["a"].base, np.memmap)
 
 
-def test_clearing_the_cache_spares_live_runs_and_foreign_files(store, runs):
+def test_clearing_the_cache_spares_mapped_entries_and_foreign_files(store):
     cache = Cache(store.home)
     used, idle = (cache.name(kind, {}) for kind in ("used", "idle"))
-    for name in (used, idle):
-        cache.get(name, lambda: {"a": np.arange(3)})
+    mapped = cache.get(used, lambda: {"a": np.arange(3)})[0]["a"][1:]
+    cache.get(idle, lambda: {"a": np.arange(3)})
     (cache.folder / "my notes").mkdir()
     (store.home / ".abandoned.partial").mkdir()
     os.utime(store.home / ".abandoned.partial", (0, 0))
     (store.home / ".in-use.partial").mkdir()
-    store.update(runs[0].id, {"state": "running", "cache": {used: True}})
     assert [entry.name for entry in control.clear_cache(store)] == [idle]
     assert {path.name for path in cache.folder.iterdir()} == {used, "my notes", "locks"}
     assert [path.name for path in store.home.glob(".*")] == [".in-use.partial"]
+    del mapped
+    assert [entry.name for entry in cache.clear()] == [used]
+
+
+def test_a_full_cache_drops_what_was_used_longest_ago(home, monkeypatch):
+    monkeypatch.setenv("AGPT_CACHE_MB", "1")
+    cache = Cache(home)
+    for kind in "abcad":
+        for entry in cache.entries():  # a file system's clock may be coarse
+            os.utime(cache.folder / entry.name, (entry.used - 10, entry.used - 10))
+        cache.get(cache.name(kind, {}), lambda: {"a": np.zeros(300_000, np.uint8)})
+    assert [entry.kind for entry in cache.entries()] == ["a", "c", "d"]
+
+
+def launched(runs, name, cpus=0b1111, **limits):
+    limits = {"cores": cpus.bit_count(), "memory": 100} | limits
+    launcher = Launcher("", {}, id=name, cpus=cpus, **limits)
+    return [replace(run, launcher=launcher, memory_estimate=1) for run in runs]
+
+
+def chosen(queued, running, jobs=None, free=100):
+    """The numbers of the runs that start, and of those that wait for memory."""
+    capacity = Capacity(queued[0].launcher, free, free)
+    choice = choose(queued, running, {"study-1": jobs, "late": None}, capacity)
+    return [[run.number for run in choice.starting], [each.run.number for each in choice.blocked]]
 
 
 def test_scheduling_keeps_to_cores_jobs_and_memory(runs):
-    def ids(chosen):
-        held_back = [held.run.number for held in chosen.blocked]
-        return [[run.number for run in chosen.starting], held_back]
-
-    roomy, late = Capacity(4, 100, 100), replace(runs[5], experiment="late")
-    jobs = {"study-1": None, "late": None}
-    assert ids(choose(runs[1:], runs[:1], jobs, roomy)) == [[2, 3, 4], []]
-    assert ids(choose(runs[1:], runs[:1], {"study-1": 2}, roomy)) == [[2], []]
-    assert ids(choose([*runs[3:5], late], runs[:3], jobs, roomy)) == [[6], []]
+    runs = launched(runs, "a")
+    assert chosen(runs[1:], runs[:1]) == [[2, 3, 4], []]
+    assert chosen(runs[1:], runs[:1], jobs=2) == [[2], []]
+    assert chosen([*runs[3:5], replace(runs[5], experiment="late")], runs[:3]) == [[6], []]
     big = [replace(run, memory_estimate=60) for run in runs[:2]]
-    assert ids(choose([big[1], runs[2]], big[:1], jobs, roomy)) == [[3], [2]]
-    assert ids(choose(big, [], jobs, Capacity(4, 100, 50))) == [[], [1, 2]]
+    assert chosen([big[1], runs[2]], big[:1]) == [[3], [2]]
+    assert chosen(big, [], free=50) == [[], [1, 2]]
     wide = replace(runs[1], config=StoredConfig({"train.threads": 9}))
-    assert ids(choose([wide, runs[2]], runs[:1], jobs, roomy)) == [[], []]
-    assert ids(choose([wide, runs[2]], [], jobs, roomy)) == [[2], []]
-    assert [list(share_threads(runs[:n], 4).values()) for n in (1, 3, 4)] == [
-        [4],
-        [2, 1, 1],
-        [1] * 4,
-    ]
+    assert chosen([wide, runs[2]], runs[:1]) == [[], []]
+    assert chosen([wide, runs[2]], []) == [[2], []]
+    shares = [list(share_threads(runs[:n]).values()) for n in (1, 3, 4)]
+    assert shares == [[4], [2, 1, 1], [1] * 4]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "starting"),
+    [
+        ({"cpus": 0b0011}, {"cpus": 0b0011}, []),
+        ({"cpus": 0b0011}, {"cpus": 0b1100}, [3, 4]),
+        ({"cpus": 0b0011}, {"cpus": 0b0110}, [3]),
+        ({"cpus": 0b0111}, {"cpus": 0b0001}, [3]),
+        ({"cores": 2}, {"cores": 2}, []),
+        ({"cores": 2, "cgroups": "1"}, {"cores": 2, "cgroups": "2"}, [3, 4]),
+        ({"memory": 3}, {"memory": 3}, [3]),
+        ({"memory": 2, "cgroups": "1"}, {"memory": 2, "cgroups": "2"}, [3, 4]),
+    ],
+)
+def test_two_launchers_wait_only_for_what_they_share(runs, first, second, starting):
+    running, queued = launched(runs[:2], "a", **first), launched(runs[2:], "b", **second)
+    assert chosen(queued, running)[0] == starting
+
+
+def test_spare_cores_stay_within_each_launchers_affinity(runs):
+    running = launched(runs[:1], "a", 0b0001) + launched(runs[1:2], "b", 0b1110)
+    assert list(share_threads(running).values()) == [1, 3]
 
 
 @given(st.integers(1, 3000), st.sampled_from([0.01, 0.6, 0.9, 0.999]))
