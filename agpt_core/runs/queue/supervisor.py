@@ -76,7 +76,14 @@ class Supervisor:
                     self._schedule()
                     if self._is_idle():
                         return
-                self.pool.sleep(_TICK_SECONDS)
+                self.pool.sleep(self._tick_seconds())
+
+    def _tick_seconds(self) -> float:
+        """Far back in the queue it polls less often, or a hundred launches would fill the cores."""
+        queued = [run for run in self.active.values() if run.state == "queued"]
+        first = min((run.number for run in queued if self._is_own(run)), default=0)
+        ahead = {launcher_of(run).id for run in queued if run.number < first}
+        return _TICK_SECONDS * (1 if self.workers else max(1, len(ahead) / 2))
 
     def _is_idle(self) -> bool:
         """A search's queue may be empty between two trials."""
