@@ -74,9 +74,9 @@ class CacheSpec:
         return sum(min(context.max_matches, vocab_size) for context in self.contexts)
 
     def typical_followers(self, vocab_size: int) -> int:
-        """An estimate of a position's entries: m matches hold about √m different tokens."""
+        """A position's entries: on English characters, about 0.6·√m for up to m matches."""
         distinct = (min(math.sqrt(context.max_matches), vocab_size) for context in self.contexts)
-        return round(sum(distinct))
+        return round(0.6 * sum(distinct))
 
     def working_bytes(self, reach: int, vocab_size: int, rows: int, tokens: int) -> int:
         """The index of a text, that of the part that is scored, and a batch's followers."""

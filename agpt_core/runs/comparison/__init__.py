@@ -238,11 +238,13 @@ def _shared_block_weights(runs: Sequence[Run], metric: ScoreMetric) -> Doubles |
 def _set_seeds_needed(group: Group, evidence: Evidence, alpha: float) -> None:
     if not evidence.difference:
         return
+    if not evidence.is_detectable(ENDLESS_SEEDS, alpha):
+        group.need = Need.TEXT
+        return
     present = min(noise.dof + 1 for noise in evidence.seeds) if evidence.seeds else math.inf
     more = (count for count in SEED_COUNTS if count > present)
     group.seeds_needed = next((n for n in more if evidence.is_detectable(n, alpha)), None)
-    seeds_help = group.seeds_needed or evidence.is_detectable(ENDLESS_SEEDS, alpha)
-    group.need = Need.SEEDS if seeds_help else Need.TEXT
+    group.need = Need.SEEDS
 
 
 def compare(
