@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+RECORD_SUFFIX = ".agpt.json"
 _READER_SECONDS = 10
 _ABANDONED_SECONDS = 3600
 _PROBE_BYTES = 65_536

@@ -15,7 +15,6 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_CORPUS_BYTES
 from agpt_core.text.options import SettingNeeded
 
-RECORD_SUFFIX = ".agpt.json"
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 _BLOCK = 1 << 20
 _HEAD = 4096

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from agpt_core.base.errors import InputError, suggest
-from agpt_core.text.files import RECORD_SUFFIX, composed
+from agpt_core.base.files import RECORD_SUFFIX
+from agpt_core.text.files import composed
 from agpt_core.text.options import Choice, SettingNeeded
 from agpt_core.text.sources import NAMED
 from agpt_core.text.tables import format_of, suffix_of

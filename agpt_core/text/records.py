@@ -14,8 +14,8 @@ from pydantic import (
 )
 
 from agpt_core.base.errors import InputError
-from agpt_core.base.files import write_together
-from agpt_core.text.files import RECORD_SUFFIX, read_file
+from agpt_core.base.files import RECORD_SUFFIX, write_together
+from agpt_core.text.files import read_file
 from agpt_core.text.options import CorpusOptions
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from agpt_core.base.errors import InputError
+from agpt_core.base.files import RECORD_SUFFIX
 from agpt_core.base.kept import file_digest, keep, kept_folder
 from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS, Settings, StoredConfig, pointed
 from agpt_core.runs.store.folders import runs_folder
 from agpt_core.runs.store.records import Experiment, NewExperiment, Run
-from agpt_core.text.files import RECORD_SUFFIX
 
 
 def _name_of_copy(source: Path) -> str:

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from agpt_core.base.files import write_atomically
+from agpt_core.base.files import RECORD_SUFFIX, write_atomically
 from agpt_core.base.gpus import VISIBLE_GPUS, machine_gpus
 from agpt_core.base.locks import is_held, process_lock
 from agpt_core.base.paths import home_dir
@@ -33,7 +33,6 @@ from agpt_core.runs.queue.cluster.messages import (
 )
 from agpt_core.runs.queue.processes import KILLED, SILENT_SECONDS, start_module
 from agpt_core.runs.queue.scheduling import Claim, GpuPlan, MemoryWait, Need, Shortage
-from agpt_core.text.files import RECORD_SUFFIX
 
 RETURNED_FILES = (CHECKPOINT_FILE, SAMPLE_FILE + RECORD_SUFFIX, SAMPLE_FILE)
 _RELAY_TIMEOUT_SECONDS = 90
