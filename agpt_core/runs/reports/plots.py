@@ -639,7 +639,7 @@ def progress_plot(findings: Findings, *, drop_outliers: bool) -> Plot:
         return plot
     numbers, leaders = zip(*findings.best_so_far(), strict=True)
     so_far = _floats([run.metrics[metric.name] for run in leaders])
-    steps = Series(np.repeat(_floats(numbers), 2)[1:], np.repeat(so_far, 2)[:-1], 1)
+    steps = Series(np.repeat(_floats(numbers), 2)[1:], np.repeat(so_far, 2)[:-1], None)
     poor = "pruned or poor" if drop_outliers else "pruned or failed"
     last = max(2, findings.search.trials)
     every = -(-last // 10)
