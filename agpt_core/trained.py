@@ -20,8 +20,9 @@ from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
 from agpt_core.models.generation import generate
 from agpt_core.models.huggingface import save_huggingface
 from agpt_core.runs.store.lookup import locate_model
+from agpt_core.text import spans
 from agpt_core.text.files import composed
-from agpt_core.text.symbols import END, SEPARATOR
+from agpt_core.text.symbols import END, SEPARATOR, code_points, from_code_points
 from agpt_core.text.tokenizers import Tokenizer
 
 if TYPE_CHECKING:
@@ -39,8 +40,9 @@ class TokenScores:
     nll: Doubles
     """Each token's loss, in nats."""
     characters: int
+    utf8_bytes: int
     left_out: int
-    """Characters that the vocabulary lacks. They are neither read nor scored."""
+    """Characters that the vocabulary lacks, or such words, which are read as `<unk>`."""
 
     @property
     def ppl(self) -> float:
@@ -51,6 +53,11 @@ class TokenScores:
     def bpc(self) -> float:
         """Bits per scored character."""
         return float(self.nll.sum()) / math.log(2) / self.characters
+
+    @property
+    def bpb(self) -> float:
+        """Bits per scored byte of UTF-8."""
+        return float(self.nll.sum()) / math.log(2) / self.utf8_bytes
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -101,7 +108,7 @@ class TrainedModel:
         """The loss of every token of a text. The first is predicted as after a line's end.
 
         Args:
-            text: Of any length. Characters that the vocabulary lacks are left out.
+            text: Of any length. Characters and words that the vocabulary lacks are left out.
 
         Example:
             >>> scores = TrainedModel.open("model.safetensors").score("The cat")
@@ -110,12 +117,18 @@ class TrainedModel:
         """
         text = _normalize(text)
         tokens = self.tokenizer.encode_known(text)
-        if not len(tokens):
+        starts, stops = self.tokenizer.bounds(text, tokens)
+        is_oov = self.tokenizer.is_oov(text, tokens, starts, stops)
+        if is_oov.all():
             raise InputError("That text has no token that the model knows.")
-        left_out = int(self.tokenizer.lacks(text).sum())
+        is_lacking = self.tokenizer.lacks(text)
+        in_oov = spans.as_mask(np.r_[0, stops][spans.from_mask(is_oov, 0)], range(len(text)))
+        scored = from_code_points(code_points(text)[~is_lacking & ~in_oov])
         text_of = codecs.getincrementaldecoder("utf-8")("replace").decode
-        token_texts = [text_of(self.tokenizer.pieces[token]) for token in tokens.tolist()]
-        return TokenScores(token_texts, self._losses(tokens), len(text) - left_out, left_out)
+        token_texts = [text_of(self.tokenizer.pieces[token]) for token in tokens[~is_oov].tolist()]
+        left_out = int(is_lacking.sum() + is_oov.sum())
+        losses = self._losses(tokens)[~is_oov]
+        return TokenScores(token_texts, losses, len(scored), len(scored.encode()), left_out)
 
     def _losses(self, tokens: Tokens) -> Doubles:
         symbols = self.tokenizer.size

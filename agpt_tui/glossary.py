@@ -24,6 +24,7 @@ TERMS = {
     # A comparison's columns.
     "n": "how many seeds the row has; exact means that the model has no randomness",
     "ppl": "perplexity, exp(mean loss); lower is better",
+    "bpb": "bits per byte of UTF-8, which compares across tokenizers; lower is better",
     "bpc": "bits per character, which compares across tokenizers; lower is better",
     "nll": "the mean loss of a token, in nats; lower is better",
     "range": "the scores of the best seed and of the worst",

@@ -5,17 +5,17 @@ Block boundaries depend on the characters alone, so they are the same for every 
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from agpt_core.base.arrays import Doubles, Longs
+from agpt_core.base.arrays import Doubles, Longs, Tokens
 from agpt_core.base.errors import RunError
 from agpt_core.base.mapped import release
 from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.options import EvalOptions
-from agpt_core.evaluation.scoring import token_losses
+from agpt_core.evaluation.scoring import Probe, token_losses
 from agpt_core.evaluation.selection import Selection, select
 from agpt_core.models.base import LanguageModel
 from agpt_core.text import spans
@@ -93,7 +93,7 @@ _TOKENS_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True)
 class Likelihood:
-    """A model's loss on a text. `ppl`, `nll` and `bpc` are three scores with the same blocks."""
+    """A model's loss on a text. `ppl`, `nll`, `bpc` and `bpb` are scores with the same blocks."""
 
     nll: float
     """The mean negative log-likelihood of a token, in nats."""
@@ -101,13 +101,16 @@ class Likelihood:
     """Perplexity: exp(nll)."""
     bpc: float
     """Bits per character, which compares across tokenizers."""
+    bpb: float
+    """Bits per byte of UTF-8, likewise."""
     positions: int
     """How many tokens were scored."""
     left_out: int = 0
-    """Tokens that repeat earlier text, and characters that the model lacks."""
+    """Tokens that repeat earlier text, and words and characters that the model lacks."""
     block_losses: list[float] = field(default_factory=list, repr=False)
     """In nats, summed over each block of the text."""
     block_characters: list[int] = field(default_factory=list, repr=False)
+    """Each block's weight: its length without skipped repeats, the same for every model."""
 
 
 def score(
@@ -143,6 +146,11 @@ def score_selection(
 ) -> Likelihood:
     stride = 1 if options.protocol == "published" else None
     parts = selected_losses(model, corpus, selection, workspace.threads, stride, workspace.progress)
+    return likelihood_of(parts, corpus, selection)
+
+
+def likelihood_of(parts: Iterable[Doubles], corpus: Corpus, selection: Selection) -> Likelihood:
+    """The scores that follow from the loss of each selected token, as `selected_losses` gives."""
     blocks = BlockSums(corpus, selection)
     total = 0.0
     for losses in parts:
@@ -151,16 +159,39 @@ def score_selection(
     nll = total / selection.positions
     if not nll < 700:  # past this, the perplexity itself is infinite
         raise RunError("The model's loss on the scored text is non-finite.", "Lower train.lr.")
-    bpc = total / math.log(2) / max(1, selection.scored_characters)
+    bits = total / math.log(2)
     return Likelihood(
         nll=nll,
         ppl=math.exp(nll),
-        bpc=bpc,
+        bpc=bits / selection.covered.characters,
+        bpb=bits / selection.covered.utf8_bytes,
         positions=selection.positions,
         left_out=selection.left_out,
         block_losses=blocks.losses.round(6).tolist(),
         block_characters=blocks.characters,
     )
+
+
+def scored_in_context(
+    model: LanguageModel, corpus: Corpus, selection: Selection
+) -> tuple[Tokens, range, Spans]:
+    """The text that a model reads to score a selection, with its range and skipped tokens there.
+
+    Held-out text follows the training text as if a ready-made validation part were not there.
+    """
+    tokens, skipped, hidden = selection.tokens, selection.skipped, selection.hidden
+    if not hidden:
+        return corpus.tokens, tokens, skipped
+    before = corpus.tokens[max(0, hidden.start - model.reach - model.context - 1) : hidden.start]
+    text = np.concatenate((before, corpus.tokens[tokens.start : tokens.stop]))
+    release(corpus.tokens)
+    return text, range(len(before), len(text)), skipped + (len(before) - tokens.start)
+
+
+def probe_of(model: LanguageModel, corpus: Corpus, selection: Selection, positions: int) -> Probe:
+    """A quick estimate of the loss on a selection, from about that many of its tokens."""
+    text, tokens, skipped = scored_in_context(model, corpus, selection)
+    return Probe(text, tokens, model.context, positions, skipped)
 
 
 def selected_losses(
@@ -173,14 +204,14 @@ def selected_losses(
 ) -> Iterator[Doubles]:
     """The loss of each selected token in turn, in parts of a bounded size."""
     symbols = corpus.tokenizer.size
-    tokens = selection.tokens
+    text, tokens, skipped = scored_in_context(model, corpus, selection)
     if tokens.start == 0:  # the first token has no context, so it is given a line's end
-        opened = np.concatenate((corpus.tokenizer.opening(), corpus.tokens[:1]))
-        yield token_losses(model, opened, range(1, 2), symbols)
+        opened = np.concatenate((corpus.tokenizer.opening(), text[:1]))
+        yield token_losses(model, opened, range(1, 2), symbols)[~spans.as_mask(skipped, range(1))]
         tokens = tokens[1:]
     for done in range(0, len(tokens), _TOKENS_AT_ONCE):
         part = tokens[done : done + _TOKENS_AT_ONCE]
-        is_skipped = spans.as_mask(selection.skipped, part)
+        is_skipped = spans.as_mask(skipped, part)
         if is_skipped.all():
             continue
 
@@ -189,7 +220,7 @@ def selected_losses(
                 progress((done + share * size) / len(tokens))
 
         losses = token_losses(
-            model, corpus.tokens, part, symbols, stride=stride, threads=threads, progress=report
+            model, text, part, symbols, stride=stride, threads=threads, progress=report
         )
         release(corpus.tokens)
         yield losses[~is_skipped]

@@ -24,7 +24,7 @@ from agpt_core.text.tokenizers import (
     restore_tokenizer,
     unknown_symbols_error,
 )
-from agpt_core.text.vocabulary import all_symbols, grow_words, learn_tokenizer, symbols_in
+from agpt_core.text.vocabulary import grow_words, learn_tokenizer, symbols_in, vocabulary_symbols
 
 _NO_SPLIT = {"holdout": 0.0, "validation": False, "max_documents": None}
 
@@ -202,7 +202,9 @@ def _tokenizer(sources: Sources, workspace: Workspace) -> Tokenizer:
 
 def _symbols(sources: Sources, workspace: Workspace) -> str:
     """The distinct characters of every text that is trained on or scored."""
-    symbols = all_symbols(sources.split, workspace) + all_symbols(sources.scored, workspace)
+    symbols = "".join(
+        vocabulary_symbols(text, workspace) for text in (sources.split, sources.scored)
+    )
     if file := sources.file:
         in_file = symbols_in(file.text, file.checksum, range(len(file.text)), workspace)
         symbols += in_file.replace(MARKER, "") if file.has_marker else in_file

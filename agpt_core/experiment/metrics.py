@@ -7,8 +7,7 @@ An evaluator's score needs no declaration here. It is stored with its own, so a 
 without the code that scored it.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from statistics import fmean
@@ -122,9 +121,8 @@ class LossMetric(ScoreMetric):
         return metrics.get("block_characters")
 
     def slope(self, mean: Callable[[str], float], weight: float) -> float:
-        if not self.is_per_token:
-            return 1 / math.log(2)
-        by_nll = mean("ppl") if self.name == "ppl" else 1
+        # Perplexity is exp(nll), and each of the others is a multiple of nll.
+        by_nll = mean("ppl") if self.name == "ppl" else mean(self.name) / (mean("nll") or 1)
         return by_nll * weight / mean("positions")
 
 
@@ -178,15 +176,17 @@ _LISTED = Place.EXPORTS | Place.TABLE
 class Metrics(Mapping[str, Any]):
     """What a run has measured so far. As a mapping, it is the `metrics` of the run's JSON."""
 
-    # The loss on the scored text, in three units, and the evaluators' scores.
+    # The loss on the scored text, in four units, and the evaluators' scores.
     ppl = _loss("ppl", "perplexity", (".2f", ".3f"), per_token=True)
     nll = _loss("nll", "mean loss", (".4f", ".4f"), per_token=True)
     bpc = _loss("bpc", "bits per character", (".3f", ".4f"), per_token=False)
+    bpb = _loss("bpb", "bits per byte", (".3f", ".4f"), per_token=False)
     scores = Metric[dict[str, dict[str, Any]]]("scores", "", Place.NOWHERE, _first)
     """By name, the direction and blocks of each. Its value is a metric of the same name."""
     positions = Metric[int]("tokens scored", ",.0f", Place.NOWHERE)
     left_out = Metric[int]("tokens left out", ",.0f", Place.EXPORTS)
     lacking = Metric[int]("characters that the model lacks", ",.0f", Place.NOWHERE)
+    oov_words = Metric[int]("words that the model lacks", ",.0f", Place.EXPORTS)
     repeated_share = Metric[float]("repeated", ".1%", Place.EXPORTS)
     verbatim_share = Metric[float]("verbatim", ".1%", Place.EXPORTS)
     protocol = _fact("protocol", Place.EXPORTS)
@@ -276,6 +276,17 @@ class Metrics(Mapping[str, Any]):
     def of_training(self) -> dict[str, Any]:
         return {k: v for k, v in self.items() if k in METRICS and METRICS[k].of_training}
 
+    @property
+    def scored_text(self) -> Hashable:
+        """Scores are ranked or pooled together only if this is equal."""
+        # Before bpb, BPE skipped a token that began in a repeat, but counted the rest of it.
+        is_miscounted = self.tokenizer == "bpe" and self.bpb is None and bool(self.left_out)
+        return self.protocol, self.scored_sha256, is_miscounted
+
+    def is_as_seen_as(self, other: "Metrics") -> bool:
+        """A score on text that the model saw gets no verdict against one that it did not see."""
+        return (self.seen == "seen") == (other.seen == "seen")
+
     def score_metrics(self) -> dict[str, ScoreMetric]:
         """The scores that the run has, by name."""
         losses = {metric.name: metric for metric in LOSSES if metric.name in self._values}
@@ -288,7 +299,7 @@ class Metrics(Mapping[str, Any]):
 METRICS: dict[str, Metric[Any]] = {
     name: declared for name, declared in vars(Metrics).items() if isinstance(declared, Metric)
 }
-LOSSES = (Metrics.ppl, Metrics.nll, Metrics.bpc)
+LOSSES = (Metrics.ppl, Metrics.nll, Metrics.bpc, Metrics.bpb)
 
 
 def metrics_shown_in(place: Place) -> list[Metric[Any]]:
@@ -307,5 +318,5 @@ def named_score(name: str, scored: Sequence[Metrics]) -> ScoreMetric:
     if name not in known:
         raise InputError(f"These runs have no score {name}.", suggest(name, known))
     if known[name].is_per_token and default_score(scored) is not Metrics.ppl:
-        raise InputError(f"{name} is per token, and these runs' tokens differ.", "Use bpc.")
+        raise InputError(f"{name} is per token, and these runs' tokens differ.", "Use bpc or bpb.")
     return known[name]

@@ -10,11 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agpt_core.base.arrays import Floats, Ints, Longs
+from agpt_core.base.errors import InputError
 from agpt_core.base.printable import counted
 from agpt_core.base.workspace import Workspace
+from agpt_core.experiment.metrics import Metrics, default_score
 from agpt_core.lens.findings import (
     Breakdown,
     CloseUp,
+    Difference,
     Extremes,
     Losses,
     LossSlice,
@@ -22,10 +25,11 @@ from agpt_core.lens.findings import (
     TokenizedText,
 )
 from agpt_core.lens.subjects import MAX_TOKENS, Subject, TextChoice, TokenScorer, token_name
+from agpt_core.runs.comparison.statistics import Look, block_noise
 from agpt_core.runs.reports.runs import PROTOCOL_NAMES
 from agpt_core.text import spans
+from agpt_core.text.spans import Spans
 from agpt_core.text.symbols import code_points
-from agpt_core.text.tokenizers import UNKNOWN, WordTokenizer
 
 if TYPE_CHECKING:
     from agpt_core.lens.training_text import TrainingText
@@ -39,6 +43,7 @@ class Lens:
         self._is_runs_text = "corpus.sha256" in text.settings
         self.first = TokenScorer(subject, text, workspace)
         self.other = TokenScorer(other, text, workspace, self.first.seq_len) if other else None
+        self._excluded = _share_text(self.first, self.other) if self.other else spans.NO_SPANS
 
     @cached_property
     def text(self) -> TokenizedText:
@@ -49,34 +54,44 @@ class Lens:
 
     def _notes(self) -> list[str]:
         first = self.first
+        own = first.own_selection
         notes = []
         if first.is_truncated:
             notes.append(f"Only the first {MAX_TOKENS:,} tokens are scored here.")
-        elif self._is_runs_text and first.subject.scored_checksum not in (
-            None,
-            first.selection.checksum,
-        ):
+        elif self._is_runs_text and first.subject.scored_checksum not in (None, own.checksum):
             notes.append("Its run scored another part of this corpus. It may have seen this one.")
-        if skipped := spans.length(first.selection.skipped):
-            notes.append(f"{counted(skipped, 'token')} repeat earlier text, and are not scored.")
-        if lacking := first.selection.lacking:
-            notes.append(f"{counted(lacking, 'character')} that the model lacks are not scored.")
+        if repeated := spans.length(own.skipped) - own.oov_words:
+            notes.append(f"{counted(repeated, 'token')} repeat earlier text, and are not scored.")
+        scorers = [first, self.other] if self.other else [first]
+        for scorer in scorers:
+            found = scorer.own_selection
+            for count, unit in ((found.covered.lacking, "character"), (found.oov_words, "word")):
+                if count:
+                    notes.append(
+                        f"Not scored: {counted(count, unit)} that {scorer.subject.name} lacks."
+                    )
         if not self.other:
             return notes
+        if len(self._excluded):
+            shared = counted(first.selection.covered.characters, "character")
+            notes.append(f"Both are scored on the {shared} that both cover.")
         if not self._shares_tokens:
             notes.append("The tokens differ, so the other's loss is spread over its characters.")
         theirs = self.other.subject.scored_checksum
-        is_own_text = first.subject.scored_checksum == first.selection.checksum
-        if is_own_text and theirs not in (None, self.other.selection.checksum):
+        is_own_text = first.subject.scored_checksum == own.checksum
+        if is_own_text and theirs not in (None, self.other.own_selection.checksum):
             notes.append("The other was scored on another text, and may have seen this one.")
         return notes
 
     @cached_property
     def _shares_tokens(self) -> bool:
+        """Whether the tokens that they score are the same, whatever they leave out."""
         assert self.other
-        return self.other.selection.characters == self.first.selection.characters and (
-            np.array_equal(self.other.starts, self.first.starts)
+        first, other = (
+            scorer.starts[scorer.is_scored] + scorer.selection.characters.start
+            for scorer in (self.first, self.other)
         )
+        return np.array_equal(first, other)
 
     def _other_starts(self) -> np.ndarray:
         """The other model's token offsets, within the first model's scored characters."""
@@ -87,18 +102,28 @@ class Lens:
     def losses(self, most: int | None = None) -> Losses:
         """Per-token losses, of about the first `most` tokens or else of all."""
         nll = self.first.losses(most)
-        return Losses(nll, self._other_losses(nll, most) if self.other else None)
+        if not self.other:
+            return Losses(nll, None)
+        stop = self.text.characters(range(min(most or len(nll), len(nll)))).stop
+        theirs = self.other.losses(int(self._other_starts().searchsorted(stop)) if most else None)
+        aligned = np.where(np.isnan(nll), np.nan, self._aligned(theirs))
+        if most:
+            return Losses(nll, aligned)
+        scores = self.first.metrics(nll), self.other.metrics(theirs)
+        return Losses(nll, aligned, _difference(*scores))
 
-    def _other_losses(self, own: Floats, most: int | None) -> Floats:
+    def _aligned(self, theirs: Floats) -> Floats:
+        """The other model's losses, on the first one's tokens."""
         assert self.other
         if self._shares_tokens:
-            return self.other.losses(most)
-        starts = self._other_starts()
-        characters = len(self.text.text)
-        stop = self.text.characters(range(min(most or len(own), len(own)))).stop
-        losses = self.other.losses(int(starts.searchsorted(stop)) if most else None)
-        realigned = realign_losses(losses, starts, self.text.starts, characters)
-        return np.where(np.isnan(own), np.nan, realigned)
+            aligned = np.full(len(self.text), np.nan, np.float32)
+            aligned[self.first.is_scored] = theirs[self.other.is_scored]
+            return aligned
+        # Offsets count only the characters that both cover, so no loss is spread beyond those.
+        is_covered = ~spans.as_mask(self._excluded, self.first.selection.characters)
+        before = np.r_[0, np.cumsum(is_covered, dtype=np.int32)]
+        its_starts, starts = before[self._other_starts()], before[self.text.starts]
+        return realign_losses(theirs, its_starts, starts, int(before[-1]))
 
     @cached_property
     def training(self) -> "TrainingText | None":
@@ -118,10 +143,10 @@ class Lens:
 
     def breakdown(self, losses: Losses) -> Breakdown:
         first = self.first
-        tokenizer = first.corpus.tokenizer
+        if self.other and not self._shares_tokens:
+            # Where in a word the other's loss falls is not known, so no kind of token has its own.
+            return Breakdown(_slices(np.zeros(len(self.text), np.int64), ["all"], losses), [])
         is_never_seen = np.zeros(len(first.tokens), np.bool_)
-        if isinstance(tokenizer, WordTokenizer):
-            is_never_seen |= first.tokens == tokenizer.encode(UNKNOWN)[0]
         matched = []
         if self.training:
             is_never_seen |= self.training.lacks(first.tokens)
@@ -144,10 +169,44 @@ class Lens:
 
     def _other_position(self, position: int) -> int:
         """The position of the other model's token that holds this token's first character."""
-        if self._shares_tokens:
+        if np.array_equal(self._other_starts(), self.text.starts):
             return position
         character = self.text.starts[position]
         return max(0, int(self._other_starts().searchsorted(character, side="right")) - 1)
+
+
+def _share_text(first: TokenScorer, other: TokenScorer) -> Spans:
+    """Make both score one text, as a comparison requires. Returns the characters that go."""
+    names = f"{first.subject.name} and {other.subject.name}"
+    if first.corpus.tokenizer.is_lossless != other.corpus.tokenizer.is_lossless:
+        raise InputError(
+            f"{names} are not comparable: a model of words pays nothing for white space or for "
+            "words that it lacks.",
+            "Look at each alone.",
+        )
+    excluded = spans.NO_SPANS
+    if first.selection.checksum != other.selection.checksum:
+        for _ in range(2):  # a token that goes can take along characters that the other must drop
+            excluded = spans.union([first.uncounted(), other.uncounted()])
+            first.leave_out(excluded)
+            other.leave_out(excluded)
+    if first.selection.checksum != other.selection.checksum or not first.selection.positions:
+        raise InputError(f"{names} score no part of this text alike.", "Look at each alone.")
+    return excluded
+
+
+def _difference(first: Metrics, other: Metrics) -> Difference:
+    """By the score, the blocks and the test that a comparison uses for arms without seeds."""
+    metric = default_score([first, other])
+    own, theirs = first[metric.name], other[metric.name]
+    weights = metric.block_weights(first)
+    half_width = None
+    if weights and len(weights) > 1 and weights == metric.block_weights(other):
+        lengths = np.array(weights, np.float64)
+        gaps = np.subtract(metric.block_totals(first), metric.block_totals(other)) / lengths
+        noise = block_noise(metric.slope(first.__getitem__, lengths.sum()) * gaps, lengths)
+        half_width = Look.at([], noise).margin()
+    return Difference(metric.long_label, own, theirs, half_width, first.is_as_seen_as(other))
 
 
 KINDS = ("first of a word", "inside a word", "between words", "never seen")

@@ -31,11 +31,26 @@ class TokenizedText:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """Two models' scores on one text. Lower is better."""
+
+    score: str
+    first: float
+    other: float
+    margin: float | None
+    """Half the width of their difference's 95% interval, over the text's blocks."""
+    is_comparable: bool
+    """False if one saw the text, and the other is not known to."""
+
+
+@dataclass(frozen=True)
 class Losses:
     """Each token's loss in nats. NaN marks one that is not scored, or not yet."""
 
     nll: Floats
     other_nll: Floats | None
+    difference: Difference | None = None
+    """With two models, once all of the text is scored."""
 
     @property
     def gap(self) -> Floats:
@@ -143,15 +158,16 @@ _NOTE = (
 
 def summary(names: Sequence[str], losses: Losses) -> str:
     """`names` are those of the first model and of any other."""
-    nll, *others = losses.means()
-    if not others:
+    if not (found := losses.difference):
+        nll = losses.means()[0]
         return f"{names[0]} has a mean loss of {nll:.4f}, or a perplexity of {math.exp(nll):.2f}."
-    gap = nll - others[0]
-    verb = "gains" if gap <= 0 else "loses"
-    return (
-        f"{names[0]} {verb} {abs(gap):.4f} nats a token on {names[1]}: "
-        f"{nll:.4f} against {others[0]:.4f}."
-    )
+    scores = f"{found.score} {found.first:.4f} against {found.other:.4f}"
+    gap = found.first - found.other
+    if not found.is_comparable:
+        return f"{names[0]} and {names[1]} are not comparable, as one saw this text: {scores}."
+    if found.margin is None or abs(gap) <= found.margin:
+        return f"No detectable difference between {names[0]} and {names[1]}: {scores}."
+    return f"{names[0]} is {'better' if gap < 0 else 'worse'} than {names[1]} here: {scores}."
 
 
 def passage_words(names: Sequence[str], passage: Passage, *, is_gain: bool) -> str:

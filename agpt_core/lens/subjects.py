@@ -1,20 +1,23 @@
 """The models that the lens looks at, the text that it scores, and each model's losses on it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from agpt_core.base.arrays import Floats, Ints, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
+from agpt_core.evaluation.exposure import check_contamination
 from agpt_core.evaluation.options import EvalOptions
-from agpt_core.evaluation.protocols import selected_losses
+from agpt_core.evaluation.protocols import likelihood_of, scored_in_context, selected_losses
 from agpt_core.evaluation.scoring import logits_at
-from agpt_core.evaluation.selection import select
+from agpt_core.evaluation.selection import narrowed, select
 from agpt_core.experiment.config import Task, resolve
-from agpt_core.experiment.inputs import prepare_inputs, read_sources
+from agpt_core.experiment.inputs import Inputs, prepare_inputs, read_sources
+from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.plugins import load_plugin
 from agpt_core.experiment.settings import Settings, StoredConfig
 from agpt_core.lens.findings import Prediction
@@ -23,8 +26,8 @@ from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.lookup import find_model, select_one
 from agpt_core.text import spans
-from agpt_core.text.corpus import Corpus
 from agpt_core.text.sources import absolute_path, locate
+from agpt_core.text.spans import Spans
 from agpt_core.text.tokenizers import Tokenizer
 
 _ANOTHER_TEXT = "Name a text to look at: --text FILE, or the text field in the TUI."
@@ -87,7 +90,7 @@ def whole_text(subject: Subject, source: str, reading: Settings | None = None) -
 
 def read_text(
     subject: Subject, text: TextChoice, workspace: Workspace
-) -> tuple[Corpus, EvalOptions]:
+) -> tuple[Inputs, EvalOptions]:
     """The text in the subject's own tokens, and how to score it."""
     config = replace(
         resolve(text.settings),
@@ -103,7 +106,7 @@ def read_text(
         raise InputError(
             f"The scored text is not as it was. {error.message}", _ANOTHER_TEXT
         ) from None
-    return prepare_inputs(config, sources, workspace).scored, config.eval
+    return prepare_inputs(config, sources, workspace), config.eval
 
 
 MAX_TOKENS = 4_000_000
@@ -135,13 +138,17 @@ class TokenScorer:
         """`seq_len` places the published protocol's tokens. Unset, it is the model's own."""
         self.subject = subject
         self.workspace = workspace
-        self.corpus, self.options = read_text(subject, text, workspace)
+        inputs, self.options = read_text(subject, text, workspace)
+        self.corpus = inputs.scored
+        self._provenance = inputs.provenance
         self.seq_len = seq_len or subject.checkpoint.options().seq_len
         self.selection = select(self.corpus, self.options, self.seq_len, workspace)
         self.is_truncated = self.selection.positions > MAX_TOKENS
         if self.is_truncated:
             fewer = self.options.model_copy(update={"max_positions": MAX_TOKENS})
             self.selection = select(self.corpus, fewer, self.seq_len, workspace)
+        self.own_selection = self.selection
+        """Before any `leave_out`."""
         self._stride = 1 if self.options.protocol == "published" else None
 
     @cached_property
@@ -153,6 +160,10 @@ class TokenScorer:
     @property
     def tokens(self) -> Tokens:
         return self.corpus.tokens[self.selection.tokens.start : self.selection.tokens.stop]
+
+    @property
+    def is_scored(self) -> NDArray[np.bool_]:
+        return ~spans.as_mask(self.selection.skipped, self.selection.tokens)
 
     @cached_property
     def starts(self) -> Ints:
@@ -167,6 +178,25 @@ class TokenScorer:
                 )
         return (np.concatenate(parts) - self.selection.characters.start).astype(np.int32)
 
+    def uncounted(self) -> Spans:
+        """The characters of the corpus that its score does not cover."""
+        scored = self.selection.characters
+        text = self.corpus.split.text
+        lacking = spans.from_mask(self.corpus.tokenizer.lacks(text.read(scored)), scored.start)
+        outside = np.array([[-1, scored.start], [scored.stop, len(text) + 1]])
+        return spans.union([self.selection.unscored, lacking, outside])
+
+    def leave_out(self, characters: Spans) -> None:
+        self.selection = narrowed(self.corpus, self.selection, characters)
+
+    def metrics(self, losses: Floats) -> Metrics:
+        """The scores that a run would record for these losses."""
+        corpus, selection = self.corpus, self.selection
+        scored = losses[self.is_scored].astype(np.float64)
+        found = check_contamination(self._provenance, corpus.split, selection, {}, self.workspace)
+        facts = {"seen": found.seen, "tokenizer": corpus.tokenizer.kind}
+        return Metrics(asdict(likelihood_of([scored], corpus, selection)) | facts)
+
     def losses(self, most: int | None = None) -> Floats:
         """With NaN for the tokens that are skipped, and for all past the first `most`."""
         tokens = self.selection.tokens[:most]
@@ -178,21 +208,19 @@ class TokenScorer:
             self._stride,
             lambda share: self.workspace.progress(share, f"scoring {self.subject.name}"),
         )
-        is_scored = ~spans.as_mask(self.selection.skipped, tokens)
         losses = np.full(len(self.selection.tokens), np.nan, np.float32)
-        losses[: len(tokens)][is_scored] = np.concatenate([[], *parts])
+        losses[: len(tokens)][self.is_scored[:most]] = np.concatenate([[], *parts])
         return losses
 
     def predictions(self, position: int) -> list[Prediction]:
         """The top-k tokens, from the same window that gave the token's loss."""
         tokenizer = self.corpus.tokenizer
-        selected = self.selection.tokens
+        tokens, selected, _ = scored_in_context(self.model, self.corpus, self.selection)
         if selected[position] == 0:
-            opened = np.concatenate((tokenizer.opening(), self.corpus.tokens[:1]))
+            opened = np.concatenate((tokenizer.opening(), tokens[:1]))
             logits = logits_at(self.model, opened, range(1, 2), 1)
         else:
             scored = range(max(1, selected.start), selected.stop)
-            tokens = self.corpus.tokens
             logits = logits_at(self.model, tokens, scored, selected[position], self._stride)
         symbols = logits[: tokenizer.size].astype(np.float64)  # without the marker
         return top_predictions(

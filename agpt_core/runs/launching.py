@@ -67,7 +67,8 @@ def check_search_can_continue(store: Store, runs: Sequence[Run]) -> None:
     workspace = workspace_of(store)
     scored = prepare_inputs(config, read_sources(config, workspace), workspace).scored
     selection = select(scored, config.eval, config.model.seq_len, workspace)
-    if selection.checksum != trial.metrics.scored_sha256:
+    scored_then = trial.metrics.scored_sha256, trial.metrics.positions
+    if (selection.checksum, selection.positions) != scored_then:
         raise InputError(
             f"The search {trial.experiment} cannot go on: the agpt that began it scored its "
             f"trials on another part of {scored.split.name}.",

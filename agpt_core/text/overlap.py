@@ -176,21 +176,32 @@ def repeated_spans(split: SplitText, workspace: Workspace) -> Spans:
         found = find_repeats(TextRange(split.text, searched), workspace)
         return {"spans": spans.clipped(found, after_training)}
 
-    inputs = {"split": split.key, "documents": len(split.text.document_ends)}
-    return workspace.cached("repeats", inputs, build)["spans"]
+    def build_apart() -> Arrays:
+        """A ready-made validation part has no effect on which held-out text is scored."""
+        valid, heldout = split.validation.characters, split.heldout.characters
+        found = [
+            spans.clipped(find_repeats(TextRange(split.text, part), workspace, ignored), part)
+            for part, ignored in ((valid, range(0)), (heldout, valid))
+            if part
+        ]
+        return {"spans": spans.union(found)}
+
+    is_apart = split.is_ready_made("valid")
+    inputs = {"split": split.key, "documents": len(split.text.document_ends), "apart": is_apart}
+    return workspace.cached("repeats", inputs, build_apart if is_apart else build)["spans"]
 
 
-def find_repeats(region: TextRange, workspace: Workspace) -> Spans:
-    """Where the region repeats anything that starts earlier in its text."""
+def find_repeats(region: TextRange, workspace: Workspace, ignored: range = range(0)) -> Spans:
+    """Where the region repeats anything that starts earlier in its text, outside `ignored`."""
     found = list(region.map(lambda chunk: (chunk.units(), _blocks(chunk)), workspace, _NOTE))
     units = _concatenate([units for units, _ in found])
     blocks = _concatenate([blocks for _, blocks in found])
     searches = [(units, Chunk.units), (blocks, _half_windows)]
-    units, blocks = _occurring_earlier(searches, region, workspace)
+    units, blocks = _occurring_earlier(searches, region, ignored, workspace)
     repeated_units = spans.merged(units.starts, units.stops)
     repeats = [repeated_units]
     for candidates in _candidate_windows(blocks.starts, repeated_units, region, workspace):
-        (windows,) = _occurring_earlier([(candidates, _windows)], region, workspace)
+        (windows,) = _occurring_earlier([(candidates, _windows)], region, ignored, workspace)
         repeats.append(spans.merged(windows.starts, windows.stops))
     return spans.union(repeats)
 
@@ -269,7 +280,10 @@ class _FirstOccurrences:
 
 
 def _occurring_earlier(
-    searches: Sequence[tuple[Passages, Extractor]], region: TextRange, workspace: Workspace
+    searches: Sequence[tuple[Passages, Extractor]],
+    region: TextRange,
+    ignored: range,
+    workspace: Workspace,
 ) -> list[Passages]:
     """Of each set of passages, those that occur earlier. It takes one pass over the text."""
     tables = [_FirstOccurrences(wanted.hashes) for wanted, _ in searches]
@@ -281,7 +295,8 @@ def _occurring_earlier(
     earlier = TextRange(region.text, range(region.characters.stop))
     for found in earlier.map(look_up, workspace, _NOTE):
         for table, (rows, positions) in zip(tables, found, strict=True):
-            table.record(rows, positions)
+            counts = (positions < ignored.start) | (positions >= ignored.stop)
+            table.record(rows[counts], positions[counts])
     return [table.repeated(wanted) for table, (wanted, _) in zip(tables, searches, strict=True)]
 
 

@@ -36,6 +36,11 @@ def covers(spans: Spans, starts: np.ndarray, stops: np.ndarray) -> NDArray[np.bo
     return (passed % 2 == 1) & (passed == np.searchsorted(edges, stops))
 
 
+def overlaps(spans: Spans, starts: np.ndarray, stops: np.ndarray) -> NDArray[np.bool_]:
+    """For each range, whether any of it is in the set."""
+    return np.searchsorted(spans[:, 1], starts, side="right") < np.searchsorted(spans[:, 0], stops)
+
+
 def clipped(spans: Spans, bounds: range) -> Spans:
     first = np.searchsorted(spans[:, 1], bounds.start, side="right")
     last = np.searchsorted(spans[:, 0], bounds.stop)

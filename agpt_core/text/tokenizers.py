@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import repeat
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,6 +88,20 @@ class Tokenizer(ABC):
         """The character offset in `text` of each of its `tokens`."""
         lengths = self.lengths[tokens]
         return np.cumsum(lengths, dtype=np.int64) - lengths
+
+    def bounds(self, text: str, tokens: Tokens) -> tuple[Longs, Longs]:
+        """Where in `text` each token's characters start and stop. Bytes share their character."""
+        starts = self.starts(text, tokens)
+        lengths = self.lengths[tokens]
+        return starts - (lengths == 0), starts + lengths
+
+    def extents(self, text: str, starts: Longs, stops: Longs) -> tuple[Longs, Longs]:
+        """For tokens with these `bounds`, the characters that must all repeat to skip each."""
+        return starts, stops
+
+    def is_oov(self, text: str, tokens: Tokens, starts: Longs, stops: Longs) -> NDArray[np.bool_]:
+        """For tokens with these `bounds`, whether each stands in for an out-of-vocabulary word."""
+        return np.zeros(len(tokens), np.bool_)
 
     def safe_cut(self, text: str) -> int:
         """The length of a prefix of `text` whose tokens do not depend on what follows it."""
@@ -264,6 +278,17 @@ class WordTokenizer(Tokenizer):
     def starts(self, text: str, tokens: Tokens) -> Longs:
         return np.fromiter((word.start() for word in _WORD.finditer(text)), np.int64, len(tokens))
 
+    def bounds(self, text: str, tokens: Tokens) -> tuple[Longs, Longs]:
+        places = chain.from_iterable(map(re.Match.span, _WORD.finditer(text)))
+        edges = np.fromiter(places, np.int64, 2 * len(tokens))
+        return edges[::2], edges[1::2]
+
+    def is_oov(self, text: str, tokens: Tokens, starts: Longs, stops: Longs) -> NDArray[np.bool_]:
+        """A literal `<unk>` is a word like any other."""
+        literals = [found.start() for found in re.finditer(UNKNOWN, text)]
+        is_literal = np.isin(starts, literals) & (stops - starts == len(UNKNOWN))
+        return (tokens == self._tokens[UNKNOWN]) & ~is_literal
+
     def safe_cut(self, text: str) -> int:
         return last_word_end(text)
 
@@ -293,6 +318,7 @@ _SPACE_PIECE = "\u2581"
 # These always go as bytes. SentencePiece would read its sign for a space back as a space.
 _BREAKS = f"\n{END}{_SPACE_PIECE}"
 _SENTENCE_LENGTH = 1000
+_LONGEST_WORD = 64  # characters. More is a script without spaces, or no prose.
 
 
 class BpeTokenizer(Tokenizer):
@@ -379,6 +405,21 @@ class BpeTokenizer(Tokenizer):
         by_byte = symbols.take(np.cumsum(begins) - 1)
         is_known = by_byte < self.size
         return np.where(is_known, by_byte, self._byte_tokens.take(utf8))[begins | ~is_known]
+
+    def extents(self, text: str, starts: Longs, stops: Longs) -> tuple[Longs, Longs]:
+        """Its whole word, less the spaces before it, so that every vocabulary skips the same."""
+        points = code_points(text)
+        is_space = points == ord(" ")
+        is_break = (points == ord("\n")) | (points == ord(END))
+        begins_word = np.r_[True, (is_space[1:] & ~is_space[:-1]) | is_break[1:] | is_break[:-1]]
+        edges = np.r_[np.flatnonzero(begins_word), len(points)]
+        word = np.cumsum(begins_word)[starts] - 1
+        word_starts, word_stops = edges[word], edges[word + 1]
+        letters = np.r_[np.flatnonzero(~is_space), len(points)]
+        firsts = letters[np.searchsorted(letters, word_starts)]
+        firsts = np.where(firsts < word_stops, firsts, word_starts)
+        is_word = word_stops - firsts <= _LONGEST_WORD
+        return np.where(is_word, firsts, starts), np.where(is_word, word_stops, stops)
 
     def safe_cut(self, text: str) -> int:
         return last_word_end(text)

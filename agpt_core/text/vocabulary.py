@@ -46,11 +46,19 @@ def all_symbols(split: SplitText, workspace: Workspace) -> str:
     return symbols_in(split.text, split.checksum, range(len(split.text)), workspace)
 
 
+def vocabulary_symbols(split: SplitText, workspace: Workspace) -> str:
+    """All but those that only a ready-made validation part has: it must not sway a test score."""
+    if not split.is_ready_made("valid"):
+        return all_symbols(split, workspace)
+    parts = split.train.characters, split.heldout.characters
+    return "".join(symbols_in(split.text, split.checksum, part, workspace) for part in parts)
+
+
 def learn_tokenizer(split: SplitText, workspace: Workspace) -> Tokenizer:
-    """A character vocabulary lists every symbol. Pieces and words come from the training part."""
+    """A character vocabulary lists the symbols. Pieces and words come from the training part."""
     options = split.options
     if options.tokenizer == "char":
-        return CharTokenizer(all_symbols(split, workspace))
+        return CharTokenizer(vocabulary_symbols(split, workspace))
     if options.tokenizer == "byte":
         return ByteTokenizer()
 

@@ -42,6 +42,10 @@ def run_id(request, tmp_path):
 
 
 def assert_same_score(now, before):
+    if now.get("oov_words"):  # 0.2.0 scored those, so its figure is of another text
+        assert now["positions"] + now["oov_words"] == before["positions"]
+        assert now["scored_sha256"] != before["scored_sha256"]
+        return
     assert now["nll"] == pytest.approx(before["nll"], rel=ROUNDING)
     for name in ("positions", "scored_sha256", "seen"):
         assert now[name] == before[name], name

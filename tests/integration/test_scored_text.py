@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import agpt_core
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation import protocols
@@ -20,6 +21,7 @@ from tests.support import TINY, prose, run_here
 from tests.support.texts import as_csv, as_jsonl, lines, names, save, sentences, separated
 
 NGRAM = {"model.kind": "ngram"}
+WORD_BIGRAM = {"corpus.tokenizer": "word", "model.order": 2}
 ROWS = sentences(0)
 PLAIN = lines(ROWS)
 OTHER = lines(sentences(1))
@@ -132,7 +134,8 @@ def test_fine_tuning_grows_the_vocabulary(tokenizer):
     before, after = (read_checkpoint(run.checkpoint).tokenizer() for run in (base, tuned))
     assert after.pieces[: before.size] == before.pieces[: before.size]
     assert after.decode(after.encode("€ 3 weir")) == "€ 3 weir"
-    assert (tuned.metrics.left_out, tuned.metrics.seen) == (0, "unseen")
+    assert (tuned.metrics.lacking, tuned.metrics.seen) == (0, "unseen")
+    assert tuned.metrics.oov_words <= 1  # the word that the split cuts through
     assert tuned.metrics.ppl < after.size
 
 
@@ -201,6 +204,46 @@ def test_a_score_is_the_mean_loss_of_the_tokens_that_are_left(monkeypatch, most)
         for spans in (skipped[:0], skipped)
     )
     assert honest > flattered
+
+
+def test_words_that_the_vocabulary_lacks_are_left_out_but_a_literal_unk_is_a_word():
+    run = Trained(save("plain.txt", PLAIN + "the <unk>\n" + OTHER), NGRAM | WORD_BIGRAM)
+    text = "otter weir <unk> mist otter <unk>s lock\n"
+    metrics = run.scored_on(save("new.txt", text))
+    assert (metrics.positions, metrics.oov_words, metrics.left_out) == (5, 3, 3)
+    model = agpt_core.load(run.checkpoint)
+    literal = model.score("<unk> weir <unk> mist <unk> <unk> lock\n")
+    assert metrics.nll == pytest.approx(literal.nll[[1, 2, 3, 6, 7]].mean())
+    scores = model.score(text)
+    assert (scores.ppl, scores.bpc, scores.left_out) == pytest.approx((metrics.ppl, metrics.bpc, 3))
+    assert scores.characters == len(" weir <unk> mist lock\n")
+    with pytest.raises(InputError, match="lacks its words"):
+        run.scored_on(save("foreign.txt", "otter vole"))
+
+
+def test_bits_per_byte_are_the_whole_loss_over_the_utf8_of_the_text():
+    other = save("other.txt", OTHER)
+    for tokenizer in ("char", "byte", "bpe"):
+        settings = NGRAM | {"corpus.tokenizer": tokenizer}
+        metrics = Trained(save("plain.txt", PLAIN), settings, other).metrics
+        bits = metrics.nll * metrics.positions / math.log(2)
+        assert metrics.bpc > metrics.bpb == pytest.approx(bits / len(OTHER.encode()))
+        assert "bpb" in metrics.score_metrics()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [NGRAM, TINY | {"model.recent": 1_000_000}, NGRAM | {"corpus.test": None}],
+    ids=["window", "cache", "cut"],
+)
+def test_a_heldout_score_does_not_depend_on_the_validation_file(settings):
+    given = {"corpus.test": save("test.txt", OTHER)} | settings
+    results = []
+    for valid in (OTHER + PLAIN[-2000:], "€ " + lines(sentences(2, 50)) + "the gr"):
+        run = Trained(save("plain.txt", PLAIN), given | {"corpus.valid": save("valid.txt", valid)})
+        results.append((run.metrics.nll, run.metrics.repeated_share, run.metrics.scored_sha256))
+    assert results[0] == results[1]
+    assert results[0][0] == Trained("plain.txt", given).metrics.nll
 
 
 def test_a_word_score_is_ranked_only_beside_the_same_words():

@@ -27,14 +27,14 @@ async def test_enter_on_a_row_opens_the_lens_and_generate_marks_copies(store, co
         await pilot.press("3")
         await see(app, "verdict")
         await pilot.press("end", "enter")
-        await see(app, f"{high.metrics.nll:.4f} against {low.metrics.nll:.4f}", "after a match of")
+        await see(app, f"{high.metrics.ppl:.4f} against {low.metrics.ppl:.4f}", "after a match of")
         await pilot.press("g")
         await see(app, "▌", "high gains", "1 of ")
         assert app.screen.text.position == app.screen.extremes.gains[0].peak
         await pilot.press("v")
         await see(app, "inside a word", "match 3 to 4")
         await pilot.press("v", "s")
-        await see(app, f"{low.metrics.nll:.4f} against {high.metrics.nll:.4f}")
+        await see(app, f"{low.metrics.ppl:.4f} against {high.metrics.ppl:.4f}")
 
         await fill(pilot, "source", "other.txt")
         await pilot.press("enter")

@@ -8,8 +8,7 @@ import numpy as np
 from agpt_core.base.errors import RunError
 from agpt_core.evaluation.evaluators import Evaluation, built_in_modules, evaluators_in
 from agpt_core.evaluation.exposure import check_contamination
-from agpt_core.evaluation.protocols import score_selection
-from agpt_core.evaluation.scoring import Probe
+from agpt_core.evaluation.protocols import probe_of, score_selection
 from agpt_core.evaluation.selection import Selection, select
 from agpt_core.experiment.config import RunConfig, Task
 from agpt_core.experiment.inputs import Inputs
@@ -74,7 +73,7 @@ class EvalStage(Stage):
             job, Evaluation(model, corpus, selection, options, job.workspace, likelihood)
         )
         if options.analyse:
-            _analyse(job, model, corpus, selection.tokens)
+            _analyse(job, model, corpus, selection)
         return products
 
 
@@ -100,13 +99,14 @@ def _scored_text(job: Job, inputs: Inputs, selection: Selection) -> dict[str, st
         "seen": overlap.seen,
         "verbatim_share": overlap.share,
         "repeated_share": selection.repeated_share,
-        "lacking": selection.lacking,
+        "lacking": selection.covered.lacking,
+        "oov_words": selection.oov_words,
         "scored_sha256": selection.checksum,
         "tokenizer": corpus.tokenizer.kind,
     }
 
 
-def _analyse(job: Job, model: LanguageModel, corpus: Corpus, scored: range) -> None:
-    probe = Probe(corpus.tokens, scored, model.context, _ANALYSED_POSITIONS)
+def _analyse(job: Job, model: LanguageModel, corpus: Corpus, selection: Selection) -> None:
+    probe = probe_of(model, corpus, selection, _ANALYSED_POSITIONS)
     for table in model.analyse(np.ascontiguousarray(probe.windows), corpus.tokenizer.size):
         job.workspace.table(table)

@@ -171,7 +171,7 @@ def give_verdicts(rankings: Sequence[Ranking]) -> None:
 
 def _measure_difference(group: Group, baseline: Group, metric: ScoreMetric) -> Evidence | None:
     """Set the Δ, the interval and the raw p-value. Where no test can be made, set the verdict."""
-    if (group.first.metrics.seen == "seen") != (baseline.first.metrics.seen == "seen"):
+    if not group.first.metrics.is_as_seen_as(baseline.first.metrics):
         group.verdict = Verdict.NOT_COMPARABLE
         return None
     evidence = _evidence(group, baseline, metric)
@@ -344,11 +344,11 @@ def _groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Gr
 
     A repeat that gave another score starts a group of its own, with the runs launched with it.
     """
-    by_code: dict[tuple[str, str | None], list[Run]] = {}
+    by_code: dict[tuple[str, Hashable], list[Run]] = {}
     for run in alike:
         if run.state == "done":
             code = "" if pool_code else run.code
-            by_code.setdefault((code, run.metrics.scored_sha256), []).append(run)
+            by_code.setdefault((code, run.metrics.scored_text), []).append(run)
     unfinished = [run for run in alike if run.state != "done"]
     groups = []
     has_other_code = len({code for code, _ in by_code}) > 1
@@ -452,7 +452,7 @@ def _ranking_key(group: Group, metric: str | None) -> Hashable:
     metrics = group.first.metrics
     own = metrics.score_metrics().get(metric or "")
     meaning = own and (own.data, own.higher_is_better, own.is_fraction)
-    return metrics.protocol, metrics.scored_sha256, meaning
+    return metrics.scored_text, meaning
 
 
 def _rank(groups: Sequence[Group], metric: str | None) -> list[Ranking]:

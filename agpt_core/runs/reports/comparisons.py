@@ -316,7 +316,8 @@ def finding(ranking: Ranking) -> str:
     if not best:
         return "These runs stop before scoring, so the table shows what they made and its cost."
     metric = ranking.metric
-    measure = "cost in bits per character" if metric is Metrics.bpc else metric.long_label
+    is_in_bits = metric in (Metrics.bpc, Metrics.bpb)
+    measure = f"cost in {metric.long_label}" if is_in_bits else metric.long_label
     score = metric.text(ranking.score(best))
     extreme, side = ("highest", "above") if metric.higher_is_better else ("lowest", "below")
     if len(ranking.groups) == 1:

@@ -402,7 +402,7 @@ def _mean_over_seeds(runs: Sequence[Run], lines: Mapping[str, Line]) -> Line:
 def _comparable(one: Run, other: Run) -> bool:
     """Losses are subtracted only under one tokenizer, and if both saw the text or neither did."""
     a, b = one.metrics, other.metrics
-    if a.seen and b.seen and (a.seen == "seen") != (b.seen == "seen"):
+    if a.seen and b.seen and not a.is_as_seen_as(b):
         return False
     if a.tokenizer and b.tokenizer:
         return (a.tokenizer, a.positions) == (b.tokenizer, b.positions)

@@ -214,7 +214,8 @@ def _score(run: Run) -> dict[str, str]:
         return {}
     facts = {
         "score": f"perplexity {metrics.ppl:.4f}, NLL {metrics.nll:.4f}, "
-        f"{metrics.bpc:.4f} bits per character",
+        f"{metrics.bpc:.4f} bits per character"
+        + ("" if metrics.bpb is None else f", {metrics.bpb:.4f} per byte"),
         "scored on": f"{metrics.positions:,} tokens of {scored_on(run)}",
         "text": SEEN_MEANINGS[metrics.seen or "unknown"].format("the scored text"),
     }
@@ -234,10 +235,13 @@ def _score(run: Run) -> dict[str, str]:
 
 def left_out(metrics: Metrics) -> str:
     lacking = metrics.lacking or 0
-    repeated = (metrics.left_out or 0) - lacking
+    words = metrics.oov_words or 0
+    repeated = (metrics.left_out or 0) - lacking - words
     clauses = []
     if repeated:
         clauses.append(f"{counted(repeated, 'token')} in repeats of earlier text")
+    if words:
+        clauses.append(f"{counted(words, 'word')} that the vocabulary lacks")
     if lacking:
         clauses.append(f"{counted(lacking, 'character')} that the model lacks")
     return ", and ".join(clauses)

@@ -11,7 +11,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.lens import comparison
 from agpt_core.lens.comparison import Lens
-from agpt_core.lens.findings import Losses, TokenizedText
+from agpt_core.lens.findings import Losses, TokenizedText, summary
 from agpt_core.lens.subjects import open_subject, scored_text, whole_text
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs import control
@@ -95,6 +95,40 @@ def test_models_with_other_tokens_keep_their_total_loss(trained):
         assert lens.losses().other_nll.sum() == pytest.approx(metrics.nll * metrics.positions, 1e-4)
         assert "The tokens differ" in lens.text.notes[0]
         assert len(lens.close_up(9).predictions) == 2
+
+
+@pytest.mark.parametrize("tokenizer", ["byte", "bpe"])
+def test_what_either_model_lacks_is_left_out_for_both(trained, tmp_path, tokenizer):
+    characters, _ = trained(NGRAM)
+    other, _ = trained(NGRAM | {"corpus.tokenizer": tokenizer})
+    text = prose(2000, seed=2).replace("e ", "é ")
+    (tmp_path / "french.txt").write_text(text, encoding="utf-8")
+    found = []
+    for pair in [(other, characters), (characters, other)]:
+        lens = Lens(*pair, whole_text(pair[0], "french.txt"), Workspace())
+        losses = lens.losses()
+        found.append((losses.difference.first, losses.difference.other))
+        bits = [np.nansum(nll) / math.log(2) for nll in (losses.nll, losses.other_nll)]
+        assert found[-1] == pytest.approx(np.divide(bits, len(text.replace("é", ""))), rel=1e-4)
+        assert f"{text.count('é')} characters that {characters.name} lacks" in lens.text.notes[0]
+    assert found[0] == found[1][::-1]
+
+
+def test_the_winner_is_by_the_score_and_the_rules_of_a_comparison(trained, mixed):
+    characters, own = trained(NGRAM)
+    pieces, theirs = trained(NGRAM | {"corpus.tokenizer": "bpe", "model.order": 1})
+    lens = lens_of(characters, pieces)
+    losses = lens.losses()
+    scores = f"bits per character {own.bpc:.4f} against {theirs.bpc:.4f}"
+    assert summary("ab", losses) == f"a is better than b here: {scores}."
+    breakdown = lens.breakdown(losses)
+    assert ([row.kind for row in breakdown.by_kind], breakdown.by_match) == (["all"], [])
+    assert summary("ab", lens_of(characters, characters).losses()).startswith("No detectable")
+    saw_it, _ = trained(NGRAM | {"eval.protocol": "published"})
+    assert "not comparable" in summary("ab", lens_of(characters, saw_it).losses())
+    words, _ = trained(NGRAM | {"corpus.tokenizer": "word"})
+    with pytest.raises(InputError, match="not comparable"):
+        lens_of(words, characters)
 
 
 def test_a_loss_is_shared_out_over_its_characters():
