@@ -21,6 +21,9 @@ from agpt_core.base.workspace import Arrays, Workspace
 from agpt_core.models.kinds import EngineName, ModelOptions
 from agpt_core.nn.batch import Batch, Text, check_tokens
 
+MOST_CONSTANTS = 64
+"""A model with more fixed values than this, of which agpt knows no origin, is pretrained."""
+
 
 @dataclass(frozen=True)
 class VocabularyGrowth:
@@ -78,6 +81,10 @@ class LanguageModel(ABC):
     def reach(self) -> int:
         """The effective context: the most earlier tokens that a prediction may read."""
         return self.context
+
+    def is_pretrained(self) -> bool:
+        """Whether its own code loads weights. Its scores are then never labelled "unseen"."""
+        return False
 
     def set_token_bytes(self, pieces: Sequence[bytes]) -> None:  # noqa: B027
         """Give the model each token's UTF-8 bytes, before `build`. Few models need them."""

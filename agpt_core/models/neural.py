@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from agpt_core.base.arrays import Doubles, Ints, Matrix, Windows
 from agpt_core.base.workspace import Arrays
 from agpt_core.kernels.loss import cross_entropy
-from agpt_core.models.base import GradientModel
+from agpt_core.models.base import MOST_CONSTANTS, GradientModel
 from agpt_core.models.kinds import ModelOptions
 from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import Parameter, Parameters
@@ -87,6 +87,22 @@ class NeuralModel(GradientModel):
 
     def initialize(self, seed: int, scheme: str) -> None:
         self.parameters.initialize(np.random.default_rng([seed, 0]), scheme)
+
+    def is_pretrained(self) -> bool:
+        """Whether an `initialize` of its own sets many distinct values that no seed changes."""
+        if type(self).initialize is NeuralModel.initialize:
+            return False
+
+        def weights() -> Arrays:
+            return {name: weight.copy() for name, weight in self.parameters.weights.items()}
+
+        kept = weights()
+        self.initialize(0, "scaled")
+        first = weights()
+        self.initialize(1, "scaled")
+        fixed = [weight[weight == first[name]] for name, weight in weights().items()]
+        self.parameters.load(kept)
+        return len(np.unique(np.concatenate(fixed))) > MOST_CONSTANTS
 
     def tape(self, batch: Batch | None = None) -> Tape:
         """The calling thread's tape, set for inference."""

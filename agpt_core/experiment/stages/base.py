@@ -1,7 +1,7 @@
 """What a stage is, and the values that pass from one to the next."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 from agpt_core.base.arrays import Tokens
@@ -12,6 +12,7 @@ from agpt_core.experiment.settings import Settings, StoredConfig, nest
 from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.models.base import LanguageModel
 from agpt_core.text.options import CorpusOptions
+from agpt_core.text.records import Provenance
 from agpt_core.training.engine import make_model
 
 if TYPE_CHECKING:
@@ -101,6 +102,14 @@ def model_settings(config: RunConfig) -> Settings:
 
 def model_code(config: RunConfig) -> list[str]:
     return [config.kind.code_path, *config.model.more_code]
+
+
+def with_model_origin(products: Products, model: LanguageModel) -> Products:
+    """What a pretrained model has seen is not known, so its provenance is incomplete."""
+    if not model.is_pretrained():
+        return products
+    provenance = products.inputs.provenance.joined(Provenance(complete=False))
+    return replace(products, prepared=replace(products.inputs, provenance=provenance))
 
 
 def current_model(job: Job, products: Products) -> LanguageModel:

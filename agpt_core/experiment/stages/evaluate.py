@@ -24,6 +24,7 @@ from agpt_core.experiment.stages.base import (
     model_code,
     model_settings,
     section_settings,
+    with_model_origin,
 )
 from agpt_core.models.base import LanguageModel
 from agpt_core.text.corpus import Corpus
@@ -63,6 +64,8 @@ class EvalStage(Stage):
 
     def run(self, job: Job, products: Products) -> Products:
         model = current_model(job, products)
+        if job.config.task is Task.SCORE:  # an earlier release's checkpoint does not say
+            products = with_model_origin(products, model)
         job.workspace.record(reach=model.reach)
         corpus = products.inputs.scored
         options = job.config.eval

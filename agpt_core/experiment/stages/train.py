@@ -21,6 +21,7 @@ from agpt_core.experiment.stages.base import (
     model_code,
     model_settings,
     section_settings,
+    with_model_origin,
 )
 from agpt_core.experiment.stages.callbacks import run_phase, show_sample
 from agpt_core.models.base import CountModel, GradientModel, LanguageModel
@@ -73,9 +74,10 @@ class TrainStage(Stage):
         return model_code(config)
 
     def run(self, job: Job, products: Products) -> Products:
-        assert products.tokens is not None
-        inputs = products.inputs
         model = current_model(job, products)
+        products = with_model_origin(products, model)
+        inputs = products.inputs
+        assert products.tokens is not None
         checkpoint = RunCheckpoint(model, _describe(job, inputs), job.workspace)
         if isinstance(model, CountModel):
             model.fit(products.tokens, job.workspace)

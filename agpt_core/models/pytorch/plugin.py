@@ -23,6 +23,7 @@ from agpt_core.base.errors import AgptError, InputError, RunError
 from agpt_core.base.options import argument_field, is_a_key
 from agpt_core.models.kinds import ModelKind, ModelOptions
 from agpt_core.models.pytorch.model import ParamGroup, TorchModel, split_output
+from agpt_core.models.pytorch.pretrained import loads_values
 
 _RESERVED = {"kind", "init"}
 
@@ -141,6 +142,15 @@ class ModuleModel(TorchModel):
         # A mask of −inf is rebuilt with the module, since a checkpoint must be finite.
         buffers = self.module.named_buffers(remove_duplicate=False)
         self._masks = {name for name, buffer in buffers if not buffer.isfinite().all()}
+
+    def is_pretrained(self) -> bool:
+        def build_and_run(seed: int) -> None:
+            self.seed(seed)
+            module = self.options.make_module(self.vocab_size).to(self.device).eval()
+            module(torch.zeros((1, min(2, self.context)), dtype=torch.long, device=self.device))
+
+        with self.explaining_errors():
+            return loads_values(build_and_run)
 
     def weights(self) -> dict[str, Tensor]:
         stored = {}

@@ -80,8 +80,10 @@ class Rope(nn.Module):
     def __init__(self, context: int, head_size: int) -> None:
         super().__init__()
         tables = layers.Rope(context, head_size, 1)
-        cos = torch.tensor(tables.cos[:, ::2])
-        sin = torch.tensor(-tables.sin[:, ::2])
+        # Filled in place, since `loads_values` takes a tensor made from an array as loaded.
+        both = torch.empty((2, *tables.cos[:, ::2].shape), dtype=torch.float32, device="cpu")
+        both.numpy()[:] = tables.cos[:, ::2], -tables.sin[:, ::2]
+        cos, sin = both
         rotation = torch.stack((cos, sin), -1)
         identity = torch.stack((torch.ones_like(cos), torch.zeros_like(sin)), -1)
         rotations = torch.stack((rotation, rotation, identity), 1).unsqueeze(

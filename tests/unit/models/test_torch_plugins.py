@@ -1,5 +1,6 @@
 """A researcher's own module: its keys, its checks, its errors and its checkpoints."""
 
+import functools
 import random
 import re
 import runpy
@@ -11,6 +12,7 @@ from tests.support.pytorch import DEVICES, needs_cuda, torch
 
 # isort: split
 from pydantic import ValidationError
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from agpt_core.base.errors import InputError, RunError
@@ -235,6 +237,7 @@ def test_the_examples_learn(file, name, device):
     runpy.run_path(str(ROOT / "docs" / "examples" / f"{file}.py"))
     kind = MODELS[name]
     model = kind.load()(kind.options(seq_len=16, d_model=16), SIZE, device)
+    assert not model.is_pretrained()
     trainer = Trainer(model, TOKENS, TrainOptions(steps=30), 0)
     losses = trainer.run()
     assert losses[-1] < losses[0] - 0.4
@@ -250,6 +253,46 @@ def test_the_manuals_module_runs(corpus, tmp_path):
     metrics = run_here({"corpus.source": str(corpus), **keys}, tmp_path).metrics
     assert metrics.parameters == (8 + 9) * metrics.vocab_size + 3 * 2 * 9 * 8
     assert metrics.ppl < metrics.vocab_size / 1.5
+
+
+def _from_safetensors(path):
+    save_file({"weight": torch.load(path)}, path.with_suffix(".safetensors"))
+    return lambda: load_file(path.with_suffix(".safetensors"))["weight"]
+
+
+SOURCES = {
+    "torch.load": (True, lambda path: lambda: torch.load(path)),
+    "safetensors": (True, _from_safetensors),
+    "global": (True, lambda path: torch.load(path).clone),
+    "noisy": (True, lambda path: lambda: torch.load(path) + 0.01 * torch.randn(12, 12)),
+    "list": (True, lambda path: functools.partial(torch.tensor, torch.load(path).tolist())),
+    "sinusoid": (False, lambda _: lambda: torch.arange(144.0).reshape(12, 12).sin()),
+    "numpy draw": (False, lambda _: lambda: torch.from_numpy(np.random.rand(12, 12))),
+    "numpy mask": (False, lambda _: lambda: torch.from_numpy(np.tri(12))),
+    "orthogonal": (False, lambda _: lambda: nn.init.orthogonal_(torch.empty(12, 12))),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_module_that_loads_weights_is_never_unseen(corpus, tmp_path, source):
+    is_pretrained, reader = SOURCES[source]
+    torch.save(torch.randn(12, 12), tmp_path / "weights.pt")
+    read = reader(tmp_path / "weights.pt")
+
+    class Started(Bigram):
+        def make_layer(self, width):
+            layer = nn.Linear(width, width)
+            layer.load_state_dict({"weight": read()}, strict=False)
+            return layer
+
+    Started.__name__ = "Started" + re.sub(r"\W", "", source)
+    assert make(Started).is_pretrained() == is_pretrained
+    if source in ("torch.load", "sinusoid"):
+        keys = {"model.kind": Started.__name__, "model.seq_len": 16, "train.steps": 2}
+        metrics = run_here({"corpus.source": str(corpus), **keys}, tmp_path).metrics
+        assert metrics.seen == ("unknown" if is_pretrained else "unseen")
+        saved = read_checkpoint(tmp_path / "model.safetensors").description
+        assert saved.provenance.complete != is_pretrained
 
 
 def counting(self, x):
