@@ -7,7 +7,6 @@ An entry lives while the record of a run or an experiment holds its digest. So k
 import hashlib
 import shutil
 from collections.abc import Container
-from contextlib import suppress
 from pathlib import Path
 
 from agpt_core.base.files import atomic_path
@@ -31,17 +30,8 @@ def keep(home: Path, digest: str, name: str, content: Path | bytes) -> Path:
             if isinstance(content, bytes):
                 partial.write_bytes(content)
             else:
-                _copy(content, partial, home)
+                shutil.copyfile(content, partial)  # a hard link would follow an edit in place
     return target
-
-
-def _copy(source: Path, target: Path, home: Path) -> None:
-    """agpt never writes to its own files in place, so a hard link is as good as a copy of one."""
-    if source.resolve().is_relative_to(home.resolve()):
-        with suppress(OSError):  # not every disk has them
-            target.hardlink_to(source)
-            return
-    shutil.copyfile(source, target)
 
 
 def drop_unused(home: Path, used: Container[str]) -> None:

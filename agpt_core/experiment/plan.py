@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import pkgutil
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from agpt_core.experiment.config import (
 )
 from agpt_core.experiment.pipeline import is_random, settings_identity, used_settings
 from agpt_core.experiment.plugins import load_plugin, plugin_evaluators, plugin_keys
-from agpt_core.experiment.presets import MAX_SEED, Arm, Preset, Published, anchored_sweep
+from agpt_core.experiment.presets import MAX_SEED, Arm, Preset, Published, anchored, anchored_sweep
 from agpt_core.experiment.settings import (
     CORPUS_KEYS,
     FILE_KEYS,
@@ -35,6 +36,9 @@ from agpt_core.text.sources import NAMED, is_available
 from agpt_core.training.options import OPTIMIZER_KEYS, RECIPES
 
 Sweep = dict[str, list[Any]]
+
+# The store is a layer above, and is opened only for a plan that names a run.
+_RUN_FILE_LOOKUP = "agpt_core.runs.store.lookup:locate_run_file"
 
 RECIPE_KEYS = [f"train.{key}" for key in RECIPES["published"]]
 
@@ -106,6 +110,9 @@ def make_plan(
 ) -> Plan:
     """Check a preset, and expand it into a config for each run. No corpus is read.
 
+    A relative path starts at the current folder. `model.init` and `synth.path` may also be the id
+    or name of a run in the store at `AGPT_HOME`.
+
     Args:
         preset: From `load_preset`.
         overrides: Changes to it.
@@ -115,7 +122,7 @@ def make_plan(
         plan = make_plan(load_preset("quickstart"), Overrides(arms=("real", "wrap")))
         print([(run.arm, run.config.seed) for run in plan.runs])
     """
-    planner = _Planner(preset, overrides or Overrides(), run_plugins)
+    planner = _Planner(*with_paths(preset, overrides or Overrides()), run_plugins)
     candidates = _with_common_split(planner.candidates())
     distinct = _distinct(candidates, preset.baseline)
     if not distinct:
@@ -123,6 +130,43 @@ def make_plan(
     kept_arms = {run.arm for run in distinct}
     resolved = planner.resolved_preset([run for run in candidates if run.arm in kept_arms])
     return Plan(resolved, _for_each_seed(distinct, planner.seeds), planner.notes(distinct))
+
+
+def path_of(key: str, value: Any) -> Any:
+    """The absolute path of a file or of a run's file, if `key` takes one. Otherwise `value`."""
+    if not (isinstance(value, str) and Path(value).is_absolute()):
+        value = anchored({key: value}, Path.cwd())[key]
+    if key in FILE_KEYS and isinstance(value, str) and value and not Path(value).is_absolute():
+        return pkgutil.resolve_name(_RUN_FILE_LOOKUP)(key, value)
+    return value
+
+
+def with_paths(preset: Preset, overrides: Overrides) -> tuple[Preset, Overrides]:
+    """Both, with absolute paths in place of relative ones, and of runs' ids and names."""
+
+    def located(settings: Settings) -> Settings:
+        return {key: path_of(key, value) for key, value in settings.items()}
+
+    def swept(sweep: Sweep) -> Sweep:
+        return {key: [path_of(key, value) for value in values] for key, values in sweep.items()}
+
+    def unless_overridden(table: Settings) -> Settings:
+        """A run that is not used need not exist."""
+        given = overrides.settings.keys() | overrides.sweep.keys()
+        return {k: v for k, v in table.items() if k not in FILE_KEYS or k not in given}
+
+    arms = {
+        name: arm.model_copy(update={"settings": located(unless_overridden(arm.settings))})
+        for name, arm in preset.arms.items()
+        if name in overrides.arms or not overrides.arms
+    }
+    changes = {
+        "settings": located(unless_overridden(preset.settings)),
+        "arms": preset.arms | arms,
+        "sweep": swept(unless_overridden(preset.sweep)),
+    }
+    own = replace(overrides, settings=located(overrides.settings), sweep=swept(overrides.sweep))
+    return preset.model_copy(update=changes), own
 
 
 class _Planner:

@@ -1,5 +1,6 @@
 """Preset files: finding, reading and writing them. Reading one runs no code."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -18,6 +19,7 @@ from agpt_core.experiment.settings import (
     SECTIONS,
     Settings,
     flatten,
+    looks_like_a_file,
     merge,
     nest,
     without_rules,
@@ -195,12 +197,15 @@ def _section_keys(table: dict[str, Any], folder: Path) -> Settings:
 
 
 def anchored(settings: Settings, folder: Path) -> Settings:
-    """With each path made absolute, from `folder`."""
+    """With each path made absolute, from `folder`. What may be a run's id or name stays."""
 
     def anchor(key: str, value: Any) -> Any:
-        if not (isinstance(value, str) and value and key in CORPUS_KEYS + FILE_KEYS):
+        if not (isinstance(value, str | Path) and value and key in CORPUS_KEYS + FILE_KEYS):
             return value
-        return locate(value, folder) if key in CORPUS_KEYS else absolute_path(value, folder)
+        if key in CORPUS_KEYS:
+            return locate(str(value), folder)
+        path = absolute_path(str(value), folder)
+        return path if looks_like_a_file(str(value)) or os.path.isfile(path) else str(value)  # noqa: PTH113
 
     return {key: anchor(key, value) for key, value in settings.items()}
 

@@ -6,7 +6,7 @@ Nothing that chooses a winner reads the held-out text, and no seed that chose it
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,15 +25,29 @@ from agpt_core.experiment.config import (
     unknown_key,
 )
 from agpt_core.experiment.pipeline import used_settings
-from agpt_core.experiment.plan import Overrides, PlannedRun, check_overrides, make_plan
+from agpt_core.experiment.plan import (
+    Overrides,
+    PlannedRun,
+    check_overrides,
+    make_plan,
+    path_of,
+    with_paths,
+)
 from agpt_core.experiment.plugins import load_plugin
-from agpt_core.experiment.presets import Arm, Preset
-from agpt_core.experiment.settings import FILE_KEYS, RESOURCE_KEYS, Settings, format_value, merge
-from agpt_core.text.sources import absolute_path
+from agpt_core.experiment.presets import Arm, Preset, anchored_sweep
+from agpt_core.experiment.settings import (
+    FILE_KEYS,
+    RESOURCE_KEYS,
+    Settings,
+    format_value,
+    merge,
+    pointed,
+)
 
 _EXAMPLES = "Write a range as 1e-3..1e-1:log or 2..6, and a list as 32,64."
 _EDGE_SHARE = 0.1
 _DIGITS = 3
+_MAX_WHOLE = 2**53  # that a float holds exactly
 
 # Any other key of these sections would change the text that trials are scored on.
 _FIXED_SECTIONS = ("corpus.", "eval.")
@@ -79,8 +93,8 @@ def written_space(assignments: Iterable[str], folder: Path) -> dict[str, Any]:
         key, text = split_assignment(assignment, "--space")
         written[key] = text.strip()
         if key in FILE_KEYS:
-            paths = [word.strip() for word in text.split(",") if word.strip()]
-            written[key] = [absolute_path(path, folder) for path in paths]
+            words = [word.strip() for word in text.split(",") if word.strip()]
+            written |= anchored_sweep({key: words}, folder)
     return written
 
 
@@ -96,6 +110,16 @@ def parse_space(written: dict[str, Any]) -> Space:
         for tried in extremes(space[name]):
             _check_value(known[name], tried)
     return space
+
+
+def _check_one_budget(searched: Collection[str], given: Settings) -> None:
+    """Of two keys that both say how long to train, one would be ignored."""
+    for key, other in itertools.product(searched, [*searched, *given]):
+        if other not in merge({other: None}, {key: None}):
+            raise InputError(
+                f"{key} cannot be searched beside {other}: each sets how long a trial trains.",
+                "Keep one of the two.",
+            )
 
 
 def _check_searchable(name: str) -> None:
@@ -137,6 +161,9 @@ def _parse_range(key: Key, written: str) -> Range:
         raise refusal("its first number must be the lower")
     if scale and low <= 0:
         raise refusal("a log scale starts above 0")
+    span = high / low if scale else high - low
+    if span == math.inf or (whole and high > _MAX_WHOLE):
+        raise refusal("it is too wide")
     if whole and not (low.is_integer() and high.is_integer()):
         raise refusal("this key takes whole numbers")
     return Range(low=low, high=high, log=bool(scale), whole=whole)
@@ -206,6 +233,10 @@ class Search(BaseModel):
     """The checksums at launch of the inputs other than the corpus."""
     metric: str | None = None
     """The score to optimize. By default, the loss."""
+    winner: Settings | None = None
+    """The point that went to the confirmation. It outlives the removal of its trial."""
+    tried: int | None = None
+    """How many trials there were by then."""
 
 
 @dataclass(frozen=True)
@@ -222,22 +253,26 @@ class SearchPlan:
     """Its one arm is the starting recipe, and its seeds are the confirmation's."""
     search: Search
     notes: list[str] = field(default_factory=list)
+    copies: dict[str, str] = field(default_factory=dict)
+    """Kept files, which its runs read in place of the originals."""
 
     @property
     def start(self) -> Settings:
         return self.preset.arms[START_ARM].settings
 
     def trial(self, point: Settings) -> PlannedRun:
-        overrides = Overrides(point | _TRIAL_SETTINGS, seeds=(self.search.seed,))
-        (run,) = make_plan(self.preset, overrides).runs
+        overrides = Overrides(
+            pointed(point, self.copies) | _TRIAL_SETTINGS, seeds=(self.search.seed,)
+        )
+        (run,) = make_plan(self._with_copies(self.preset), overrides).runs
         used = used_settings(run.config)
-        own_point = {key: used[key] for key in point if key in used}
+        own_point = {k: point[k] if k in FILE_KEYS else used[k] for k in point if k in used}
         return PlannedRun(TRIAL_ARM, self._pinned(run.config), own_point, None)
 
     def confirmation(self, point: Settings) -> list[PlannedRun]:
         """If the winner is the starting recipe, only that runs."""
         arms = {**self.preset.arms, WINNER_ARM: Arm(settings=merge(self.start, point))}
-        runs = make_plan(self.preset.model_copy(update={"arms": arms})).runs
+        runs = make_plan(self._with_copies(self.preset.model_copy(update={"arms": arms}))).runs
         return [replace(run, config=self._pinned(run.config)) for run in runs]
 
     def pinned_to(self, checked: RunConfig) -> "SearchPlan":
@@ -247,8 +282,11 @@ class SearchPlan:
         search = self.search.model_copy(update={"checksums": checked.checksums})
         return SearchPlan(preset, search, self.notes)
 
+    def _with_copies(self, preset: Preset) -> Preset:
+        return Preset.model_validate(pointed(preset.model_dump(), self.copies))
+
     def _pinned(self, config: RunConfig) -> RunConfig:
-        return replace(config, checksums=self.search.checksums)
+        return replace(config, checksums=pointed(self.search.checksums, self.copies))
 
 
 def plan_search(
@@ -261,6 +299,7 @@ def plan_search(
 ) -> SearchPlan:
     """`workers` is how many runs could go at once. Without its plugins, less is checked."""
     check_overrides(preset, overrides)
+    preset, overrides = with_paths(preset, overrides)
     is_checkable = run_plugins or not preset.plugins
     if run_plugins:
         for plugin in preset.plugins:
@@ -273,6 +312,11 @@ def plan_search(
         notes.append("The confirmation scores the held-out text, whatever eval.protocol says.")
         del start["eval.protocol"]
     written = _written_space(preset, overrides, wanted)
+    space = parse_space(written) if is_checkable else {key: [written[key]] for key in written}
+    _check_one_budget(space, overrides.settings)
+    if is_checkable:
+        for key in space.keys() & FILE_KEYS:
+            space[key] = written[key] = [path_of(key, value) for value in extremes(space[key])]
     trials = _count("trials", wanted.trials or preset.search.get("trials", _DEFAULT_TRIALS))
     default_parallel = max(1, min(workers, trials // _MIN_ROUNDS))
     parallel = _count("parallel", preset.search.get("parallel", default_parallel))
@@ -290,7 +334,6 @@ def plan_search(
         "sweep": {},
         "search": {"trials": trials, "parallel": parallel, **named_metric, **written},
     }
-    space = parse_space(written) if is_checkable else {key: [written[key]] for key in written}
     search = Search(space=space, trials=trials, parallel=parallel, seed=unused_seed, metric=metric)
     plan = SearchPlan(preset.model_copy(update=changes), search, notes)
     if is_checkable:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any, Literal
 
 from agpt_core.base.errors import InputError
@@ -15,6 +16,7 @@ SECTIONS = ("corpus", "trie", "synth", "model", "train", "eval")
 CORPUS_KEYS = ("corpus.source", "corpus.valid", "corpus.test", "corpus.vocab", "eval.corpus")
 """Each holds a corpus's name or path."""
 FILE_KEYS = ("synth.path", "model.init")
+_FILE_SUFFIXES = (".safetensors", ".model", ".mgpt", ".txt")
 ELSEWHERE = "/elsewhere"
 """Stands for the folders of the machine that an imported run came from."""
 RESOURCE_KEYS = ("trie.cache", "train.threads", "train.checkpoint_seconds")
@@ -84,6 +86,11 @@ def format_value(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(format_value, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def looks_like_a_file(word: str) -> bool:
+    """Whether a word that could name a run or a file is taken for a file, even if there is none."""
+    return PurePath(word).name != word or word.endswith(_FILE_SUFFIXES)
 
 
 def pointed(value: Any, copies: Mapping[str, str]) -> Any:

@@ -8,17 +8,16 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.files import remove_abandoned
 from agpt_core.experiment.cache import Cache, Entry
 from agpt_core.experiment.outcome import Outcome
-from agpt_core.experiment.pipeline import restore_config
 from agpt_core.experiment.plan import Plan, without_recipe_defaults
-from agpt_core.experiment.preflight import CheckedRun, check_runs
+from agpt_core.experiment.preflight import CheckedRun
 from agpt_core.experiment.presets import Preset, find_preset, load_preset, preset_files
 from agpt_core.runs.launching import (
     check_can_continue,
+    check_inputs,
     check_scheduler,
     check_search_can_continue,
     checked_runs,
     requeue,
-    workspace_of,
 )
 from agpt_core.runs.notes import checked_name
 from agpt_core.runs.queue.foreground import run_in_foreground
@@ -29,7 +28,7 @@ from agpt_core.runs.queue.processes import (
     wake_suspended,
 )
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.inputs import as_repeatable, located_config
+from agpt_core.runs.store.inputs import as_repeatable
 from agpt_core.runs.store.lookup import experiment_named, select
 from agpt_core.runs.store.records import Experiment, ExperimentChanges, Launcher, NewExperiment, Run
 from agpt_core.runs.store.removal import remove_runs
@@ -182,7 +181,7 @@ def resume(store: Store, runs: Sequence[Run]) -> list[Run]:
         check_search_can_continue(store, store.runs(search.id))
         unfinished += _unfinished_trials(search, store.runs(search.id))
     check_can_continue(store, unfinished)
-    check_runs([restore_config(located_config(run)) for run in unfinished], workspace_of(store))
+    check_inputs(store, unfinished)
     with queueing(store):
         requeue(store, unfinished)
         for search in paused:

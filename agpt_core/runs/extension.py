@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 from agpt_core.base.errors import InputError
@@ -13,13 +14,13 @@ from agpt_core.experiment.pipeline import restore_config
 from agpt_core.experiment.plan import PlannedRun
 from agpt_core.experiment.presets import Published
 from agpt_core.experiment.run_checkpoint import fork_checkpoint
-from agpt_core.experiment.settings import ELSEWHERE, Settings, StoredConfig
+from agpt_core.experiment.settings import ELSEWHERE, Settings, StoredConfig, pointed
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.launching import check_can_continue, checked_runs
 from agpt_core.runs.queue.processes import queueing
 from agpt_core.runs.store import Store
-from agpt_core.runs.store.inputs import located_config
+from agpt_core.runs.store.inputs import located_config, run_copies
 from agpt_core.runs.store.lookup import select_experiment
 from agpt_core.runs.store.records import Experiment, NewRun, Run, RunChanges
 
@@ -38,8 +39,7 @@ def add_seeds(store: Store, runs: Sequence[Run], seeds: Sequence[int]) -> list[R
         for seed in dict.fromkeys(seeds)
         for run in rows.values()
     ]
-    new_runs = checked_runs(store, planned, is_local=not experiment.scheduler)
-    with queueing(store):
+    with _adding_to(store, experiment, list(rows.values()), planned) as (experiment, new_runs):
         added = store.add_runs(experiment.id, _missing(store, experiment, new_runs))
         all_seeds = list(dict.fromkeys([*experiment.preset["seeds"], *seeds]))
         store.update_experiment(experiment.id, {"preset": experiment.preset | {"seeds": all_seeds}})
@@ -60,9 +60,9 @@ def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
     _check_run_limit(store, experiment, len(parents))
     check_can_continue(store, parents)
     planned = [_further(parent, steps) for parent in parents]
-    children = checked_runs(store, planned, is_local=not experiment.scheduler)
     added: list[str] = []
-    with queueing(store):  # no worker may start before its checkpoint is there
+    # No worker may start before its checkpoint is there.
+    with _adding_to(store, experiment, parents, planned) as (experiment, children):
         missing = _missing(store, experiment, children)
         try:
             for parent, child in zip(parents, children, strict=True):
@@ -76,10 +76,42 @@ def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
     return _records(store, added)
 
 
+@contextmanager
+def _adding_to(
+    store: Store, experiment: Experiment, templates: Sequence[Run], planned: Sequence[PlannedRun]
+) -> Iterator[tuple[Experiment, list[NewRun]]]:
+    """Check the planned runs, which is slow, then open a transaction for queueing them.
+
+    It yields the experiment as it is by then, since another command may have changed it.
+    """
+    try:
+        checked = checked_runs(store, planned, is_local=not experiment.scheduler)
+    except InputError:
+        _check_not_removed(store, templates)  # which takes their kept files too
+        raise
+    names: dict[str, str] = {}
+    for run in templates:
+        names |= run.input_names | pointed(run.input_names, run_copies(run))
+    with queueing(store):
+        _check_not_removed(store, templates)
+        current = select_experiment(store, experiment.id)
+        yield current, [replace(run, input_names=names) for run in checked]
+
+
+def _check_not_removed(store: Store, runs: Sequence[Run]) -> None:
+    present = set(store.ids())
+    for run in runs:
+        if run.id not in present:
+            raise InputError(
+                f"{run.id} has been removed.", "`agpt runs` lists those that are left."
+            )
+
+
 def _experiment_of(store: Store, runs: Sequence[Run]) -> Experiment:
     first, *others = dict.fromkeys(run.experiment for run in runs)
     if others:
         raise InputError(f"These runs span {len(others) + 1} experiments.", "Extend each alone.")
+    _check_not_removed(store, runs)
     experiment = select_experiment(store, first)
     inputs = (path for run in runs for path in (run.config.corpus, *run.config.checksums))
     if any(path.startswith(ELSEWHERE) for path in inputs):

@@ -49,6 +49,11 @@ def checked_runs(
     return list(map(_new_run, planned, checked, repeat(this_launcher())))
 
 
+def check_inputs(store: Store, runs: Sequence[Run]) -> None:
+    """Refuse stored runs if an input is missing, or has changed since they were queued."""
+    check_runs([restore_config(located_config(run)) for run in runs], workspace_of(store))
+
+
 def check_can_continue(store: Store, runs: Sequence[Run]) -> None:
     """Refuse runs whose checkpoint was trained on a text that today's reader does not rebuild."""
     for run in runs:

@@ -98,7 +98,7 @@ def import_(
     bundle: Annotated[Path, Argument(help="A .agpt file, from `agpt export`.")],
     as_json: Json = False,
 ) -> None:
-    """Add a bundle's runs to this store. It runs no code, and overwrites nothing."""
+    """Add a bundle's runs to this store. It runs no code, and changes no finished run."""
     from agpt_core.base.printable import counted
     from agpt_core.runs.queue.processes import open_store
     from agpt_core.runs.reports.bundles import import_bundle
@@ -112,6 +112,8 @@ def import_(
     tell = say if as_json else print_line
     if imported.new_runs or imported.new_checkpoints:
         tell(f"Imported {' and '.join(news)}. To see them: agpt compare {experiments}")
+    elif imported.new_notes:
+        tell(f"Only names or notes are new, in {experiments}.")
     else:
         tell(f"Nothing is new: this store has them all, in {experiments}.")
     if as_json:

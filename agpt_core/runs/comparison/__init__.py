@@ -59,7 +59,7 @@ def searched_metric(experiments: Sequence[Experiment]) -> str | None:
 
 
 class Baseline:
-    """The baseline as the user named it: an arm, a run's or experiment's id, or KEY=VALUE."""
+    """The baseline as the user named it: an arm, an id, a name or KEY=VALUE."""
 
     def __init__(self, name: str | None) -> None:
         self.name = name
@@ -71,7 +71,8 @@ class Baseline:
         settings = run.config.settings
         if self.key in settings and settings[self.key] == self.value:
             return True
-        return self.name in (run.arm, run.id, run.experiment)
+        names = (run.arm, run.id, run.experiment, run.name, run.experiment_name)
+        return bool(self.name) and self.name in names
 
     def matches_any(self, runs: Iterable[Run]) -> bool:
         return any(map(self.matches, runs))

@@ -6,7 +6,14 @@ from collections.abc import Hashable, Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS, Settings, deciding, format_value
+from agpt_core.experiment.settings import (
+    CORPUS_KEYS,
+    FILE_KEYS,
+    Settings,
+    deciding,
+    format_value,
+    pointed,
+)
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.comparison.groups import Group
 from agpt_core.runs.store.records import Run
@@ -96,7 +103,7 @@ def short_setting(key: str, value: Any) -> str:
 
 
 def run_label(run: Run, *, seed: bool = True) -> str:
-    words = [run.arm, *(short_setting(key, value) for key, value in run.point.items())]
+    words = [run.arm, *(short_setting(key, value) for key, value in run.named_point.items())]
     if seed and run.seed is not None:
         words.append(str(run.seed))
     return " ".join(words)
@@ -117,7 +124,8 @@ def label_groups(groups: Sequence[Group]) -> None:
         as_given = group.first.config.settings | {"plugins": list(group.first.config.plugins)}
         group.settings = {key: as_given.get(key) for key in among_all if key in group.identity}
         keys = dict.fromkeys([*group.first.point, *within_arm[group.arm]])
-        _set_labels(group, {key: as_given[key] for key in keys if key in as_given})
+        named = pointed(as_given, group.first.input_names)
+        _set_labels(group, {key: named[key] for key in keys if key in named})
     _disambiguate_labels(groups)
 
 
@@ -131,9 +139,12 @@ def _set_labels(group: Group, distinguishing: Settings) -> None:
 def _disambiguate_labels(groups: Sequence[Group]) -> None:
     """Add the experiment to equal labels, as when a file was edited between two runs."""
     uses = Counter(group.label for group in groups)
+    named_uses = Counter((group.label, group.first.experiment_name) for group in groups)
     for group in groups:
         if uses[group.label] > 1:
-            _append(group, f"({group.first.experiment})")
+            name = group.first.experiment_name
+            is_distinct = name and named_uses[group.label, name] == 1
+            _append(group, f"({name if is_distinct else group.first.experiment})")
 
 
 def _append(group: Group, words: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from agpt_core.experiment.metrics import Metrics, ScoreMetric, default_score
+from agpt_core.experiment.settings import Settings
 from agpt_core.runs.store.records import Experiment, Run
 
 if TYPE_CHECKING:
@@ -67,6 +68,19 @@ class Findings:
     def best(self) -> Run | None:
         return next(iter(self.ranked()), None)
 
+    @property
+    def winner(self) -> Settings | None:
+        """The point that was confirmed, even if its trial is removed. Until then, the best."""
+        from agpt_core.experiment.search import WINNER_ARM
+
+        if self.search.winner is not None:
+            return self.search.winner
+        for run in self.confirmation:  # a search of 0.2.0 did not record it
+            if run.arm == WINNER_ARM:
+                settings = run.config.settings
+                return {key: settings[key] for key in self.search.space if key in settings}
+        return self.best.point if self.best else None
+
     def best_so_far(self) -> list[tuple[int, Run]]:
         """From the first trial that has a score: each one's number, and the best up to it."""
         steps = []
@@ -81,6 +95,6 @@ class Findings:
         """The keys whose best value lies at the low or the high end of what was tried."""
         from agpt_core.experiment.search import edge_of
 
-        point = self.best.point if self.best else {}
+        point = self.winner or {}
         found = {key: edge_of(self.search.space[key], value) for key, value in point.items()}
         return {key: edge for key, edge in found.items() if edge}

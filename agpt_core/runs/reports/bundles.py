@@ -8,6 +8,7 @@ same, and two files stay two. Importing does this too, so no bundle can name a f
 """
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -45,6 +46,7 @@ from agpt_core.runs.store import Store
 from agpt_core.runs.store.lookup import select_experiment
 from agpt_core.runs.store.records import (
     Experiment,
+    ExperimentChanges,
     NewExperiment,
     NewRun,
     PublishedScore,
@@ -89,6 +91,7 @@ class BundledRun(_Record):
     trial: Count | None
     config: dict[str, Any]
     point: dict[str, Any]
+    input_names: dict[str, Name] = {}
     published: dict[Literal["ppl", "low", "high"], float] | None
     memory_estimate: Count
     device_memory_estimate: Count
@@ -140,7 +143,45 @@ def checkpoint_entry(run: int) -> str:
     return f"runs/{run}/{CHECKPOINT_FILE}"
 
 
-_FOLDERS_IN_PROSE = re.compile(r"(?<![\w.:/…])(?:[A-Za-z]:)?(?:[/\\][^\s/\\]+)+[/\\](?=[^\s/\\])")
+# A backslash separates folders only after a drive, a server's name or the home folder.
+_PATH_START = re.compile(
+    r"(?<![\w.:/\\…})\]])(?:(?P<windows>[A-Za-z]:[/\\]|~\\|\\\\[\w.-]+\\)|(?:file://|~)?/)(?=[^\s/\\])"
+)
+# Words that go on a folder's name: one more, or several that are capitalized, as in
+# `Program Files (x86)`. A file's suffix or punctuation ends it, and so do "and/or" and "3/4".
+_MORE_WORDS = re.compile(r"(?: (?:[A-Z0-9(][^\s/\\]*|-))* (?!and/or|\d+/\d+\b|\w+/s\b)[^\s/\\]+")
+_PATH_END = re.compile(r"(?:\.[a-z]\w*|[.,;:!?'\"`])$")
+
+
+def _without_folders(text: str) -> str:
+    """Each absolute path's folders become `…/`. All other text stays."""
+    pieces, done = [], 0
+    while start := _PATH_START.search(text, done):
+        end = _end_of_folders(text, start)
+        is_bare = end == start.end() and not start["windows"]  # such as /tmp, or a command
+        pieces += [text[done : start.start()], start[0] if is_bare else "…/"]
+        done = end
+    return "".join(pieces) + text[done:]
+
+
+def _end_of_folders(text: str, start: re.Match[str]) -> int:
+    """Spaces make this ambiguous, so quotes and folders that exist settle it where they can."""
+    separators = r"/\\" if start["windows"] else "/"
+    next_part = re.compile(rf"([^\n{separators}]{{1,255}})[{separators}]")
+    quote = text[start.start() - 1 : start.start()].strip()
+    end = start.end()
+    while part := next_part.match(text, end):
+        first, _, rest = part[1].partition(" ")
+        is_quoted = quote in ("'", '"', "`") and quote not in part[1]
+        more = _MORE_WORDS.match(text, end + len(first))
+        reads_as_one = more and more.end() == part.end(1) and not _PATH_END.search(first)
+        exists = os.path.isdir(os.path.expanduser(text[start.start() : part.end()]))  # noqa: PTH111, PTH112 (Path's methods raise on odd text)
+        if part[1].endswith(" ") or (rest and not (is_quoted or reads_as_one or exists)):
+            break
+        end = part.end()
+    return end
+
+
 _PATH_KEYS = {*CORPUS_KEYS, *FILE_KEYS, "plugins"}
 
 
@@ -214,7 +255,7 @@ class PathRedactor:
         home = str(Path.home())
         if len(home) > 1:
             text = re.sub(re.escape(home) + r"(?![\w.-])", "~", text)
-        return _FOLDERS_IN_PROSE.sub("…/", text)
+        return _without_folders(text)
 
 
 def write_bundle(store: Store, runs: Sequence[Run], path: Path, *, checkpoints: bool) -> None:
@@ -274,6 +315,7 @@ class _Writer:
         changed = {
             "config": self.redact.within(run.config.to_json()),
             "point": self.redact.within(run.point),
+            "input_names": self.redact.within(run.input_names),
             "remark": self.redact.prose(run.remark),
             "error": run.error and self.redact.prose(run.error),
             "published": run.published and run.published.to_json(),
@@ -398,6 +440,7 @@ class Imported:
     """All of the bundle's runs, as this store has them."""
     new_runs: int = 0
     new_checkpoints: int = 0
+    new_notes: int = 0
 
     @property
     def experiments(self) -> list[str]:
@@ -435,7 +478,7 @@ class _Importer:
             for path in placed:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
             raise
-        self.result.runs = list(self.places.values())
+        self.result.runs = [self.places[number] for number in sorted(self.places)]
         return self.result
 
     def _stage_checkpoints(self) -> dict[int, Path]:
@@ -471,7 +514,12 @@ class _Importer:
                 if experiment.uid not in local_ids:
                     added = self.store.add_experiment(self._new_experiment(experiment), [])
                     local_ids[experiment.uid] = added
+                runs_before = self.result.new_runs
                 self._add_runs(local_ids[experiment.uid], experiment)
+                local = select_experiment(self.store, local_ids[experiment.uid])
+                self._merge_notes(local, experiment)
+                if self.result.new_runs > runs_before or experiment.search_state == "done":
+                    self._merge_progress(local, experiment)
                 _check_displayable(self.store, local_ids[experiment.uid])
         except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
             raise damaged("its records do not fit together") from None
@@ -493,22 +541,59 @@ class _Importer:
         present = {run.uid: run for run in self.store.runs(experiment)}
         first = len(self.places)
         new: dict[int, BundledRun] = {}
+        ids: dict[int, str] = {}
         for number, run in enumerate(bundled.runs, first):
             known = present.get(run.uid)
-            # One that was resumed since an earlier bundle comes in beside its older self.
             if known and (known.attempt >= run.attempt or known.state == "done"):
                 self.places[number] = known
-            else:
-                new[number] = run
-        ids = self.store.add_runs(experiment, [self._new_run(run) for run in new.values()])
-        for run_id, (number, run) in zip(ids, new.items(), strict=True):
-            self.store.update(run_id, _results(run))
+                self._merge_notes(known, run)
+                continue
+            new[number] = run
+            # One that was resumed since an earlier bundle takes the place of its older self,
+            # unless that has been trained here too.
+            if known and not (known.is_active or (known.folder / CHECKPOINT_FILE).exists()):
+                ids[number] = known.id
+                self.store.clear_curves(known.id)
+        unknown = {number: self._new_run(run) for number, run in new.items() if number not in ids}
+        ids |= zip(unknown, self.store.add_runs(experiment, list(unknown.values())), strict=True)
+        for number, run in new.items():
+            self.store.update(ids[number], _results(run))
             for index, name in enumerate(run.curves):
-                self.store.add_curve(run_id, name, self.bundle.curve(number, index))
-            added = self.store.run(run_id)
+                self.store.add_curve(ids[number], name, self.bundle.curve(number, index))
+            added = self.store.run(ids[number])
             assert added
-            self.places[number] = added
+            self._merge_notes(added, run)
+            self.places[number] = self.store.run(added.id) or added
         self.result.new_runs += len(new)
+
+    def _merge_notes(
+        self, local: Run | Experiment, bundled: BundledRun | BundledExperiment
+    ) -> None:
+        """Add the lines of the bundle's note that are new, and its name if there is none."""
+        remark = bundled.remark
+        if local.remark:
+            # A bundle of this very store has its notes, but for their folders.
+            known = self.redact.prose(local.remark).replace("…/", "").splitlines()
+            more = [line for line in remark.splitlines() if line.replace("…/", "") not in known]
+            remark = "\n".join([local.remark, *more])[:MAX_NOTE_CHARACTERS]
+        changes: Any = {"name": local.name or bundled.name, "remark": remark}
+        if changes != {"name": local.name, "remark": local.remark}:
+            update = self.store.update if isinstance(local, Run) else self.store.update_experiment
+            update(local.id, changes)
+            self.result.new_notes += 1
+
+    def _merge_progress(self, local: Experiment, bundled: BundledExperiment) -> None:
+        """Take the seeds that were added, and how far a search that is paused here has come."""
+        seeds = list(dict.fromkeys([*local.preset["seeds"], *bundled.preset["seeds"]]))
+        preset = local.preset | {"seeds": seeds}
+        Preset.model_validate(preset)
+        changes = ExperimentChanges(preset=preset)
+        if local.search and bundled.search_state and local.search_state in ("stopped", "failed"):
+            search = self.redact.within(bundled.search)
+            changes["search"] = local.search | {key: search.get(key) for key in ("winner", "tried")}
+            changes["search_state"] = bundled.search_state
+            changes["search_error"] = bundled.search_error
+        self.store.update_experiment(local.id, changes)
 
     def _new_run(self, run: BundledRun) -> NewRun:
         published: Any = run.published
@@ -518,6 +603,7 @@ class _Importer:
             trial=run.trial,
             config=StoredConfig.from_json(self.redact.within(run.config)),
             point=self.redact.within(run.point),
+            input_names=self.redact.within(run.input_names),
             published=PublishedScore(**published) if published else None,
             memory_estimate=run.memory_estimate,
             device_memory_estimate=run.device_memory_estimate,
@@ -526,7 +612,7 @@ class _Importer:
 
 
 def _results(run: BundledRun) -> RunChanges:
-    plain: Any = run.model_dump(include=set(RunChanges.__optional_keys__))
+    plain: Any = run.model_dump(include=set(RunChanges.__optional_keys__) - {"name", "remark"})
     return plain | {"metrics": Metrics(plain["metrics"])}
 
 

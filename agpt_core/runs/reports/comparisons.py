@@ -13,6 +13,7 @@ from agpt_core.experiment.metrics import (
     default_score,
     metrics_shown_in,
 )
+from agpt_core.experiment.settings import pointed
 from agpt_core.runs.comparison.groups import (
     Comparison,
     Group,
@@ -265,7 +266,8 @@ def settings_table(groups: Sequence[Group]) -> Table:
                 return None
             value = group.settings[key]
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
-            return Shown(short_value(value), value if is_number else None)
+            shown = short_value(pointed(value, group.first.input_names))
+            return Shown(shown, value if is_number else None)
 
         return cell
 

@@ -30,12 +30,12 @@ def runs_preset(experiment: Experiment, runs: Sequence[Run]) -> str:
 
 
 def winning_preset(findings: Findings) -> str:
-    """The starting recipe as it was written, with the best trial's values."""
-    if not findings.best:
+    """The starting recipe as it was written, with the winner's values."""
+    if findings.winner is None:
         hint = "Wait for one, or resume the search."
         raise InputError(f"No trial of {findings.experiment.id} has finished.", hint)
     preset = findings.experiment.load_preset()
-    settings = merge(preset.arms[START_ARM].settings, findings.best.point)
+    settings = merge(preset.arms[START_ARM].settings, findings.winner)
     changes = {
         "title": f"{preset.title or preset.name}, tuned",
         "arms": {"tuned": Arm(settings=settings)},

@@ -58,9 +58,9 @@ class Label(NamedTuple):
 
 
 def label_of_run(run: Run) -> Label:
-    settings = " ".join(short_setting(key, value) for key, value in run.point.items())
+    settings = " ".join(short_setting(key, value) for key, value in run.named_point.items())
     arm = f"{run.trial})" if run.trial else run.arm
-    return Label(arm, settings, " ".join(map(short_value, run.point.values())))
+    return Label(arm, settings, " ".join(map(short_value, run.named_point.values())))
 
 
 def label_of_group(group: Group) -> Label:

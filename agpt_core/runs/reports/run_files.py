@@ -4,12 +4,11 @@ from pathlib import Path
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import write_together
-from agpt_core.experiment.outcome import SAMPLE_FILE
 from agpt_core.experiment.plan import Plan, input_paths
 from agpt_core.models.checkpoint import MGPT_SUFFIXES, TRAINER_PREFIX, Checkpoint, read_checkpoint
 from agpt_core.models.huggingface import save_huggingface
 from agpt_core.models.mgpt import check_writable
-from agpt_core.runs.store.lookup import model_of
+from agpt_core.runs.store.lookup import model_of, sample_of
 from agpt_core.runs.store.records import Run
 from agpt_core.text.records import record_path
 
@@ -54,7 +53,5 @@ def export_huggingface(run: Run, folder: Path | None, *, force: bool) -> None:
 
 
 def export_sample(run: Run, path: Path) -> None:
-    sample = run.folder / SAMPLE_FILE
-    if run.state != "done" or not sample.is_file():
-        raise InputError(f"{run.id} wrote no sample.", "Name a finished run of `agpt sample`.")
+    sample = sample_of(run)
     write_together({path: sample.read_bytes(), record_path(path): record_path(sample).read_bytes()})

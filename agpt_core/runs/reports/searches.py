@@ -38,7 +38,7 @@ def trial_table(findings: Findings) -> Table:
 def _setting(run: Run, key: str) -> Cell:
     if key not in run.point:
         return None
-    value = run.point[key]
+    value = run.named_point[key]
     return Shown(short_value(value), value if type(value) in (int, float) else None)
 
 
@@ -73,12 +73,12 @@ def search_notes(findings: Findings) -> list[str]:
     """What its reader should know before using the winner."""
     experiment = findings.experiment
     notes = []
-    if findings.confirmation and len(findings.trials) < findings.search.trials:
-        notes.append(f"The space has no more than these {len(findings.trials):,} to try.")
-    best = findings.best
+    tried = findings.search.tried or len(findings.trials)
+    if findings.confirmation and tried < findings.search.trials:
+        notes.append(f"The space has no more than these {tried:,} to try.")
+    winner = findings.winner or {}
     for key, edge in findings.edges().items():
-        assert best
-        value = short_value(best.point[key])
+        value = short_value(winner[key])
         notes.append(
             f"The best {key}, {value}, lies at the {edge} edge of its range. "
             "A better one may lie beyond: widen the range."
@@ -96,10 +96,10 @@ def search_notes(findings: Findings) -> list[str]:
 
 
 def search_finding(findings: Findings) -> str:
-    best = findings.best
-    if not best:
+    winner = findings.winner
+    if winner is None:
         return f"No trial has a score yet: {search_progress(findings)}."
-    settings = " ".join(short_setting(key, value) for key, value in best.point.items())
+    settings = " ".join(short_setting(key, value) for key, value in winner.items())
     if findings.confirmation:
         sentence = f"The search chose {settings}"
     else:

@@ -93,4 +93,5 @@ class Selection:
         experiment = self.only_experiment()
         if not experiment.search:
             raise InputError(f"{experiment.id} is no search.", "Name one that `agpt tune` made.")
-        return Findings.of(experiment, self.store.runs(experiment.id))
+        runs = self.store.runs(experiment.id)
+        return Findings.of(*as_repeatable(self.store.home, experiment, runs))

@@ -14,11 +14,13 @@ from agpt_core.base.errors import AgptError, RunError
 from agpt_core.base.locks import keep_held, process_lock
 from agpt_core.experiment.metrics import named_score
 from agpt_core.experiment.search import Search, SearchPlan
+from agpt_core.experiment.settings import Settings
 from agpt_core.runs.comparison.trials import ranked, trial_metric
-from agpt_core.runs.launching import checked_runs, requeue
+from agpt_core.runs.launching import check_inputs, checked_runs, requeue
 from agpt_core.runs.queue.processes import check_queue, searches_of, this_launcher
 from agpt_core.runs.search.proposals import Proposer
 from agpt_core.runs.store import Store
+from agpt_core.runs.store.inputs import experiment_copies
 from agpt_core.runs.store.records import Experiment, ExperimentChanges, NewRun, Run
 
 _TICK_SECONDS = 0.05
@@ -31,9 +33,12 @@ class Driver:
         self.store = store
         self.experiment = experiment.id
         self.is_local = not experiment.scheduler
-        self.plan = SearchPlan(experiment.load_preset(), Search.model_validate(experiment.search))
+        search = Search.model_validate(experiment.search)
+        copies = experiment_copies(store.home, experiment, self._runs())
+        self.plan = SearchPlan(experiment.load_preset(), search, copies=copies)
         self.proposer = Proposer(store, self.plan, is_local=self.is_local)
         self.restarts: Counter[str] = Counter()
+        self.retried: set[str] = set()
 
     def serve(self, lock: BaseFileLock) -> None:
         was_active = None
@@ -65,6 +70,22 @@ class Driver:
                 if self._is_running():
                     requeue(self.store, [run])
 
+    def _retry_bad_input(self, trials: Sequence[Run]) -> bool:
+        """Requeue each trial that failed on an input, once. True if there was one.
+
+        A file that was changed for a while must not decide the winner. If it is still changed, the
+        search fails, and can be resumed.
+        """
+        failed = [run for run in trials if run.state == "failed" and run.bad_input]
+        check_inputs(self.store, failed[-1:])
+        untried = [run for run in failed if run.id not in self.retried]
+        if untried:
+            with self.store.writing():
+                if self._is_running():
+                    requeue(self.store, untried)
+            self.retried.update(run.id for run in untried)
+        return bool(untried)
+
     def _runs(self) -> list[Run]:
         return self.store.runs(self.experiment)
 
@@ -74,7 +95,10 @@ class Driver:
         trials = [run for run in runs if run.trial]
         confirming = [run for run in runs if not run.trial]
         self._check_metric(trials)
-        if not confirming and len(trials) < self.plan.search.trials:
+        is_choosing = not confirming and self.plan.search.winner is None
+        if is_choosing and self._retry_bad_input(trials):
+            return self._is_running()
+        if is_choosing and len(trials) < self.plan.search.trials:
             if not _have_ended(self.proposer.known(trials)):
                 return False
             if trial := self.proposer.next_trial(trials):
@@ -84,7 +108,7 @@ class Driver:
         if confirming:
             self._finish(confirming)
             return False
-        return self._queue(self._confirmation(trials))
+        return self._confirm(trials)
 
     def _check_metric(self, trials: Sequence[Run]) -> None:
         """Only a finished trial shows which scores the evaluators give."""
@@ -101,14 +125,25 @@ class Driver:
         with self.store.writing():
             return self._is_running() and bool(self.store.add_runs(self.experiment, runs))
 
-    def _confirmation(self, trials: Sequence[Run]) -> list[NewRun]:
+    def _confirm(self, trials: Sequence[Run]) -> bool:
+        search = self.plan.search
+        if search.winner is None:
+            chosen = {"winner": self._best_point(trials), "tried": len(trials)}
+            search = search.model_copy(update=chosen)
+        planned = self.plan.confirmation(search.winner or {})
+        runs = checked_runs(self.store, planned, is_local=self.is_local)
+        with self.store.writing():
+            if is_queued := self._queue(runs):
+                changes = ExperimentChanges(search=search.model_dump(mode="json"))
+                self.store.update_experiment(self.experiment, changes)
+        return is_queued
+
+    def _best_point(self, trials: Sequence[Run]) -> Settings:
         finished = ranked(trials, trial_metric(self.plan.search, trials))
         if not finished:
             cause = next((run.error for run in reversed(trials) if run.error), "")
             raise RunError("No trial got as far as a score.", cause)
-        return checked_runs(
-            self.store, self.plan.confirmation(finished[0].point), is_local=self.is_local
-        )
+        return finished[0].point
 
     def _finish(self, confirming: Sequence[Run]) -> None:
         unfinished = [run for run in confirming if run.state != "done"]

@@ -30,7 +30,7 @@ from agpt_core.experiment.search import Dimension, Range, Search, SearchPlan, Sp
 from agpt_core.experiment.settings import Settings
 from agpt_core.runs.comparison.trials import ranked, score_of, trial_metric
 from agpt_core.runs.curves import Curves
-from agpt_core.runs.launching import checked_runs
+from agpt_core.runs.launching import check_inputs, checked_runs
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import NewRun, Run
 
@@ -183,14 +183,24 @@ class Proposer:
         for point in itertools.islice(suggestions(search.space, observed, search.seed), _MAX_TRIES):
             if point in tried:
                 continue
-            try:
-                planned = self.plan.trial(point)
-                if planned.point not in tried:
-                    (run,) = checked_runs(self.store, [planned], is_local=self.is_local)
-                    return self._as_trial(run, trials)
-            except InputError as error:
-                self.last_error = error
+            run = self._checked(point, tried)
+            if not run and self.last_error and trials:
+                # The point is to blame only if the inputs are sound, and it then fails again.
+                check_inputs(self.store, trials[:1])
+                run = self._checked(point, tried)
+            if run:
+                return self._as_trial(run, trials)
             tried.append(point)
+        return None
+
+    def _checked(self, point: Settings, tried: Sequence[Settings]) -> NewRun | None:
+        """None if the point cannot run, or comes to one that has been tried."""
+        try:
+            planned = self.plan.trial(point)
+            if planned.point not in tried:
+                return checked_runs(self.store, [planned], is_local=self.is_local)[0]
+        except InputError as error:
+            self.last_error = error
         return None
 
     def _as_trial(self, run: NewRun, trials: Sequence[Run]) -> NewRun:

@@ -304,6 +304,10 @@ class Store(Database):
             self._insert("curves", {"run": run_id, **chunk})
             self._record_later(run_id, curves=True)
 
+    def clear_curves(self, run_id: str) -> None:
+        with self.writing():
+            self._db.execute("DELETE FROM curves WHERE run = ?", (run_id,))
+
     def chunk_count(self, run_id: str, through: int) -> int:
         sql = "SELECT count(*) FROM curves WHERE run = ? AND number <= ?"
         return self._query(sql, run_id, through)[0][0]

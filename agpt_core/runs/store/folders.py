@@ -84,6 +84,8 @@ def write_record(connection: sqlite3.Connection, home: Path, run_id: str, *, cur
     run = connection.execute("SELECT * FROM runs WHERE id = ?", (run_id,)).fetchone()
     if run is None:
         return
+    if not _experiment_path(home, run["experiment"]).is_file():  # its own write was cut short
+        write_experiments(connection, home, [run["experiment"]])
     record = {"format": connection.execute("PRAGMA user_version").fetchone()[0], "run": dict(run)}
     folder = runs_folder(home) / run_id
     with suppress(OSError):  # this is only a backup, and a worker reports a bad disk

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agpt_core.base.errors import InputError, suggest
-from agpt_core.experiment.settings import ELSEWHERE
-from agpt_core.models.checkpoint import CHECKPOINT_FILE, MGPT_SUFFIXES
+from agpt_core.experiment.outcome import SAMPLE_FILE
+from agpt_core.experiment.settings import ELSEWHERE, looks_like_a_file
+from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.records import Experiment, Run
@@ -84,13 +85,12 @@ def latest_runs(store: Store) -> list[Run]:
 
 
 def find_model(store: Store, name: str) -> FoundModel:
-    """The checkpoint that a path or a run's id names."""
+    """The checkpoint at a path, or that of the run with this id or name."""
     path = Path(absolute_path(name, Path.cwd()))
     if path.is_file():
         return FoundModel(path)
-    looks_like_a_file = path.name != name or path.suffix in (".safetensors", *MGPT_SUFFIXES)
-    if looks_like_a_file:
-        hint = "Check the path, or give a run's id."
+    if looks_like_a_file(name) and not (store.runs_named(name) or experiment_named(store, name)):
+        hint = "Check the path, or give a run's id or name."
         raise InputError(f"There is no checkpoint at {path}.", hint)
     return model_of(select_one(store, name))
 
@@ -102,6 +102,25 @@ def locate_model(name: str) -> FoundModel:
         return FoundModel(path)
     with closing(Store()) as store:
         return find_model(store, name)
+
+
+def locate_run_file(key: str, name: str) -> str:
+    """The file of a run in the default store that `model.init` or `synth.path` stands for."""
+    with closing(Store()) as store:
+        try:
+            run = select_one(store, name)
+        except InputError as error:
+            raise InputError(f"{key} = {name} is no file. {error.message}", error.hint) from None
+    if key == "model.init":
+        return absolute_path(str(model_of(run).path), Path.cwd())
+    return absolute_path(str(sample_of(run)), Path.cwd())
+
+
+def sample_of(run: Run) -> Path:
+    sample = run.folder / SAMPLE_FILE
+    if run.state != "done" or not sample.is_file():
+        raise InputError(f"{run.id} wrote no sample.", "Name a finished run of `agpt sample`.")
+    return sample
 
 
 def model_of(run: Run) -> FoundModel:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 from agpt_core.base.tables import Table
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.outcome import State, Status
-from agpt_core.experiment.settings import Settings, StoredConfig
+from agpt_core.experiment.settings import Settings, StoredConfig, pointed
 
 if TYPE_CHECKING:
     from agpt_core.experiment.presets import Preset
@@ -201,6 +201,11 @@ class Run(NewRun):
     def place(self) -> int:
         """Its index in its experiment, from 1."""
         return int(self.id.rpartition(".")[2])
+
+    @property
+    def named_point(self) -> Settings:
+        """Its point for a label, with the names of runs in place of their files."""
+        return pointed(self.point, self.input_names)
 
     @property
     def is_active(self) -> bool:
