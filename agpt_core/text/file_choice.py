@@ -51,11 +51,9 @@ class FileChooser:
 
     def choose(self) -> FileChoice:
         options = self.options
-        given = {
-            role: source for role, source in sources_by_role(options).items() if role != "train"
-        }
-        files = {role: self._files(source, {}) for role, source in given.items()}
-        parts: dict[Role, list[Path]] = {r: list(found.values()) for r, found in files.items()}
+        given = sources_by_role(options)
+        del given["train"]
+        parts = {role: list(self._files(source, ()).values()) for role, source in given.items()}
         taken = {path.resolve() for paths in parts.values() for path in paths}
         own = self._files(options.source, taken)
         roles = folders.ready_made_roles(options.source, list(own), self._every_file)
@@ -124,9 +122,8 @@ class FileChooser:
         tables = self._tables(source, data)
         texts = [name for name, path in data.items() if format_for(path, self.options) == "text"]
         if tables and texts and not self._every_file:
-            share = total_size(data[n] for n in tables) / (
-                total_size(data[n] for n in tables + texts) or 1
-            )
+            in_tables = total_size(data[name] for name in tables)
+            share = in_tables / (in_tables + total_size(data[name] for name in texts) or 1)
             if share >= _MAIN_SHARE or self.options.field:
                 self.choice.skipped |= dict.fromkeys(texts, "not a table")
                 texts = []

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import posixpath
 import re
 import sys
 import time
@@ -35,7 +36,8 @@ _EVALUATION = ("eval", "evaluation", "heldout", "holdout")
 """They name the test part or, beside one, the validation part."""
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ABOUT = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)([-_.].*)?"
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|txt|rst|cff|bib))?"
+    r"|(?-i:([A-Z]+[-_])?(README|LICEN[CS]E))([-_.].*)?"
     r"|(dataset_(infos?|dict)|state|(dataset-)?metadata)\.json",
     re.IGNORECASE,
 )
@@ -132,7 +134,9 @@ def ready_made_roles(source: str, names: Sequence[str], every_file: bool) -> dic
 
     The splits of one set have the same name up to the word for the split.
     """
-    found = {name: word for name in names if (word := _split_word(name))}
+    # A folder that holds them all names no split.
+    shared = len(posixpath.commonpath([posixpath.dirname(n) for n in names])) if names else 0
+    found = {name: word for name in names if (word := _split_word(name[shared:]))}
     are_tables = all(format_of(Path(name)) != "text" for name in found)
     sets: dict[str, list[str]] = {}
     for name, (prefix, _) in found.items():

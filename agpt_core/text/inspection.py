@@ -7,6 +7,7 @@ from typing import Any
 from agpt_core.base.printable import counted
 from agpt_core.base.workspace import Workspace
 from agpt_core.text import spans
+from agpt_core.text.file_choice import sources_by_role
 from agpt_core.text.folders import Role
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.overlap import repeated_spans
@@ -161,7 +162,11 @@ def _view(split: SplitText, role: Role, part: Part, repeats: spans.Spans) -> Par
 
 
 def _file_names(split: SplitText, role: Role) -> list[str]:
-    return [Path(file).name for file in split.facts.files.get(role, [])]
+    """A named corpus has its name in place of files."""
+    files = split.facts.files.get(role)
+    if files == []:
+        return [sources_by_role(split.options).get(role, split.name)]
+    return [Path(file).name for file in files or []]
 
 
 def _listed(names: list[str]) -> str:

@@ -26,6 +26,7 @@ from agpt_core.text.symbols import END
 from agpt_core.text.tables import BLANK, NotATable
 
 _BATCH = 4096
+_MAX_PASSES = 16
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _WHITESPACE = BLANK.encode()
 _TERMINATORS = {"lines": b"\n", "files": END.encode(), "separator": END.encode()}
@@ -107,14 +108,21 @@ class Documents:
         return leaders
 
     def write(self, indices: Longs, spool: Spool) -> None:
+        """In a few passes, each in source order, so that little of the text is resident at once."""
         content = self.utf8.data
-        for first in range(0, len(indices), _BATCH):
-            self.workspace.progress(first / len(indices), "shuffling the documents")
-            batch = indices[first : first + _BATCH]
-            bounds = zip(self.starts[batch].tolist(), self.stops[batch].tolist(), strict=True)
-            for start, stop in bounds:
-                spool.append(content[start:stop].tobytes() + self.terminator)
-        release(self.utf8)
+        passes = min(_MAX_PASSES, 1 + int(self.sizes(indices).sum()) // (LARGE_BYTES // 4))
+        for done, chunk in enumerate(np.array_split(indices, passes)):
+            self.workspace.progress(done / passes, "shuffling the documents")
+            sizes = self.sizes(chunk)
+            places = np.cumsum(sizes) - sizes
+            written = np.full(sizes.sum(), ord(self.terminator), np.uint8)
+            target = written.data
+            for batch in np.array_split(np.argsort(chunk), 1 + len(chunk) // _BATCH):
+                bounds = (places[batch], self.starts[chunk[batch]], self.stops[chunk[batch]])
+                for place, start, stop in zip(*(column.tolist() for column in bounds), strict=True):
+                    target[place : place + stop - start] = content[start:stop]
+                release(self.utf8)
+            spool.append(written)
 
 
 @dataclass(frozen=True)

@@ -253,6 +253,19 @@ def test_a_users_evaluation_rows_are_held_out(name):
     assert parts_of("set")[2].split(END)[:-1] == REPLIES[:40]
 
 
+def test_splits_are_found_in_a_folder_that_is_named_for_them():
+    save("set/train_test_split/train.jsonl", as_jsonl(ROWS))
+    save("set/train_test_split/test.jsonl", as_jsonl(REPLIES))
+    assert parts_of("set")[2].split(END)[:-1] == REPLIES
+
+
+def test_data_that_is_only_named_like_a_licence_is_read():
+    save("set/license_plates.jsonl", as_jsonl(ROWS))
+    save("set/notice-board.jsonl", as_jsonl(REPLIES))
+    save("set/LICENSE-MIT", prose(900))
+    assert holds(split_of("set"), ROWS + REPLIES)
+
+
 def test_a_file_beside_splits_is_neither_dropped_nor_mixed_in_unasked():
     for seed, name in enumerate(("train", "test", "more")):
         save(f"set/{name}.txt", prose(2000, seed))

@@ -115,6 +115,13 @@ def test_short_lines_are_neither_shuffled_nor_kept_in_order_unasked():
     assert str(split_of("titles.txt", holdout=0).text) == text
 
 
+def test_a_large_text_is_shuffled_in_passes_to_the_same_result(monkeypatch):
+    at_once = parts_of(save("a.jsonl", as_jsonl(sentences(0))))
+    for name, value in {"LARGE_BYTES": 8000, "PIECE": 500, "_BATCH": 7}.items():
+        monkeypatch.setattr(f"agpt_core.text.split.{name}", value)
+    assert parts_of("a.jsonl") == at_once
+
+
 def test_near_copies_stay_on_one_side():
     draw = random.Random(0)
     posts = [" ".join(draw.choices(names(count=40), k=draw.randint(8, 10))) for _ in range(300)]
