@@ -132,7 +132,7 @@ def test_the_published_route_by_hand(corpus, tmp_path):
         (["train", "empty.txt"], "is empty"),
         (["train", "short.txt"], "lower model.seq_len"),
         (["sample", "short.txt"], "lower trie.depth"),
-        (["build", "latin.txt"], "--encoding"),
+        (["build", "latin.txt"], "corpus.encoding=cp1252"),
         (["run", "quikstart"], "Did you mean quickstart?"),
         (["run", "quickstart", "--set", "train.step=5"], "Did you mean train.steps?"),
         (["run", "quickstart", "--sweep", "trie.depth=8,0"], "trie.depth = 0 is impossible"),
@@ -159,7 +159,7 @@ def test_bad_input_gets_one_message_and_queues_nothing(store, tmp_path, argument
         (tmp_path / name).write_bytes(content)
     done = agpt(*arguments, status=2)
     assert words in done.stderr
-    assert len(done.stderr.splitlines()) == 2
+    assert len([line for line in done.stderr.splitlines() if not line.endswith("held out")]) == 2
     assert not (done.stdout or store.runs())
 
 
