@@ -14,9 +14,9 @@ from agpt_core.base.arrays import Doubles, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.machine import usable_cores
 from agpt_core.evaluation.scoring import token_losses
-from agpt_core.experiment.from_files import restore_model
+from agpt_core.experiment.from_files import open_checkpoint, restore_model
 from agpt_core.models.base import LanguageModel
-from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
+from agpt_core.models.checkpoint import Checkpoint
 from agpt_core.models.generation import generate
 from agpt_core.models.huggingface import save_huggingface
 from agpt_core.runs.store.lookup import locate_model
@@ -92,9 +92,8 @@ class TrainedModel:
         found = locate_model(fspath(run_or_path))
         if isinstance(plugins, str | PathLike):
             plugins = [plugins]
-        checkpoint = read_checkpoint(found.path)
-        named = [*(fspath(plugin) for plugin in plugins), *found.plugins]
-        return cls(checkpoint, *restore_model(checkpoint, named, fspath(vocab) if vocab else None))
+        checkpoint = open_checkpoint(found.path, found.plugins, [fspath(p) for p in plugins])
+        return cls(checkpoint, *restore_model(checkpoint, fspath(vocab) if vocab else None))
 
     def encode(self, text: str) -> list[int]:
         """The token ids of `text`. Raises InputError if the vocabulary lacks a character."""

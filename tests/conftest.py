@@ -1,10 +1,11 @@
-import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from agpt_core.experiment import kept_code
 from agpt_core.experiment.config import REGISTRIES
+from agpt_core.experiment.plugins import use_plugins
 from agpt_core.runs import control
 from agpt_core.runs.store import Store
 from tests.support import TINY, prose
@@ -55,9 +56,9 @@ def own_plugins(monkeypatch):
     """What a test's plugins register is gone for the next, whichever test that is."""
     for registry in REGISTRIES.values():
         monkeypatch.setattr(registry, "components", dict(registry.components))
+    monkeypatch.setattr(kept_code, "_homes", {})
     yield
-    for name in [name for name in sys.modules if name.startswith("agpt_plugin_")]:
-        del sys.modules[name]
+    use_plugins(())
 
 
 @pytest.fixture

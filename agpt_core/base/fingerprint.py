@@ -27,8 +27,11 @@ _EXCLUDED = {
     "agpt_core.base.printable",
     "agpt_core.base.tables",
     "agpt_core.experiment.cache",
+    "agpt_core.experiment.kept_code",
     "agpt_core.experiment.metrics",
     "agpt_core.experiment.outcome",
+    "agpt_core.experiment.plugin_files",
+    "agpt_core.experiment.presets",
     "agpt_core.experiment.workspaces",
 }
 

@@ -14,3 +14,4 @@ MAX_MANIFEST_BYTES = 100_000_000  # of a bundle's records, which is about 15,000
 MAX_NAME_CHARACTERS = 80
 MAX_NOTE_CHARACTERS = 10_000
 MAX_CURVES = 200
+MAX_PLUGIN_BYTES = 100_000_000  # with the files that it imports and reads

@@ -173,6 +173,7 @@ class RunConfig:
     eval: EvalOptions
     seed: int = 0
     plugins: tuple[str, ...] = ()
+    """Each is pinned to its version, once the plugins have run."""
     checksums: dict[str, str] = field(default_factory=dict)
     """Of each input beside the corpus, by its path or name, as it was when the run was queued."""
 

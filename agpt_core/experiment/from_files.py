@@ -1,22 +1,25 @@
 """For commands that take files and no preset: the settings that those imply, and their models."""
 
+import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from agpt_core.base.errors import InputError
+from agpt_core.base.errors import AgptWarning, InputError
 from agpt_core.base.paths import home_dir
 from agpt_core.base.workspace import Workspace
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.config import resolve
 from agpt_core.experiment.inputs import own_corpus
-from agpt_core.experiment.plugins import load_plugin
-from agpt_core.experiment.settings import Settings, merge
+from agpt_core.experiment.kept_code import find_code
+from agpt_core.experiment.plugins import has_model, use_plugins, with_own_plugins
+from agpt_core.experiment.settings import Settings, merge, split_pin
 from agpt_core.experiment.workspaces import CachingWorkspace
 from agpt_core.models.base import LanguageModel
 from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.records import read_record
-from agpt_core.text.sources import NAMED, absolute_path, is_available, locate
+from agpt_core.text.sources import NAMED, is_available, locate
 from agpt_core.text.split import SplitText, read_split
 from agpt_core.text.tokenizers import Tokenizer
 from agpt_core.text.vocabulary import learn_tokenizer
@@ -116,21 +119,34 @@ def _split_if_readable(
         return None
 
 
-def open_model(
-    path: Path, plugins: Sequence[str] = (), vocab: str | None = None, encoding: str | None = None
-) -> tuple[LanguageModel, Tokenizer]:
-    return restore_model(read_checkpoint(path), plugins, vocab, encoding)
+def open_checkpoint(path: Path, own: Sequence[str] = (), named: Sequence[str] = ()) -> Checkpoint:
+    """A checkpoint, bound to its model's code: its run's `own` plugins, or `named` ones."""
+    plugins = use_plugins(with_own_plugins(named, own))
+    checkpoint = read_checkpoint(path)
+    if not own:
+        warn_of_other_code(checkpoint, plugins)
+    return replace(checkpoint, bound_kind=checkpoint.kind)
+
+
+def warn_of_other_code(checkpoint: Checkpoint, plugins: Sequence[str]) -> None:
+    """A file cannot choose its code, but it records the versions that trained it."""
+    recorded = checkpoint.description.config.get("checksums")
+    if not (isinstance(recorded, dict) and checkpoint.description.config.get("plugins")):
+        return
+    for plugin in filter(has_model, plugins):
+        if not any(map(find_code(plugin).matches, recorded.values())):
+            warnings.warn(
+                f"{checkpoint.path.name} was not trained with this version of "
+                f"{split_pin(plugin)[0]}, so its results may differ. A run's id brings its code.",
+                AgptWarning,
+                stacklevel=1,
+            )
 
 
 def restore_model(
-    checkpoint: Checkpoint,
-    plugins: Sequence[str] = (),
-    vocab: str | None = None,
-    encoding: str | None = None,
+    checkpoint: Checkpoint, vocab: str | None = None, encoding: str | None = None
 ) -> tuple[LanguageModel, Tokenizer]:
     """`vocab` is the corpus that gives an MGPT file its vocabulary."""
-    for plugin in plugins:
-        load_plugin(absolute_path(plugin, Path.cwd()))
     given = None
     if vocab:
         source = locate(vocab, Path.cwd())

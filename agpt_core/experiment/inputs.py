@@ -88,7 +88,7 @@ def own_corpus(checkpoint: Checkpoint) -> CorpusOptions | None:
 def read_sources(config: RunConfig, workspace: Workspace) -> Sources:
     """Read every input of a run, and refuse one whose checksum has changed."""
     options = config.corpus
-    checksums = {plugin: file_checksum(plugin) for plugin in config.plugins}
+    checksums: dict[str, str] = {}
     split = read_split(options, workspace)
     if options.valid:
         checksums[options.valid] = split.facts.checksums["valid"]

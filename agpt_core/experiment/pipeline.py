@@ -1,27 +1,36 @@
 """Runs a config's stages in order, and sums their settings, memory and code over them."""
 
+import errno
 import importlib
 import json
 import pkgutil
 import platform
+import sqlite3
+import traceback
 from dataclasses import replace
-from pathlib import Path
 
 from agpt_core.base import VERSION
-from agpt_core.base.errors import InputError
+from agpt_core.base.errors import InputError, explained, user_line, with_user_paths
 from agpt_core.base.fingerprint import code_fingerprint, imports_of
 from agpt_core.base.machine import cpu_name
 from agpt_core.experiment.config import RunConfig, resolve
-from agpt_core.experiment.inputs import check_unchanged, file_checksum
-from agpt_core.experiment.plugins import load_plugin, plugin_keys
-from agpt_core.experiment.settings import SECTIONS, Settings, StoredConfig, current_format, deciding
+from agpt_core.experiment.kept_code import find_code
+from agpt_core.experiment.plugins import installed_versions, plugin_keys, reuse_plugins, use_plugins
+from agpt_core.experiment.settings import (
+    SECTIONS,
+    Settings,
+    StoredConfig,
+    current_format,
+    deciding,
+    split_pin,
+)
 from agpt_core.experiment.stages.base import Job, Products, Sizes, Stage
 from agpt_core.experiment.stages.build import BuildStage
 from agpt_core.experiment.stages.corpus import CorpusStage
 from agpt_core.experiment.stages.evaluate import EvalStage
 from agpt_core.experiment.stages.sample import SampleStage
 from agpt_core.experiment.stages.train import TrainStage
-from agpt_core.experiment.workspaces import RunWorkspace
+from agpt_core.experiment.workspaces import RunWorkspace, log
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.training.engine import engine_bytes
 
@@ -34,10 +43,21 @@ def run_pipeline(
     stored: StoredConfig, workspace: RunWorkspace, as_queued: StoredConfig | None = None
 ) -> None:
     """Give `as_queued` if `stored` has been pointed at copies of the run's inputs."""
+    try:
+        _run_stages(stored, workspace, as_queued or stored)
+    except Exception as error:
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if is_full or isinstance(error, sqlite3.Error) or not (place := user_line(error)):
+            raise
+        log(with_user_paths(traceback.format_exc()))
+        raise explained(error, place) from error
+
+
+def _run_stages(stored: StoredConfig, workspace: RunWorkspace, as_queued: StoredConfig) -> None:
     with workspace.stage("compile"):
         config = restore_config(stored)
         _load_code(config, workspace)
-    job = Job(config, as_queued or stored, workspace)
+    job = Job(config, as_queued, workspace)
     products = Products()
     for stage in stages_of(config):
         with workspace.stage(stage.name):
@@ -82,20 +102,20 @@ def settings_identity(config: RunConfig) -> str:
 
 def store_config(config: RunConfig) -> StoredConfig:
     seed = config.seed if is_random(config) else None
-    return StoredConfig(used_settings(config), seed, config.plugins, config.checksums)
+    reuse_plugins(config.plugins)
+    versions = dict(map(split_pin, config.plugins))
+    checksums = {path: version for path, version in versions.items() if version} | config.checksums
+    return StoredConfig(used_settings(config), seed, tuple(versions), checksums)
 
 
 def restore_config(stored: StoredConfig) -> RunConfig:
-    """The config of a stored run. Its plugins are loaded, if they are unchanged."""
+    """The config of a stored run. The versions of its plugins that it keeps are put in use."""
     if stored.format > current_format():
         raise InputError("A newer agpt queued this run.", "Upgrade agpt.")
-    check_unchanged(stored.checksums, {plugin: file_checksum(plugin) for plugin in stored.plugins})
-    for plugin in stored.plugins:
-        load_plugin(plugin)
+    use_plugins(stored.pinned_plugins)
     config = resolve(stored.settings)
-    return replace(
-        config, seed=stored.seed or 0, plugins=stored.plugins, checksums=stored.checksums
-    )
+    inputs = {path: sha for path, sha in stored.checksums.items() if path not in stored.plugins}
+    return replace(config, seed=stored.seed or 0, plugins=stored.pinned_plugins, checksums=inputs)
 
 
 def built_in_code(stored: StoredConfig) -> list[str]:
@@ -105,7 +125,7 @@ def built_in_code(stored: StoredConfig) -> list[str]:
         section = key.partition(".")[0] + "."
         kept = {"train.engine", "train.steps"}
         settings = {k: v for k, v in settings.items() if not k.startswith(section) or k in kept}
-    return _code_paths(resolve(settings)) + _plugin_imports(stored.plugins)
+    return _code_paths(resolve(settings)) + _plugin_imports(stored.pinned_plugins)
 
 
 def _code_paths(config: RunConfig) -> list[str]:
@@ -120,7 +140,7 @@ def _load_code(config: RunConfig, workspace: RunWorkspace) -> None:
     code = code_fingerprint(*(stage.__module__ for stage in stages), *paths, *plugin_imports)
     workspace.show(code=_with_earlier_code(code, workspace))
     if config.plugins:
-        checksums = [config.checksums[plugin] for plugin in config.plugins]
+        checksums = [find_code(plugin).version for plugin in config.plugins]
         workspace.plugin_fingerprint = " ".join([*checksums, code_fingerprint(*plugin_imports)])
     with workspace.compiling():
         for done, path in enumerate(paths):
@@ -130,8 +150,8 @@ def _load_code(config: RunConfig, workspace: RunWorkspace) -> None:
 
 
 def _plugin_imports(plugins: tuple[str, ...]) -> list[str]:
-    sources = [Path(plugin).read_text("utf-8", errors="replace") for plugin in plugins]
-    return imports_of("\n".join(sources))
+    sources = [source for plugin in plugins for source in find_code(plugin).sources()]
+    return imports_of(b"\n".join(sources).decode(errors="replace"))
 
 
 def _with_earlier_code(code: str, workspace: RunWorkspace) -> str:
@@ -145,4 +165,6 @@ def _machine(config: RunConfig) -> dict[str, str]:
     machine = {"agpt": VERSION, "python": platform.python_version()}
     for library in dict.fromkeys(["numpy", "numba", config.kind.engine]):
         machine[library] = str(importlib.import_module(library).__version__)
+    imported = installed_versions(config.plugins)
+    machine |= {name: version for name, version in imported.items() if name not in machine}
     return machine | {"cpu": cpu_name()}

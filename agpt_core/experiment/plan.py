@@ -21,8 +21,16 @@ from agpt_core.experiment.config import (
     split_assignment,
 )
 from agpt_core.experiment.pipeline import is_random, settings_identity, used_settings
-from agpt_core.experiment.plugins import load_plugin, plugin_evaluators, plugin_keys
-from agpt_core.experiment.presets import MAX_SEED, Arm, Preset, Published, anchored, anchored_sweep
+from agpt_core.experiment.plugins import plugin_evaluators, plugin_keys, use_plugins
+from agpt_core.experiment.presets import (
+    MAX_SEED,
+    Arm,
+    Preset,
+    Published,
+    absolute_plugin,
+    anchored,
+    anchored_sweep,
+)
 from agpt_core.experiment.settings import (
     CORPUS_KEYS,
     FILE_KEYS,
@@ -116,7 +124,8 @@ def make_plan(
     Args:
         preset: From `load_preset`.
         overrides: Changes to it.
-        run_plugins: If false, no user code runs, and the plugins' keys go unchecked.
+        run_plugins: If true, the plan holds the plugins as they are at this call. If false, no
+            user code runs, and the plugins' keys go unchecked.
 
     Example:
         plan = make_plan(load_preset("quickstart"), Overrides(arms=("real", "wrap")))
@@ -163,6 +172,7 @@ def with_paths(preset: Preset, overrides: Overrides) -> tuple[Preset, Overrides]
     changes = {
         "settings": located(unless_overridden(preset.settings)),
         "arms": preset.arms | arms,
+        "plugins": [absolute_plugin(plugin, Path.cwd()) for plugin in preset.plugins],
         "sweep": swept(unless_overridden(preset.sweep)),
     }
     own = replace(overrides, settings=located(overrides.settings), sweep=swept(overrides.sweep))
@@ -183,10 +193,9 @@ class _Planner:
         }
         self._check_size()
         self.unloaded_plugins = bool(preset.plugins) and not run_plugins
-        if run_plugins:
-            for plugin in preset.plugins:
-                load_plugin(plugin)
-        self.has_evaluators = run_plugins and bool(plugin_evaluators(preset.plugins))
+        pinned = use_plugins(preset.plugins if run_plugins else ())
+        self.plugins = pinned or tuple(preset.plugins)
+        self.has_evaluators = bool(plugin_evaluators(pinned))
         self.init_checkpoint = functools.cache(_InitCheckpoint)
 
     def _check_size(self) -> None:
@@ -205,7 +214,7 @@ class _Planner:
         if config.init:
             self.init_checkpoint(config.init).check_fits(config)
         if plugin_keys(used_settings(config)) or (self.has_evaluators and config.until == "eval"):
-            return replace(config, plugins=tuple(self.preset.plugins))
+            return replace(config, plugins=self.plugins)
         return config
 
     def candidates(self) -> list[PlannedRun]:
@@ -252,6 +261,7 @@ class _Planner:
             "settings": {},
             "arms": arms,
             "seeds": self.seeds,
+            "plugins": list(self.plugins),
             "sweep": self.sweep,
             "baseline": self.preset.baseline if self.preset.baseline in arms else None,
         }

@@ -11,8 +11,10 @@ from agpt_core.evaluation.selection import select
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.config import RunConfig, Task, WalkedText, refuse_cross_fitting
 from agpt_core.experiment.inputs import Inputs, Sources, learns_bpe, prepare_inputs, read_sources
+from agpt_core.experiment.kept_code import pinned
 from agpt_core.experiment.pipeline import estimate_device_memory, estimate_memory, used_settings
 from agpt_core.experiment.plan import Plan
+from agpt_core.experiment.plugins import reuse_plugins
 from agpt_core.experiment.presets import Preset
 from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS
 from agpt_core.experiment.stages.base import Sizes
@@ -80,6 +82,7 @@ def _inputs_key(config: RunConfig) -> Hashable:
 
 
 def _check_alike(configs: list[RunConfig], workspace: Workspace) -> list[CheckedRun]:
+    reuse_plugins(configs[0].plugins)
     sources = read_sources(configs[0], workspace)
     if any(config.task is Task.TRAIN and config.model.cross_fits for config in configs):
         _check_not_sampled(sources)
@@ -113,6 +116,7 @@ def _check_alike(configs: list[RunConfig], workspace: Workspace) -> list[Checked
 
 
 def _pinned(config: RunConfig, sources: Sources) -> RunConfig:
+    config = replace(config, plugins=tuple(map(pinned, config.plugins)))
     return replace(config, corpus=sources.split.options, checksums=sources.checksums)
 
 

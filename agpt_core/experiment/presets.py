@@ -22,6 +22,8 @@ from agpt_core.experiment.settings import (
     looks_like_a_file,
     merge,
     nest,
+    pin,
+    split_pin,
     without_rules,
 )
 from agpt_core.text.files import composed, read_file
@@ -161,10 +163,21 @@ def parse_preset(text: str, name: str, folder: Path) -> Preset:
         raise InputError(
             f"The baseline {preset.baseline} is no arm.", suggest(preset.baseline, preset.arms)
         )
-    preset.plugins = [absolute_path(plugin, folder) for plugin in preset.plugins]
+    preset.plugins = [absolute_plugin(plugin, folder) for plugin in preset.plugins]
     preset.sweep = anchored_sweep(preset.sweep, folder)
     preset.search |= anchored_sweep(_lists_in(preset.search), folder)
     return preset
+
+
+def absolute_plugin(plugin: str, folder: Path) -> str:
+    path, version = split_pin(plugin)
+    path = absolute_path(path, folder)
+    return pin(path, version) if version else path
+
+
+def with_current_code(preset: Preset) -> Preset:
+    """The preset with its plugins as their files are today, in place of any kept versions."""
+    return preset.model_copy(update={"plugins": [split_pin(p)[0] for p in preset.plugins]})
 
 
 def _refuse_old_rules(table: dict[str, Any]) -> None:

@@ -33,7 +33,7 @@ from agpt_core.experiment.plan import (
     path_of,
     with_paths,
 )
-from agpt_core.experiment.plugins import load_plugin
+from agpt_core.experiment.plugins import use_plugins
 from agpt_core.experiment.presets import Arm, Preset, anchored_sweep
 from agpt_core.experiment.settings import (
     FILE_KEYS,
@@ -302,8 +302,7 @@ def plan_search(
     preset, overrides = with_paths(preset, overrides)
     is_checkable = run_plugins or not preset.plugins
     if run_plugins:
-        for plugin in preset.plugins:
-            load_plugin(plugin)
+        preset = preset.model_copy(update={"plugins": list(use_plugins(preset.plugins))})
     notes: list[str] = []
     arm = _arm_to_tune(preset, overrides, notes)
     start = merge(preset.settings, preset.arms[arm].settings, overrides.settings)

@@ -1,6 +1,7 @@
 """Settings as dotted keys, and a run's config as it is stored. This loads no schema."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, Literal
@@ -49,6 +50,26 @@ def merge(*layers: Settings) -> Settings:
                 merged.pop(outdated, None)
         merged |= layer
     return merged
+
+
+def split_pin(plugin: str) -> tuple[str, str]:
+    """The path and the version in `PATH@sha256:VERSION`. A plain path's version is empty."""
+    pinned = re.fullmatch(r"(.+)@sha256:([0-9a-f]{64})", plugin, re.DOTALL)
+    return (pinned[1], pinned[2]) if pinned else (plugin, "")
+
+
+def pin(plugin: str, version: str) -> str:
+    return f"{split_pin(plugin)[0]}@sha256:{version}"
+
+
+def plugin_label(plugin: str) -> str:
+    path, version = split_pin(plugin)
+    return f"{path}, as it was at launch" if version else path
+
+
+def pinned_by(plugins: Iterable[str], checksums: Mapping[str, str]) -> list[str]:
+    """The plugins, with each plain path pinned to its checksum if it has one."""
+    return [pin(path, checksums[path]) if path in checksums else path for path in plugins]
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Settings:
@@ -170,12 +191,17 @@ class StoredConfig:
         """The same run, reading some of its inputs from elsewhere."""
         named = {key: self.settings.get(key, "") for key in CORPUS_KEYS + FILE_KEYS}
         moved = {key: copies[source] for key, source in named.items() if source in copies}
+        copies = {source: copy for source, copy in copies.items() if source not in self.plugins}
         return replace(
             self,
             settings=self.settings | moved,
-            plugins=tuple(copies.get(plugin, plugin) for plugin in self.plugins),
             checksums={copies.get(source, source): sum_ for source, sum_ in self.checksums.items()},
         )
+
+    @property
+    def pinned_plugins(self) -> tuple[str, ...]:
+        """Each plugin as `PATH@sha256:VERSION`, which names the code that the run keeps."""
+        return tuple(pinned_by(self.plugins, self.checksums))
 
     @property
     def until(self) -> Until:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from agpt_core.base.errors import AgptError
+from agpt_core.base.errors import AgptError, explained, user_line
 from agpt_core.base.machine import usable_cores
 from agpt_core.base.paths import home_dir
 from agpt_core.base.pipes import Pipe, ProtocolError
@@ -23,7 +23,7 @@ from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.attention_timing import time_attention
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.config import RunConfig, WalkedText, resolve
-from agpt_core.experiment.from_files import open_model
+from agpt_core.experiment.from_files import open_checkpoint, restore_model
 from agpt_core.experiment.settings import Settings
 from agpt_core.experiment.workspaces import CachingWorkspace, Stopped
 from agpt_core.interactive.messages import (
@@ -149,7 +149,7 @@ class TrieAnswers:
 
 @functools.lru_cache(maxsize=1)
 def _load_model(found: FoundModel, _changed_at: int) -> tuple[LanguageModel, Tokenizer]:
-    return open_model(found.path, found.plugins)
+    return restore_model(open_checkpoint(found.path, found.plugins))
 
 
 class ModelAnswers:
@@ -290,8 +290,11 @@ class Server(CachingWorkspace):
         try:
             for answer in self.handlers[type(request)](request):
                 self._send(answer)
-        except (AgptError, OSError) as error:
-            self._send(Failure(printable(str(error))))
+        except Exception as error:
+            place = user_line(error)
+            if not (place or isinstance(error, AgptError | OSError)):
+                raise
+            self._send(Failure(printable(str(explained(error, place) if place else error))))
 
     def _send(self, answer: Answer) -> None:
         assert self.current

@@ -16,13 +16,13 @@ from agpt_core.evaluation.protocols import likelihood_of, scored_in_context, sel
 from agpt_core.evaluation.scoring import logits_at
 from agpt_core.evaluation.selection import narrowed, select
 from agpt_core.experiment.config import Task, resolve
+from agpt_core.experiment.from_files import open_checkpoint
 from agpt_core.experiment.inputs import Inputs, prepare_inputs, read_sources
 from agpt_core.experiment.metrics import Metrics
-from agpt_core.experiment.plugins import load_plugin
 from agpt_core.experiment.settings import Settings, StoredConfig
 from agpt_core.lens.findings import Prediction
 from agpt_core.models.base import LanguageModel
-from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
+from agpt_core.models.checkpoint import Checkpoint
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.lookup import find_model, select_one
 from agpt_core.text import spans
@@ -45,9 +45,7 @@ class Subject:
 def open_subject(store: Store, name: str, plugins: tuple[str, ...] = ()) -> Subject:
     """`name` is a run's id or name, or a checkpoint's path."""
     found = find_model(store, name)
-    for plugin in (*plugins, *found.plugins):
-        load_plugin(absolute_path(plugin, Path.cwd()))
-    checkpoint = read_checkpoint(found.path)
+    checkpoint = open_checkpoint(found.path, found.plugins, plugins)
     if Path(absolute_path(name, Path.cwd())).is_file():
         return Subject(name, checkpoint, StoredConfig.from_json(checkpoint.description.config))
     run = select_one(store, name)

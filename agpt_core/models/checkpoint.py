@@ -23,7 +23,7 @@ from agpt_core.base.files import write_atomically
 from agpt_core.base.limits import MAX_VOCABULARY
 from agpt_core.base.workspace import Arrays
 from agpt_core.models.base import LanguageModel, VocabularyGrowth
-from agpt_core.models.kinds import MODELS, ModelOptions
+from agpt_core.models.kinds import MODELS, ModelKind, ModelOptions
 from agpt_core.models.mgpt import MAGIC, format_mgpt, parse_mgpt
 from agpt_core.text.records import Provenance, Record, read_record, write_with_record
 from agpt_core.text.tokenizers import Tokenizer, restore_tokenizer
@@ -64,21 +64,30 @@ class Checkpoint:
     description: Description
     tensors: Arrays
     path: Path = Path("the checkpoint")
+    bound_kind: ModelKind | None = None
+    """The code that it was opened with, which outlasts that plugin's turn in the registry."""
 
     @property
     def is_unfinished(self) -> bool:
         return any(name.startswith(TRAINER_PREFIX) for name in self.tensors)
 
-    def options(self) -> ModelOptions:
-        """The model's keys, validated."""
-        keys = dict(self.description.model)
-        kind = str(keys.pop("kind", ""))
+    @property
+    def kind(self) -> ModelKind:
+        if self.bound_kind:
+            return self.bound_kind
+        kind = str(self.description.model.get("kind", ""))
         if kind not in MODELS:  # a file must never choose what code runs
             raise InputError(
                 f"{self.path} holds a model of kind {kind!r}.", "Name its plugin: --plugin."
             )
+        return MODELS[kind]
+
+    def options(self) -> ModelOptions:
+        """The model's keys, validated."""
+        keys = {key: value for key, value in self.description.model.items() if key != "kind"}
+        kind = self.kind
         with _errors_naming(self.path):
-            options = MODELS[kind].options.model_validate(keys)
+            options = kind.options.model_validate(keys)
             stored_weights = sum(tensor.size for tensor in self.tensors.values())
             if options.weight_count(self.description.vocab_size) > stored_weights:
                 raise InputError("It has fewer weights than its settings need.")
@@ -118,10 +127,7 @@ class Checkpoint:
 
     def model(self) -> LanguageModel:
         """The model, with its weights. A plugin's kind must have been registered."""
-        options = self.options()
-        model: LanguageModel = MODELS[self.description.model["kind"]].load()(
-            options, self.description.vocab_size
-        )
+        model: LanguageModel = self.kind.load()(self.options(), self.description.vocab_size)
         self.load_into(model)
         return model
 

@@ -10,7 +10,13 @@ from agpt_core.experiment.cache import Cache, Entry
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.experiment.plan import Plan, without_recipe_defaults
 from agpt_core.experiment.preflight import CheckedRun
-from agpt_core.experiment.presets import Preset, find_preset, load_preset, preset_files
+from agpt_core.experiment.presets import (
+    Preset,
+    find_preset,
+    load_preset,
+    preset_files,
+    with_current_code,
+)
 from agpt_core.runs.launching import (
     check_can_continue,
     check_inputs,
@@ -36,8 +42,16 @@ from agpt_core.runs.store.removal import remove_runs
 _POLL_SECONDS = 0.1
 
 
-def preset_or_experiment(store: Store, name: str) -> Preset:
-    """A preset by name or path, or the one that launched the experiment with this id or name."""
+def preset_or_experiment(store: Store, name: str, *, current_code: bool = False) -> Preset:
+    """A preset by name or path, or the one that launched the experiment with this id or name.
+
+    An experiment brings the code that it kept, unless `current_code` asks for today's files.
+    """
+    preset = _named_preset(store, name)
+    return with_current_code(preset) if current_code else preset
+
+
+def _named_preset(store: Store, name: str) -> Preset:
     experiment = None if name in preset_files() else store.experiment(name)
     if not experiment:
         try:
@@ -47,7 +61,8 @@ def preset_or_experiment(store: Store, name: str) -> Preset:
                 raise
         else:
             return load_preset(name)
-    return as_repeatable(store.home, experiment, store.runs(experiment.id))[0].load_preset()
+    experiment, runs = as_repeatable(store.home, experiment, store.runs(experiment.id))
+    return experiment.pinned_preset(runs)
 
 
 def launch(

@@ -118,3 +118,22 @@ def import_(
         tell(f"Nothing is new: this store has them all, in {experiments}.")
     if as_json:
         print_json([run.to_json() for run in imported.runs])
+
+
+def checkout(
+    target: Annotated[str, Argument(metavar="RUN|EXPERIMENT")],
+    out: Annotated[Path, Option(metavar="FOLDER", help="No file in it is overwritten.")],
+) -> None:
+    """Write a run's code into a folder, with a preset that runs it."""
+    import shlex
+
+    from agpt_core.runs.queue.processes import open_store
+    from agpt_core.runs.reports.selection import Selection
+    from agpt_core.runs.store.lookup import select
+    from agpt_tui.cli.output import print_line, say
+
+    store = open_store()
+    written = Selection(store, select(store, [target])).checkout(out.expanduser())
+    for path in written:
+        print_line(str(path))
+    say(f"To run it: agpt run {shlex.quote(str(written[0]))}", "bold")

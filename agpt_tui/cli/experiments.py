@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from agpt_core.base.limits import MAX_TRIALS
 from agpt_tui.cli.parameters import (
+    CurrentCode,
     Detach,
     Encoding,
     Foreground,
@@ -74,6 +75,7 @@ def run(
     seeds: Seeds = None,
     corpus: OtherCorpus = None,
     encoding: Encoding = None,
+    current_code: CurrentCode = False,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
     name: Name = "",
@@ -92,7 +94,8 @@ def run(
         raise InputError("Give either --foreground or --detach.")
     overrides = read_overrides(sets, sweep, arm, seeds, corpus, encoding)
     store = open_store()
-    plan = plan_with_notes(preset_or_experiment(store, preset), overrides, run_plugins=not dry_run)
+    start = preset_or_experiment(store, preset, current_code=current_code)
+    plan = plan_with_notes(start, overrides, run_plugins=not dry_run)
     if dry_run:
         _print_plan(plan, as_json=as_json)
     else:
@@ -155,6 +158,7 @@ def tune(
     ] = None,
     corpus: OtherCorpus = None,
     encoding: Encoding = None,
+    current_code: CurrentCode = False,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
     name: Name = "",
@@ -175,7 +179,7 @@ def tune(
     overrides = read_overrides(sets, sweep, arm, seeds, corpus, encoding)
     wanted = SearchOverrides(written_space(space or (), Path.cwd()), trials, metric)
     store = open_store()
-    start = preset_or_experiment(store, preset)
+    start = preset_or_experiment(store, preset, current_code=current_code)
     announce_plugins(start.plugins, will_run=not dry_run)
     workers = workers_for(jobs, None if dry_run else scheduler)
     plan = plan_search(start, overrides, wanted, workers, run_plugins=not dry_run)
@@ -224,7 +228,7 @@ def extend(
         raise InputError("Give either --seeds or --steps.", "For both, extend twice: seeds first.")
     store = open_store()
     runs = select(store, [target])
-    announce_plugins(plugin for run in runs for plugin in run.config.plugins)
+    announce_plugins(plugin for run in runs for plugin in run.config.pinned_plugins)
     if steps:
         added = add_steps(store, runs, steps)
     else:
@@ -241,5 +245,5 @@ def resume(targets: Targets, detach: Detach = False, as_json: Json = False) -> N
 
     store = open_store()
     runs = select(store, targets)
-    announce_plugins(p for run in runs if run.state != "done" for p in run.config.plugins)
+    announce_plugins(p for run in runs if run.state != "done" for p in run.config.pinned_plugins)
     follow_and_report(store, control.resume(store, runs), detach=detach, as_json=as_json)

@@ -11,11 +11,12 @@ import typer
 
 from agpt_core.base.printable import counted, printable
 from agpt_core.experiment.config import RunConfig, parse_value, split_assignment
+from agpt_core.experiment.kept_code import has_changed
 from agpt_core.experiment.outcome import SAMPLE_FILE
 from agpt_core.experiment.plan import Overrides, Plan, make_plan, parse_seeds, parse_sweep
 from agpt_core.experiment.preflight import CheckedRun, check_runs, corpora_to_fetch
-from agpt_core.experiment.presets import Arm, Preset, anchored
-from agpt_core.experiment.settings import Settings
+from agpt_core.experiment.presets import Arm, Preset, absolute_plugin, anchored
+from agpt_core.experiment.settings import Settings, split_pin
 from agpt_core.models.checkpoint import read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.comparison.trials import Findings
@@ -31,7 +32,6 @@ from agpt_core.runs.reports.selection import Selection
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.lookup import FoundModel, locate_model
 from agpt_core.runs.store.records import Run
-from agpt_core.text.sources import absolute_path
 from agpt_tui.cli.output import print_json, print_line, print_report, print_tables, say
 from agpt_tui.cli.progress import preparing, progress_line, showing_progress
 from agpt_tui.cli.results import print_run
@@ -65,7 +65,8 @@ def read_overrides(
 def announce_plugins(plugins: Iterable[str], *, will_run: bool = True) -> None:
     verb = "Running" if will_run else "This preset would run"
     for plugin in dict.fromkeys(plugins):
-        say(f"{verb} the plugin {plugin}", "yellow")
+        kept = " as it was at launch. Its files have changed since" if has_changed(plugin) else ""
+        say(f"{verb} the plugin {split_pin(plugin)[0]}{kept}", "yellow")
 
 
 def plan_with_notes(preset: Preset, overrides: Overrides, *, run_plugins: bool = True) -> Plan:
@@ -207,6 +208,7 @@ class SingleRun:
     as_json: bool
     seed: int = 42
     plugins: Sequence[str] = ()
+    """Of two versions of a file, the later one runs."""
     out: Path | None = None
     force: bool = False
     foreground: bool = False
@@ -232,11 +234,12 @@ class SingleRun:
         raise typer.Exit(exit_status(runs, 1))
 
     def _preset(self) -> Preset:
-        plugins = dict.fromkeys(absolute_path(plugin, Path.cwd()) for plugin in self.plugins)
+        given = [absolute_plugin(plugin, Path.cwd()) for plugin in self.plugins]
+        plugins = {split_pin(plugin)[0]: plugin for plugin in given}
         return Preset(
             name=self.command,
             seeds=[self.seed],
-            plugins=list(plugins),
+            plugins=list(plugins.values()),
             settings=self.implied,
             arms={self.command: Arm()},
         )

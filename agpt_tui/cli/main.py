@@ -5,14 +5,16 @@ import io
 import os
 import sqlite3
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from agpt_core.base import VERSION
-from agpt_core.base.errors import AgptError, InputError
+from agpt_core.base.errors import AgptError, AgptWarning, InputError, explained, user_line
+from agpt_core.base.printable import printable
 from agpt_tui.cli import (
     exchange,
     experiments,
@@ -23,6 +25,7 @@ from agpt_tui.cli import (
     tools,
 )
 
+_PYTHONS_FORMAT = warnings.formatwarning
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # reading a store allocates many, and frees few
 
 app = typer.Typer(
@@ -48,6 +51,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "runs": results.runs,
     "show": results.show,
     "compare": results.compare,
+    "diff": results.diff,
+    "checkout": exchange.checkout,
     "note": results.note,
     "export": exchange.export,
     "import": exchange.import_,
@@ -81,6 +86,12 @@ def _open_tui(
         run_app()
 
 
+def _format_warning(message: Warning | str, *details: Any, **more: Any) -> str:
+    if isinstance(message, AgptWarning):
+        return f"Note: {printable(str(message))}\n"
+    return _PYTHONS_FORMAT(message, *details, **more)
+
+
 def main() -> None:
     if sys.getfilesystemencoding() == "ascii":  # such a locale cannot encode other file names
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
@@ -92,10 +103,14 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    warnings.formatwarning = _format_warning  # type: ignore[assignment]
     try:
         app()
-    except (AgptError, OSError, sqlite3.Error) as error:
+    except Exception as error:
+        place = user_line(error)
+        if not (place or isinstance(error, AgptError | OSError | sqlite3.Error)):
+            raise
         from agpt_tui.cli.output import print_error
 
-        print_error(error)
+        print_error(explained(error, place) if place else error)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -39,6 +39,14 @@ def print_line(message: str, style: str = "") -> None:
     console().print(Text(printable(message), style), soft_wrap=not sys.stdout.isatty())
 
 
+def print_patch(patch: str) -> None:
+    out = console()
+    for line in patch.splitlines():
+        style = {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")
+        out.print(Text(printable(line.expandtabs()), style), soft_wrap=True)
+    print()
+
+
 def print_error(error: Exception) -> None:
     if not isinstance(error, AgptError):
         error = AgptError(f"{error}.", "Check the disk's free space and permissions.")

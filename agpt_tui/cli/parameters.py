@@ -38,6 +38,9 @@ SeqLen = Annotated[int | None, Option(help="The context length, in tokens. [defa
 Vocab = Annotated[
     str | None, Option(metavar="CORPUS", help="The corpus to take the vocabulary from.")
 ]
+CurrentCode = Annotated[
+    bool, Option("--current-code", help="Run an experiment's plugins as their files are today.")
+]
 Plugins = Annotated[
     list[str] | None,
     Option("--plugin", metavar="FILE", help="Run this Python file first. Repeats."),

@@ -135,3 +135,27 @@ def compare(
     print_json(comparison.to_json())
     for caveat in comparison_notes(comparison):
         say(caveat, "yellow")
+
+
+def diff(
+    a: Annotated[str, Argument(metavar="A", help="A run or an experiment: the baseline.")],
+    b: Annotated[str, Argument(metavar="B", help="Another.")],
+    metric: ScoreName = None,
+    as_json: Json = False,
+) -> None:
+    """Show what changed from A to B: code, settings and data, and the verdict."""
+    from agpt_core.runs.queue.processes import open_store
+    from agpt_core.runs.reports import diff as diffs
+    from agpt_core.runs.reports.comparisons import comparison_notes, score_tables
+    from agpt_core.runs.store.lookup import select
+    from agpt_tui.cli.output import print_json, print_line, print_patch, print_tables
+
+    store = open_store()
+    found = diffs.diff(select(store, [a]), select(store, [b]), metric=metric)
+    if as_json:
+        return print_json(found.to_json())
+    for file in found.code:
+        print_patch(file.patch)
+    print_tables(found.tables() + score_tables(found.comparison))
+    for caveat in comparison_notes(found.comparison) + found.notes:
+        print_line(caveat, "yellow")

@@ -155,7 +155,7 @@ def train(
         name=name,
         as_json=as_json,
         seed=seed,
-        plugins=[*(plugins or ()), *(start.plugins if start else ())],
+        plugins=[*(start.plugins if start else ()), *(plugins or ())],
         out=out,
         force=force,
         foreground=foreground,
@@ -181,11 +181,16 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run or a checkpoint file on a corpus."""
-    from agpt_core.experiment.from_files import scoring_settings
+    from agpt_core.experiment.from_files import scoring_settings, warn_of_other_code
+    from agpt_core.experiment.plugins import with_own_plugins
+    from agpt_core.models.checkpoint import read_checkpoint
     from agpt_tui.cli.launching import SingleRun, find_trained_model, read_settings
     from agpt_tui.cli.progress import preparing
 
     found = find_trained_model(model)
+    used = with_own_plugins(plugins or (), found.plugins)
+    if used and not found.plugins:
+        warn_of_other_code(read_checkpoint(found.path), used)
     options = {
         "corpus.source": corpus,
         "corpus.encoding": encoding,
@@ -202,5 +207,5 @@ def evaluate(
         given=given,
         name=name,
         as_json=as_json,
-        plugins=[*(plugins or ()), *found.plugins],
+        plugins=used,
     ).run_and_exit()

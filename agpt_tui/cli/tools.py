@@ -51,12 +51,13 @@ def generate(
 ) -> None:
     """Continue a prompt."""
     from agpt_core.base.printable import printable
-    from agpt_core.experiment.from_files import open_model
+    from agpt_core.experiment.from_files import open_checkpoint, restore_model
     from agpt_core.models import generation
     from agpt_tui.cli.launching import find_trained_model
 
-    path, its_plugins = find_trained_model(model)
-    loaded, tokenizer = open_model(path, [*(plugins or ()), *its_plugins], vocab, encoding)
+    found = find_trained_model(model)
+    checkpoint = open_checkpoint(found.path, found.plugins, plugins or ())
+    loaded, tokenizer = restore_model(checkpoint, vocab, encoding)
     pieces = generation.generate(
         loaded, tokenizer, prompt, tokens, temperature=temperature, top_k=top_k, seed=seed
     )

@@ -9,6 +9,7 @@ from agpt_core.base.files import write_atomically
 from agpt_core.experiment.plan import Plan
 from agpt_core.experiment.preflight import corpora_to_fetch, pinned_preset
 from agpt_core.experiment.presets import preset_toml
+from agpt_core.experiment.settings import plugin_label
 from agpt_tui.dialogs import Ask, Confirm
 from agpt_tui.launcher import LaunchOptions, run_detached
 from agpt_tui.shell import Shell
@@ -43,7 +44,7 @@ def launch(app: Shell, request: LaunchOptions, plan: Plan, status: Callable[[str
             app.attempt("Nothing was launched", queue, watch)
 
     if plan.preset.plugins:
-        files = "\n".join(plan.preset.plugins)
+        files = "\n".join(map(plugin_label, plan.preset.plugins))
         app.push_screen(Confirm("Run this code?", f"This preset runs these files:\n{files}"), go)
     else:
         go(True)

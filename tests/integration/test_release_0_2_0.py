@@ -13,7 +13,7 @@ import pytest
 
 from agpt_core.base.workspace import Workspace
 from agpt_core.experiment.from_files import scoring_settings, training_settings
-from agpt_core.experiment.plugins import load_plugin
+from agpt_core.experiment.plugins import use_plugins
 from agpt_core.experiment.presets import load_preset
 from agpt_core.experiment.settings import merge
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
@@ -37,7 +37,7 @@ def home(home, tmp_path):
 
 @pytest.fixture(params=MODELS)
 def run_id(request, tmp_path):
-    load_plugin(str(tmp_path / "unigram.py"))
+    use_plugins([str(tmp_path / "unigram.py")])
     return MODELS[request.param]
 
 
@@ -93,14 +93,23 @@ def test_its_checkpoints_score_their_own_text_and_another_as_they_did(home, tmp_
     for source, before in texts.items():
         given = {"corpus.source": source}
         implied = scoring_settings(home / "runs" / run_id / CHECKPOINT_FILE, given, Workspace())
-        assert_same_score(run_here(implied | given, tmp_path / "eval").metrics, before)
+        scored = run_here(implied | given, tmp_path / "eval", plugins=["unigram.py"])
+        assert_same_score(scored.metrics, before)
 
 
-def test_its_plugin_runs_where_its_file_is(home, tmp_path):
+def test_its_plugin_runs_only_while_its_file_is_unchanged(home, tmp_path):
     with closing(sqlite3.connect(home / "store.sqlite")) as connection, connection:
         connection.execute("UPDATE runs SET config = replace(config, ?, ?)", (LAB, str(tmp_path)))
+        sql = "UPDATE experiments SET preset = replace(preset, ?, ?)"
+        connection.execute(sql, (LAB, str(tmp_path)))
     written = agpt("generate", MODELS["plugin"], "--tokens", 20, "--temperature", 0).stdout
     assert written == EXPECTED["generated"][MODELS["plugin"]]
+    with (tmp_path / "unigram.py").open("a", encoding="utf-8") as plugin:
+        plugin.write("open('ran', 'w')")
+    experiment = RUNS[MODELS["plugin"]]["experiment"]
+    for command in (("generate", MODELS["plugin"]), ("run", experiment)):
+        assert "code is gone" in agpt(*command, status=2).stderr
+    assert not (tmp_path / "ran").exists()
 
 
 def test_its_sample_still_brings_its_source(tmp_path):

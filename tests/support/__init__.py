@@ -76,9 +76,9 @@ def sets(settings):
     return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
 
 
-def run_here(settings, folder, threads=1):
+def run_here(settings, folder, threads=1, plugins=()):
     """The pipeline in this process. Returns its workspace."""
-    plan = make_plan(Preset(name="test", settings=settings))
+    plan = make_plan(Preset(name="test", settings=settings, plugins=plugins))
     (checked,) = check_runs([run.config for run in plan.runs])
     folder.mkdir(parents=True, exist_ok=True)
     workspace = RunWorkspace(folder, Cache(folder), lambda _: None)
@@ -114,3 +114,9 @@ def losses(store, run_id):
         for name in ("train", "lr", "gradient_norm", "heldout")
         if name in curves
     }
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")

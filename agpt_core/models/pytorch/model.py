@@ -15,7 +15,7 @@ from agpt_core.base.arrays import Windows
 from agpt_core.base.workspace import Arrays
 from agpt_core.models.base import GradientModel
 from agpt_core.models.checkpoint import Checkpoint
-from agpt_core.models.kinds import MODELS, ModelOptions
+from agpt_core.models.kinds import ModelOptions
 from agpt_core.models.pytorch.devices import (
     as_tensor,
     device_name,
@@ -167,7 +167,7 @@ def _storable(tensor: Tensor) -> Tensor:
 def to_module(checkpoint: Checkpoint) -> nn.Module:
     """On the CPU and in eval mode. It takes [batch, length] tokens, and gives their logits."""
     options = checkpoint.options()
-    kind = MODELS[checkpoint.description.model["kind"]].on("torch")
+    kind = checkpoint.kind.on("torch")
     model: TorchModel = kind.load()(options, checkpoint.description.vocab_size)
     checkpoint.load_into(model)
     return model.module.eval()

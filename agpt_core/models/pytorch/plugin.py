@@ -9,7 +9,6 @@ import contextlib
 import functools
 import inspect
 import random
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -19,7 +18,7 @@ import torch
 from pydantic import Field, create_model
 from torch import Tensor, nn
 
-from agpt_core.base.errors import AgptError, InputError, RunError
+from agpt_core.base.errors import AgptError, InputError, RunError, explained, user_line
 from agpt_core.base.options import argument_field, is_a_key
 from agpt_core.models.kinds import ModelKind, ModelOptions
 from agpt_core.models.pytorch.model import ParamGroup, TorchModel, split_output
@@ -203,18 +202,9 @@ class ModuleModel(TorchModel):
             raise
         except Exception as error:  # the module may raise anything
             failure = RunError if self._checked else InputError
-            cause = f"{type(error).__name__}: {str(error).rstrip('.')}."
-            raise failure(
-                f"{self._label} failed{self._location(error)}. {cause}", "Fix the error above."
-            ) from error
-
-    def _location(self, error: Exception) -> str:
-        """The last line of the module's own file that the error passed through."""
-        location = ""
-        for frame, line in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals.get("__name__") == self.options.module_class.__module__:
-                location = f" in {frame.f_code.co_filename}, line {line}"
-        return location
+            place = user_line(error, self.options.module_class.__module__)
+            said = explained(error, place or f"{self._label} failed")
+            raise failure(said.message, said.hint) from error
 
 
 def _param_group(parameter: nn.Parameter, tables: list[Tensor]) -> ParamGroup:

@@ -13,6 +13,7 @@ from agpt_core.experiment.settings import (
     deciding,
     format_value,
     pointed,
+    split_pin,
 )
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.comparison.groups import Group
@@ -113,6 +114,12 @@ def short_code(code: str) -> str:
     return "+".join(part[:_CODE_DIGITS] for part in code.split("+"))
 
 
+def short_plugin(plugin: str) -> str:
+    """As in `gru.py@3fa9c1`, which tells two versions of a file apart."""
+    path, version = split_pin(plugin)
+    return f"{PurePath(path).name}@{version[:_CODE_DIGITS]}"
+
+
 def label_groups(groups: Sequence[Group]) -> None:
     """Give each group its labels, and the settings that differ among them all."""
     by_arm: dict[str, list[Settings]] = {}
@@ -125,6 +132,7 @@ def label_groups(groups: Sequence[Group]) -> None:
         group.settings = {key: as_given.get(key) for key in among_all if key in group.identity}
         keys = dict.fromkeys([*group.first.point, *within_arm[group.arm]])
         named = pointed(as_given, group.first.input_names)
+        named["plugins"] = list(map(short_plugin, group.first.config.pinned_plugins))
         _set_labels(group, {key: named[key] for key in keys if key in named})
     _disambiguate_labels(groups)
 

@@ -1,11 +1,14 @@
-"""Preset files that give an experiment's runs again, with every value and the corpus pinned."""
+"""Preset files that give an experiment's runs again, with its values, corpus and code pinned."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.printable import printable
+from agpt_core.experiment.kept_code import find_code
 from agpt_core.experiment.plan import SPLIT_KEYS
-from agpt_core.experiment.presets import Arm, Preset, preset_toml
+from agpt_core.experiment.presets import Arm, Preset, preset_toml, with_current_code
 from agpt_core.experiment.search import START_ARM
 from agpt_core.experiment.settings import Settings, merge
 from agpt_core.runs.comparison.labels import run_label, short_code
@@ -15,7 +18,7 @@ from agpt_core.runs.store.records import Experiment, Run
 
 def experiment_preset(experiment: Experiment, runs: Sequence[Run]) -> str:
     """The TOML of a preset that reproduces all of an experiment's runs."""
-    preset = experiment.load_preset()
+    preset = experiment.pinned_preset(runs)
     if not experiment.search:
         preset = (
             _as_planned(preset, runs) if _match_the_plan(preset, runs) else _by_row(preset, runs)
@@ -25,8 +28,34 @@ def experiment_preset(experiment: Experiment, runs: Sequence[Run]) -> str:
 
 def runs_preset(experiment: Experiment, runs: Sequence[Run]) -> str:
     """The TOML of a preset that reproduces only `runs`."""
-    preset = _by_row(experiment.load_preset(), runs)
+    preset = _by_row(experiment.pinned_preset(runs), runs)
     return _heading(", ".join(run.id for run in runs), runs) + preset_toml(preset)
+
+
+def write_checkout(experiment: Experiment, runs: Sequence[Run], folder: Path) -> list[Path]:
+    """Write the code and a preset of `runs`, unless any of those files exists."""
+    preset = _by_row(experiment.pinned_preset(runs), runs)
+    files: dict[str, bytes] = {}
+    entries = []
+    for number, code in enumerate(map(find_code, preset.plugins), 1):
+        clashes = any(files.get(name, content) != content for name, content in code.files.items())
+        prefix = f"plugin-{number}/" if clashes else ""
+        files |= {prefix + name: content for name, content in code.files.items()}
+        entries.append(prefix + code.entry)
+    heading = _heading(", ".join(run.id for run in runs), runs)
+    text = heading + preset_toml(preset.model_copy(update={"plugins": entries}))
+    name = f"{experiment.id.rpartition('-')[0]}.toml"
+    files = {f"{experiment.id}.toml" if name in files else name: text.encode(), **files}
+    targets = {folder / name: content for name, content in files.items()}
+    for target in targets:
+        for path in (target, *target.parents):
+            if os.path.lexists(path) and (path == target or not path.is_dir()):
+                raise InputError(f"{path} exists already.", "Name a new folder.")
+    for target, content in targets.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("xb") as file:
+            file.write(content)
+    return list(targets)
 
 
 def winning_preset(findings: Findings) -> str:
@@ -34,7 +63,7 @@ def winning_preset(findings: Findings) -> str:
     if findings.winner is None:
         hint = "Wait for one, or resume the search."
         raise InputError(f"No trial of {findings.experiment.id} has finished.", hint)
-    preset = findings.experiment.load_preset()
+    preset = with_current_code(findings.experiment.load_preset())
     settings = merge(preset.arms[START_ARM].settings, findings.winner)
     changes = {
         "title": f"{preset.title or preset.name}, tuned",
@@ -113,5 +142,7 @@ def _heading(subject: str, runs: Sequence[Run]) -> str:
     if versions:
         lines.append(f"It ran on agpt {', '.join(sorted(versions))}, code {', '.join(codes)}.")
     checksums = {path: sha256 for run in runs for path, sha256 in run.config.checksums.items()}
+    for plugin in {plugin for run in runs for plugin in run.config.plugins}:
+        checksums.pop(plugin, None)
     lines += [f"{path} had the sha256 {sha256}." for path, sha256 in checksums.items()]
     return "".join(f"# {printable(line, one_line=True)}\n" for line in lines)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.tables import Table
@@ -9,7 +10,7 @@ from agpt_core.runs.comparison import compare, group_runs, preset_baseline, sear
 from agpt_core.runs.comparison.groups import Comparison, Group
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.reports.comparisons import comparison_notes, detail_tables, score_tables
-from agpt_core.runs.reports.pinned import experiment_preset, runs_preset
+from agpt_core.runs.reports.pinned import experiment_preset, runs_preset, write_checkout
 from agpt_core.runs.reports.searches import search_notes, trial_table
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import as_repeatable
@@ -75,6 +76,24 @@ class Selection:
         is_whole = len(self.runs) == len(self.store.runs(experiment.id))
         repeatable = as_repeatable(self.store.home, experiment, self.runs)
         return (experiment_preset if is_whole else runs_preset)(*repeatable)
+
+    def checkout(self, folder: Path) -> list[Path]:
+        """Write the runs' kept code into `folder`, with a preset that runs them from there.
+
+        Args:
+            folder: It is created if needed. A search's trials count only if selected alone.
+
+        Returns:
+            The files written, the preset first.
+
+        Raises:
+            InputError: A file exists already, or the code is gone. Nothing is written.
+
+        Example:
+            preset, *code = Selection(store, store.runs("gru-1")).checkout(Path("old"))
+        """
+        runs = [run for run in self.runs if not run.trial] or self.runs
+        return write_checkout(*as_repeatable(self.store.home, self.only_experiment(), runs), folder)
 
     def only_run(self) -> Run:
         if len(self.runs) > 1:

@@ -35,7 +35,7 @@ class Driver:
         self.is_local = not experiment.scheduler
         search = Search.model_validate(experiment.search)
         copies = experiment_copies(store.home, experiment, self._runs())
-        self.plan = SearchPlan(experiment.load_preset(), search, copies=copies)
+        self.plan = SearchPlan(experiment.pinned_preset(self._runs()), search, copies=copies)
         self.proposer = Proposer(store, self.plan, is_local=self.is_local)
         self.restarts: Counter[str] = Counter()
         self.retried: set[str] = set()

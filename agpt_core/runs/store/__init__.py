@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from agpt_core.base.errors import InputError
 from agpt_core.base.machine import this_host
 from agpt_core.base.paths import home_dir
+from agpt_core.experiment.kept_code import keep_code, look_for_code_in, with_their_files
 from agpt_core.experiment.outcome import STAGE_NAMES, Outcome, Point, State, Status, Update
 from agpt_core.experiment.settings import ELSEWHERE, Settings
 from agpt_core.runs.store.database import Database
@@ -74,6 +75,7 @@ class Store(Database):
 
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(Path(home or home_dir()))
+        look_for_code_in(self.home)
 
     def _insert(self, table: str, values: Mapping[str, Any]) -> int:
         sql = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({_placeholders(len(values))})"
@@ -87,6 +89,7 @@ class Store(Database):
             number = self._last_experiment_number() + 1
             name = f"{stem}-{number}"
             own = {"number": number, "id": name, "created": time.time()}
+            keep_code(self.home, experiment.preset.get("plugins", ()))
             sources = set(self._sources(settings_of(experiment)))
             inputs = {source: keep_input(self.home, source, Path(source)) for source in sources}
             self._insert("experiments", {**vars(experiment), **own, "inputs": inputs})
@@ -108,6 +111,7 @@ class Store(Database):
         """Queue more runs in an experiment, keep what they start from, and return their ids."""
         keep_once = functools.cache(keep_input)
         with self.writing() as revision:
+            keep_code(self.home, {plugin for run in runs for plugin in run.config.pinned_plugins})
             ids = self._take_ids(experiment, len(runs))
             for run_id, run in zip(ids, runs, strict=True):
                 config = run.config
@@ -148,7 +152,8 @@ class Store(Database):
         """Every SHA-256 in the record of a run or an experiment: the kept files that are needed."""
         sql = """SELECT config || inputs FROM runs
             UNION ALL SELECT preset || search || inputs FROM experiments"""
-        return {digest for (text,) in self._query(sql) for digest in _DIGEST.findall(text)}
+        named = {digest for (text,) in self._query(sql) for digest in _DIGEST.findall(text)}
+        return with_their_files(self.home, named)
 
     def update_experiment(self, experiment: str, changes: ExperimentChanges) -> None:
         assert changes.keys() <= ExperimentChanges.__optional_keys__

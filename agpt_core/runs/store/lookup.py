@@ -21,7 +21,7 @@ _SUGGESTED_EXPERIMENTS = 8
 class FoundModel(NamedTuple):
     path: Path
     plugins: tuple[str, ...] = ()
-    """The plugins of the run that trained it. A checkpoint file never names any."""
+    """The kept plugins of the run that trained it. A checkpoint file never names any."""
 
 
 def select(store: Store, targets: Sequence[str]) -> list[Run]:
@@ -125,7 +125,7 @@ def sample_of(run: Run) -> Path:
 
 def model_of(run: Run) -> FoundModel:
     own = run.folder / CHECKPOINT_FILE
-    plugins = tuple(path for path in run.config.plugins if not path.startswith(ELSEWHERE))
+    plugins = tuple(path for path in run.config.pinned_plugins if not path.startswith(ELSEWHERE))
     if own.is_file():
         return FoundModel(own, plugins)
     init = located_config(run).init

@@ -3,7 +3,7 @@
 import json
 import secrets
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 from agpt_core.base.tables import Table
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.outcome import State, Status
-from agpt_core.experiment.settings import Settings, StoredConfig, pointed
+from agpt_core.experiment.settings import Settings, StoredConfig, pinned_by, pointed
 
 if TYPE_CHECKING:
     from agpt_core.experiment.presets import Preset
@@ -110,6 +110,12 @@ class NewExperiment:
         from agpt_core.experiment.presets import Preset  # the schema is slow to import
 
         return Preset.model_validate(self.preset)
+
+    def pinned_preset(self, runs: Iterable["NewRun"]) -> "Preset":
+        """Its preset, with the code that it ran. Of a 0.2.0 experiment, only `runs` record that."""
+        checksums = {path: sha for run in runs for path, sha in run.config.checksums.items()}
+        preset = self.load_preset()
+        return preset.model_copy(update={"plugins": pinned_by(preset.plugins, checksums)})
 
 
 @dataclass(frozen=True, kw_only=True)

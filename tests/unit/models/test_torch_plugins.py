@@ -225,9 +225,9 @@ def test_an_error_names_the_modules_own_file_and_line():
 
     line = wrong_width.__code__.co_firstlineno + 1
     model = make(variant(wrong_width))
-    with pytest.raises(RunError, match=rf"test_torch_plugins\.py, line {line}\. RuntimeError: mat"):
+    with pytest.raises(RunError, match=rf"test_torch_plugins\.py, line {line}: RuntimeError: mat"):
         Trainer(model, TOKENS, TrainOptions(batch_size=8), 0).advance()
-    with pytest.raises(InputError, match=r"test_torch_plugins\.py, line \d+\. RuntimeError"):
+    with pytest.raises(InputError, match=r"test_torch_plugins\.py, line \d+: RuntimeError"):
         make(Bigram, width=-1)
 
 

@@ -13,7 +13,7 @@ import agpt_core
 from agpt_core.base.errors import InputError, RunError
 from agpt_core.experiment.config import resolve
 from agpt_core.experiment.plan import Overrides, make_plan, without_recipe_defaults
-from agpt_core.experiment.plugins import load_plugin
+from agpt_core.experiment.plugins import use_plugins
 from agpt_core.experiment.presets import Preset, load_preset
 from agpt_core.plugins import optimizer, schedule, torch_model
 from agpt_core.runs import control
@@ -54,7 +54,7 @@ def bits(model):
 def test_the_examples_give_the_losses_of_a_plain_loop(accumulate):
     for path in EXAMPLES:
         assert len(Path(path).read_text(encoding="utf-8").splitlines()) < 30
-        load_plugin(path)
+    use_plugins(EXAMPLES)
     trainer = trainer_for(ALL_THREE | {"train.accumulate": accumulate})
     module = copy.deepcopy(trainer.model.module).train()
     lion = OPTIMIZERS["lion"].fixed["_make"](module.parameters(), 0.002, decay=0.5)

@@ -9,15 +9,19 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypedDict
 
 from agpt_core.base.files import write_atomically
+from agpt_core.base.kept import kept_folder
+from agpt_core.experiment.kept_code import find_code
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.outcome import Earlier, Outcome, Point, Status, Update
-from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS, StoredConfig
+from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS, StoredConfig, split_pin
 from agpt_core.text.files import TextFile
 from agpt_core.text.folders import files_of, is_included
 from agpt_core.text.records import record_path
 from agpt_core.text.sources import NAMED
 from agpt_core.text.tables import format_of
 
+INPUTS_FOLDER = "inputs"
+"""In a job's folder."""
 _SPLIT_KEYS = ("corpus.source", "corpus.valid", "corpus.test")
 
 
@@ -100,7 +104,7 @@ class InputSpec(NamedTuple):
 def input_specs(config: StoredConfig) -> list[InputSpec]:
     settings = config.settings
     include = tuple(settings.get("corpus.include", ()))
-    patterns: dict[str, tuple[str, ...]] = dict.fromkeys(config.plugins, ())
+    patterns: dict[str, tuple[str, ...]] = dict.fromkeys(config.pinned_plugins, ())
     for key in CORPUS_KEYS + FILE_KEYS:
         if source := settings.get(key):
             patterns[source] = include if key in _SPLIT_KEYS else ()
@@ -112,6 +116,10 @@ def input_specs(config: StoredConfig) -> list[InputSpec]:
 def pack(spec: InputSpec) -> PackedInput:
     """Files are sent as they are, and a named corpus as its text, so a worker needs no network."""
     source = spec.source
+    if version := split_pin(source)[1]:
+        kept = find_code(source).stored_files(version)
+        place = kept_folder(Path()).name
+        return PackedInput(place=place, files={f"{place}/{name}": kept[name] for name in kept})
     if source in NAMED:
         place = f"named/{source}"
         return PackedInput(place=place, files={place: NAMED[source].read().encode("utf-8-sig")})

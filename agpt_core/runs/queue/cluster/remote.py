@@ -11,10 +11,11 @@ from pathlib import Path
 from agpt_core.base.paths import home_dir
 from agpt_core.base.pipes import Pipe
 from agpt_core.experiment.cache import Cache
+from agpt_core.experiment.kept_code import look_for_code_in
 from agpt_core.experiment.outcome import Outcome, Update
 from agpt_core.experiment.settings import StoredConfig
 from agpt_core.experiment.workspaces import RunWorkspace
-from agpt_core.runs.queue.cluster.messages import Control, RemoteJob, RemoteUpdate
+from agpt_core.runs.queue.cluster.messages import INPUTS_FOLDER, Control, RemoteJob, RemoteUpdate
 from agpt_core.runs.queue.worker import Execution
 
 
@@ -36,6 +37,7 @@ def main() -> None:
         os._exit(1)
 
     config = StoredConfig.from_json(job.config)
+    look_for_code_in(Path(job.folder) / INPUTS_FOLDER)
     workspace = RunWorkspace(Path(job.folder), Cache(home_dir()), report, job.earlier)
     workspace.inputs_are_copies = True
     workspace.threads = config.threads or 1

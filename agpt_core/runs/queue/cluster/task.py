@@ -23,6 +23,7 @@ from agpt_core.experiment.settings import StoredConfig
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.queue.cluster.connection import package_version
 from agpt_core.runs.queue.cluster.messages import (
+    INPUTS_FOLDER,
     Control,
     PackedInput,
     RemoteJob,
@@ -98,7 +99,7 @@ class _Attempt:
         with process_lock(home_dir(), f"job-{self.name}"):
             try:
                 job = RemoteJob(
-                    config=unpack(run.config, inputs, self.folder / "inputs").to_json(),
+                    config=unpack(run.config, inputs, self.folder / INPUTS_FOLDER).to_json(),
                     as_queued=run.as_queued.to_json(),
                     earlier=start.earlier,
                     folder=str(self.folder),
