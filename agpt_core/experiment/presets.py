@@ -142,6 +142,11 @@ def parse_preset(text: str, name: str, folder: Path) -> Preset:
         found = re.search(r"at line (\d+)", str(error))
         line = f": {text.split(chr(10))[int(found[1]) - 1][:80]!r}" if found else ""
         raise InputError(f"It is not TOML. {error}{line}.", hint) from None
+    return preset_from_table(table, name, folder)
+
+
+def preset_from_table(table: dict[str, Any], name: str, folder: Path) -> Preset:
+    """From the tables of a preset file, which it consumes. Paths are relative to `folder`."""
     if not table:
         raise InputError("It is empty.", "Start from `agpt presets quickstart`.")
     _refuse_old_rules(table)

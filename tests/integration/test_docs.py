@@ -16,7 +16,12 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    ("example", "printed"), [(0, r"^\d\.\d+\n."), (1, r"real [\d.]+ None baseline\nwrap ")]
+    ("example", "printed"),
+    [
+        (0, r"^muon [\d.]+ baseline\nadamw "),
+        (1, r"^\d\.\d+\n."),
+        (2, r"real [\d.]+ None baseline\nwrap "),
+    ],
 )
 def test_the_python_examples_run(example, printed):
     code = blocks("docs/python.md", "python")[example]

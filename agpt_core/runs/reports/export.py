@@ -1,6 +1,6 @@
 """Exports: what can be written of some runs, and in which formats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from agpt_core.runs.reports.text_formats import (
     tables_text,
     write_text,
 )
+from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import Run
 
 _CURVE_RESOLUTION = 1000
@@ -71,11 +72,12 @@ def _comparison_text(export: _Export) -> str:
         tables = report.scores + report.details + report.trials
         return page_text(tables, export.format, report.notes)
     groups = export.finished().comparison().to_json()
-    records = list(map(_csv_record, groups)) if export.format == "csv" else groups
+    records = list(map(flat_group, groups)) if export.format == "csv" else groups
     return records_text(records, export.format)
 
 
-def _csv_record(group: dict[str, Any]) -> dict[str, Any]:
+def flat_group(group: dict[str, Any]) -> dict[str, Any]:
+    """A row of `Comparison.to_json`, with one value in each field."""
     low, high = group["interval"] or (None, None)
     in_cells = {
         "interval": {"low": low, "high": high},
@@ -87,7 +89,12 @@ def _csv_record(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _curves_text(export: _Export) -> str:
-    records = [
+    records = curve_records(export.selection.store, export.selection.runs)
+    return records_text(records, export.format, "Curves")
+
+
+def curve_records(store: Store, runs: Sequence[Run]) -> list[dict[str, Any]]:
+    return [
         {
             "run": run.id,
             "arm": run.arm,
@@ -97,11 +104,10 @@ def _curves_text(export: _Export) -> str:
             "seconds": round(seconds, 3),
             "value": float(f"{value:.7g}"),  # all that a float32 holds
         }
-        for run in export.selection.runs
-        for name, curve in Curves(export.selection.store, run.id).read().items()
+        for run in runs
+        for name, curve in Curves(store, run.id).read().items()
         for step, value, seconds in curve.tolist()
     ]
-    return records_text(records, export.format, "Curves")
 
 
 def _curve_name(run: Run, stored_as: str) -> str:
