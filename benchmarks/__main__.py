@@ -9,6 +9,7 @@ PARTS = (
     "steps",
     "switches",
     "counts",
+    "vocabularies",
     "gpu",
     "scoring",
     "corpora",

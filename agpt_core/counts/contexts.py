@@ -9,6 +9,8 @@ WORD_LOOKBACK = 64
 LINE_LOOKBACK = 100
 PARAGRAPH_LOOKBACK = 1024
 """No context reads more tokens than its kind's limit."""
+SHORTLIST = 16
+"""How many of a position's likeliest tokens a model with `contexts = "words"` reads."""
 
 
 class ContextKind(IntEnum):

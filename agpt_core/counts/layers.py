@@ -84,19 +84,25 @@ class CountLayers:
         """`h` and `logits` hold the `output_rows` rows of the input."""
         sqrt_probs, summary, followers = self._features(tape)
         gates = self.gates.forward(tape, h)
+        terms = self._whole(tape, len(h)) if tape.sample else logits
         if sqrt_probs is not None:
-            add_prior(sqrt_probs, output_rows, gates, logits)
+            add_prior(sqrt_probs, output_rows, gates, terms)
         if followers is not None:
             rows, contexts, symbols, _, strengths = followers
             outputs = _output_indices(output_rows, len(summary))
             add_followers(
-                rows, contexts, symbols, strengths, outputs, gates, self.first_gate, logits
+                rows, contexts, symbols, strengths, outputs, gates, self.first_gate, terms
             )
+        if tape.sample:
+            tape.sample.add_columns(terms, logits)
 
     def logits_backward(self, tape: Tape, d_logits: Matrix, d_h: Matrix) -> None:
         """Adds to `d_h`."""
         sqrt_probs, _, followers = self._features(tape)
         d_gates = tape.zeros(f"{self.name}.d_gates", len(d_logits), self.gates.fan_out)
+        if tape.sample:
+            d_sampled, d_logits = d_logits, self._whole(tape, len(d_logits))
+            tape.sample.add_columns_backward(d_sampled, d_logits)
         if sqrt_probs is not None:
             add_prior_backward(sqrt_probs, d_logits, d_gates)
         if followers is not None:
@@ -105,6 +111,11 @@ class CountLayers:
                 rows, contexts, symbols, strengths, d_logits, self.first_gate, d_gates
             )
         d_h += self.gates.backward(tape, d_gates)
+
+    def _whole(self, tape: Tape, rows: int) -> Matrix:
+        """Zeros for every token's logit. These counts are dense, even under a sampled softmax."""
+        zeros: Matrix = tape.zeros(f"{self.name}.whole", rows, self.counts.vocab_size)
+        return zeros
 
     def _features(self, tape: Tape) -> Features:
         features: Features = tape.saved[self.name]

@@ -72,6 +72,24 @@ _TOLERATED_OVERLAP = 0.01  # unrelated texts share some passages, as a text's ow
 _TOKENS = int(np.iinfo(TOKEN).max) + 1
 
 
+class SparsePrior(NamedTuple):
+    """The prior of some rows: scales[row, 0]·unigrams[folds[row]], and a term for each context.
+
+    A context adds scales[row, size]·its discounted count to each of its followers.
+    """
+
+    symbols: Tokens
+    """Each n-gram's last token."""
+    precomputed: Floats
+    computed: Floats
+    lists: Longs
+    """[rows, order, 3], flat: a context's first n-gram, their number, and where their discounted
+    counts start. That is i for `precomputed[i]`, and −1 − i for `computed[i]`."""
+    scales: Matrix
+    folds: Longs
+    unigrams: Matrix
+
+
 class Prior:
     """The tables of `count_prior` or of a checkpoint, validated since kernels check no bounds."""
 
@@ -94,7 +112,7 @@ class Prior:
         by_fold = self.discounts.reshape(FOLDS + 1, -1)
         self._tables = self.counts, self.folds, by_context, self.inside, by_fold
         self._precomputed = self._precompute_short_contexts()
-        self._unigrams = self._lowest_order()
+        self.unigrams = self._lowest_order()
 
     def _check(self) -> None:
         children = self.tree.children
@@ -153,8 +171,7 @@ class Prior:
         """
         children = self.tree.children
         symbols = self.tree.symbols
-        contexts = np.empty(self.order * len(sqrt_probs), np.int64)
-        _find_contexts(children, symbols, batch.text.tokens, batch.starts, batch.length, contexts)
+        contexts = self.find_contexts(batch)
         scratch = np.empty(self.vocab_size, np.float32)
         probs = np.zeros(self.vocab_size, np.float32)
         _interpolate(
@@ -162,7 +179,7 @@ class Prior:
             symbols,
             *self._tables,
             *self._precomputed,
-            self._unigrams,
+            self.unigrams,
             contexts,
             positions,
             batch.text.trained,
@@ -171,6 +188,39 @@ class Prior:
             sqrt_probs,
             evidence,
         )
+
+    def predict_sparse(
+        self, contexts: Longs, positions: Longs, counted: int, summary: Matrix
+    ) -> SparsePrior:
+        """As `predict`, with no work for each token of the vocabulary.
+
+        `summary` gets a 1, and then each context's evidence and backoff weight, shortest first.
+        """
+        children = self.tree.children
+        precomputed, totals, _ = self._precomputed
+        rare = contexts[contexts >= totals.shape[1]]
+        rows = len(positions)
+        found = SparsePrior(
+            self.tree.symbols,
+            precomputed.reshape(-1),
+            np.empty((children[rare + 1] - children[rare]).sum(), np.float32),
+            np.empty(3 * rows * self.order, np.int64),
+            np.empty((rows, self.order), np.float32),
+            np.empty(rows, np.int64),
+            self.unigrams,
+        )
+        tables = children, found.symbols, *self._tables, *self._precomputed
+        outputs = found.computed, found.lists, found.scales, found.folds, summary
+        _list_followers(*tables, contexts, positions, counted, *outputs)
+        return found
+
+    def find_contexts(self, batch: Batch) -> Longs:
+        """[order, rows], flat: the n-gram of each size that ends at each input token, or -1."""
+        contexts = np.empty(self.order * len(batch) * batch.length, np.int64)
+        tree = self.tree
+        tokens = batch.text.tokens
+        _find_contexts(tree.children, tree.symbols, tokens, batch.starts, batch.length, contexts)
+        return contexts
 
 
 def count_prior(
@@ -510,6 +560,57 @@ def _finish(probs: Floats, weight: float, lowest: Pointer, sqrt_probs: Pointer) 
         store(pointer(probs) + j, left, splat(0.0))
 
 
+@routine
+def _followers(
+    children: Longs,
+    symbols: Tokens,
+    tables: tuple[Ints, _FoldSets, Longs, Ints, Matrix],
+    pre_tables: tuple[Matrix, Matrix, Matrix],
+    contexts: Longs,
+    rows: int,
+    row: int,
+    size: int,
+    fold: int,
+    scratch: Pointer,
+) -> tuple[int, int, Pointer, float, float]:
+    """The row's context of `size` tokens: its first n-gram, how many, and `_discount` of them.
+
+    The discounted counts are in `scratch`, unless they were precomputed.
+    """
+    counts, folds, firsts, inside, discounts = tables
+    pre_discounted, pre_totals, pre_backoff_mass = pre_tables
+    precomputed = pre_totals.shape[1]
+    level = size * rows
+    later = contexts[level + min(row + 2 * _PREFETCH_ROWS, rows - 1)]
+    if later >= precomputed:
+        prefetch(firsts, later)
+        prefetch(symbols, children[later])
+        prefetch(counts, children[later])
+        prefetch(folds, children[later])
+    soon = contexts[level + min(row + _PREFETCH_ROWS, rows - 1)]
+    if soon >= precomputed:
+        prefetch(inside, firsts[soon])
+    elif soon >= 0:
+        prefetch(pre_discounted, fold * pre_discounted.shape[1] + children[soon])
+        prefetch(pre_totals, fold * precomputed + soon)
+        prefetch(pre_backoff_mass, fold * precomputed + soon)
+    context = contexts[level + row]
+    if context < 0:
+        return 0, 0, scratch, 0.0, 0.0
+    ngrams = range(children[context], children[context + 1])
+    if context < precomputed:
+        discounted = pointer(pre_discounted) + (fold * pre_discounted.shape[1] + ngrams.start)
+        total = pre_totals[fold, context]
+        backoff_mass = pre_backoff_mass[fold, context]
+    else:
+        discounted = scratch
+        own = pointer(discounts) + (fold * discounts.shape[1] + 4 * size)
+        total, backoff_mass = _discount(
+            counts, folds, inside, firsts[context], ngrams, fold, own, discounted
+        )
+    return ngrams.start, ngrams.stop - ngrams.start, discounted, total, backoff_mass
+
+
 @kernel
 def _interpolate(
     children: Longs,
@@ -536,50 +637,86 @@ def _interpolate(
     The `pre_` tables are from `_precompute`. `probs` starts and ends as zeros.
     """
     rows = len(positions)
-    precomputed = pre_totals.shape[1]
     for row in range(rows):
         fold = _fold_of(positions[row], counted)
         weight = 1.0
         for size in range(len(contexts) // rows - 1, 0, -1):
-            level = size * rows
-            later = contexts[level + min(row + 2 * _PREFETCH_ROWS, rows - 1)]
-            if later >= precomputed:
-                prefetch(firsts, later)
-                prefetch(symbols, children[later])
-                prefetch(counts, children[later])
-                prefetch(folds, children[later])
-            soon = contexts[level + min(row + _PREFETCH_ROWS, rows - 1)]
-            if soon >= precomputed:
-                prefetch(inside, firsts[soon])
-            elif soon >= 0:
-                prefetch(pre_discounted, fold * pre_discounted.shape[1] + children[soon])
-                prefetch(pre_totals, fold * precomputed + soon)
-                prefetch(pre_backoff_mass, fold * precomputed + soon)
-            context = contexts[level + row]
+            first, count, discounted, total, backoff_mass = _followers(
+                children,
+                symbols,
+                (counts, folds, firsts, inside, discounts),
+                (pre_discounted, pre_totals, pre_backoff_mass),
+                contexts,
+                rows,
+                row,
+                size,
+                fold,
+                pointer(scratch),
+            )
             evidence[row, size] = 0
-            if context < 0:
-                continue
-            ngrams = range(children[context], children[context + 1])
-            if context < precomputed:
-                discounted = pointer(pre_discounted) + (
-                    fold * pre_discounted.shape[1] + ngrams.start
-                )
-                total = pre_totals[fold, context]
-                backoff_mass = pre_backoff_mass[fold, context]
-            else:
-                discounted = pointer(scratch)
-                own = pointer(discounts) + (fold * discounts.shape[1] + 4 * size)
-                total, backoff_mass = _discount(
-                    counts, folds, inside, firsts[context], ngrams, fold, own, discounted
-                )
             if total:
                 scale = np.float32(weight / total)
-                for ngram in ngrams:
-                    probs[np.uintp(symbols[np.uintp(ngram)])] += (
-                        scale * discounted[ngram - ngrams.start]
-                    )
+                for k in range(count):
+                    probs[np.uintp(symbols[np.uintp(first + k)])] += scale * discounted[k]
                 weight = max(weight * backoff_mass / total, _MIN_PROB)
                 evidence[row, size] = _evidence(total)
         evidence[row, 0] = _evidence(pre_totals[fold, 0])
         lowest = pointer(unigrams) + fold * len(probs)
         _finish(probs, weight, lowest, pointer(sqrt_probs) + row * len(probs))
+
+
+@kernel
+def _list_followers(
+    children: Longs,
+    symbols: Tokens,
+    counts: Ints,
+    folds: _FoldSets,
+    firsts: Longs,
+    inside: Ints,
+    discounts: Matrix,
+    pre_discounted: Matrix,
+    pre_totals: Matrix,
+    pre_backoff_mass: Matrix,
+    contexts: Longs,
+    positions: Longs,
+    counted: int,
+    computed: FloatsOut,
+    lists: LongsOut,
+    scales: MatrixOut,
+    row_folds: LongsOut,
+    summary: MatrixOut,
+) -> None:
+    """As `_interpolate`, but it leaves the terms unsummed, as the fields of `SparsePrior`."""
+    rows, order = scales.shape
+    filled = 0
+    for row in range(rows):
+        fold = row_folds[row] = _fold_of(positions[row], counted)
+        weight = 1.0
+        for size in range(order - 1, 0, -1):
+            first, count, _, total, backoff_mass = _followers(
+                children,
+                symbols,
+                (counts, folds, firsts, inside, discounts),
+                (pre_discounted, pre_totals, pre_backoff_mass),
+                contexts,
+                rows,
+                row,
+                size,
+                fold,
+                pointer(computed) + filled,
+            )
+            entry = 3 * (row * order + size)
+            lists[entry] = first
+            lists[entry + 1] = count
+            if contexts[size * rows + row] < pre_totals.shape[1]:
+                lists[entry + 2] = fold * pre_discounted.shape[1] + first
+            else:
+                lists[entry + 2] = -1 - filled
+                filled += count
+            backoff = backoff_mass / total if total else 1.0
+            scales[row, size] = weight / total if total else 0.0
+            weight = max(weight * backoff, _MIN_PROB)
+            summary[row, 2 * size - 1] = _evidence(total)
+            summary[row, 2 * size] = backoff
+        scales[row, 0] = weight
+        summary[row, 0] = 1

@@ -128,16 +128,22 @@ class Counts:
         trained = len(tokens) if training else counted
         return IndexedText(tokens, trained, span=span, origin=origin, gaps=gaps)
 
-    def features(self, batch: Batch, tape: Tape | None = None) -> Features:
-        """With a `tape`, the arrays are its buffers, and are valid until its next pass."""
+    def checked(self, batch: Batch) -> Batch:
+        """The batch as the kernels take it, if it lies within what `read` prepared."""
         text = batch.text
         starts = np.ascontiguousarray(batch.starts, np.int64)
-        batch = Batch(text, starts, batch.length)
         if not isinstance(text, IndexedText):
             raise InputError("This text has no index.", "Prepare it with the model's `read`.")
         listed = starts.tolist()  # faster than numpy on a few values
         if min(listed) < text.span.start or max(listed) + batch.length > text.span.stop:
             raise InputError("A window lies outside the part of the text that was read.")
+        return Batch(text, starts, batch.length)
+
+    def features(self, batch: Batch, tape: Tape | None = None) -> Features:
+        """With a `tape`, the arrays are its buffers, and are valid until its next pass."""
+        batch = self.checked(batch)
+        text = batch.text
+        assert isinstance(text, IndexedText)
         tape = tape or Tape({})
         positions = batch.positions().reshape(-1)
         rows = len(positions)

@@ -72,7 +72,9 @@ def _core_seconds(config: RunConfig) -> float:
     model = config.model
     corpus_tokens = _rough_size(config.corpus.source)
     symbols = _TYPICAL_SYMBOLS if config.corpus.tokenizer == "char" else config.corpus.vocab_size
-    flops = model.flops_per_token(model.weight_count(symbols), symbols) + _FLOPS_BESIDE_PRODUCTS
+    flops = (
+        train.flops_per_token(model, model.weight_count(symbols), symbols) + _FLOPS_BESIDE_PRODUCTS
+    )
     seconds_a_token = flops / _flops_a_second()
     training = train.steps * train.windows_per_step * model.seq_len * seconds_a_token
     if train.epochs:

@@ -16,12 +16,20 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.options import Options, Registry
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.experiment.settings import Settings, Until, format_value
-from agpt_core.models.kinds import MODELS, ModelKind, ModelOptions
+from agpt_core.models.kinds import (
+    MODELS,
+    ModelKind,
+    ModelOptions,
+    TransformerOptions,
+    words_need_numba,
+)
 from agpt_core.synthesis.methods import FROM_FILE, METHODS, NO_METHOD, Method, WalkOptions
 from agpt_core.text.options import CorpusOptions
 from agpt_core.training.engine import with_engine_for
 from agpt_core.training.options import OPTIMIZERS, RECIPES, SCHEDULES, TrainOptions, options_with
 from agpt_core.trie.options import TrieOptions
+
+_LARGE_VOCABULARY = 2000
 
 
 @dataclass(frozen=True)
@@ -213,7 +221,9 @@ def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
     choice = sections.read("model.", ModelChoice)
     text = sections.training_text()
     kind = sections.model_kind(choice.kind)
+    model = sections.read("model.", kind.options)
     recipe = RECIPES.get(str(settings.get("train.recipe")), {})
+    recipe = recipe | {"sampled": model.default_sampled() or 0}
     train = sections.read("train.", sections.train_options(recipe), recipe)
     train = with_engine_for(kind, train, runs_model=until == "eval")
     corpus = sections.read("corpus.", CorpusOptions)
@@ -226,11 +236,13 @@ def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
         trie=sections.read("trie.", TrieOptions),
         text=text if _uses(task, text) else RealText(),
         kind=kind.on(train.engine),
-        model=sections.read("model.", kind.options),
+        model=model,
         init=choice.init if until == "eval" else None,
         train=train,
         eval=scoring,
     )
+    if not unloaded_plugins:
+        _check_sampling(config)
     _check_together(config)
     return config
 
@@ -343,6 +355,41 @@ def refuse_cross_fitting(what: str) -> NoReturn:
         f"model.prior cannot be cross-fitted on {what}. Synthetic text copies each passage into "
         "many folds, so the other folds' counts would tell the model its answers.",
         "Train on a real text, given as the corpus. Or set model.prior = 0.",
+    )
+
+
+def _check_sampling(config: RunConfig) -> None:
+    train = config.train
+    reads_words = isinstance(config.model, TransformerOptions) and config.model.reads_words
+    if train.engine == "torch" and reads_words:
+        raise words_need_numba()
+    if not (train.sampled and config.task is Task.TRAIN and config.kind.neural):
+        return
+    if train.engine == "torch":
+        unable = "the torch engine"
+    elif config.model.default_sampled() is None:
+        unable = f"model.kind = {config.kind.name}"
+    elif OPTIMIZERS[train.optimizer].code != OPTIMIZERS["adamw"].code:
+        unable = f"train.optimizer = {train.optimizer}"
+    else:
+        return
+    raise InputError(
+        f"train.sampled does not work with {unable}.",
+        "Set train.sampled = 0, or use the transformer and a built-in optimizer on numba.",
+    )
+
+
+def large_vocabulary_note(config: RunConfig, vocab_size: int) -> str | None:
+    """For a run that could train several times faster."""
+    model = config.model
+    is_slow = config.task is Task.TRAIN and vocab_size >= _LARGE_VOCABULARY
+    if not is_slow or config.train.sampled or config.train.engine != "numba":
+        return None
+    if not isinstance(model, TransformerOptions) or model.reads_words:
+        return None
+    return (
+        "With a large vocabulary, train.sampled = 256 makes a step several times faster, and "
+        'model.contexts = "words" adds counts that suit it.'
     )
 
 

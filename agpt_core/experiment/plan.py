@@ -15,6 +15,7 @@ from agpt_core.experiment.config import (
     RealText,
     RunConfig,
     Task,
+    large_vocabulary_note,
     parse_value,
     resolve,
     schema,
@@ -252,6 +253,11 @@ class _Planner:
             own = merge(self.preset.settings, *(self.preset.arms[a].settings for a in self.arms))
             if fixed := [key for key in RECIPE_KEYS if key in own]:
                 notes.append(f"The preset's own {', '.join(fixed)} win over train.recipe.")
+        # The size of a vocabulary of characters is known only once the text is read.
+        configs = [run.config for run in runs if run.config.corpus.tokenizer in ("bpe", "word")]
+        if not any(config.train.sampled for config in configs):
+            advice = {large_vocabulary_note(config, config.corpus.vocab_size) for config in configs}
+            notes += filter(None, advice)
         return notes
 
     def resolved_preset(self, runs: list[PlannedRun]) -> Preset:

@@ -9,7 +9,13 @@ from agpt_core.base.paths import home_dir
 from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.selection import select
 from agpt_core.experiment.cache import Cache
-from agpt_core.experiment.config import RunConfig, Task, WalkedText, refuse_cross_fitting
+from agpt_core.experiment.config import (
+    RunConfig,
+    Task,
+    WalkedText,
+    large_vocabulary_note,
+    refuse_cross_fitting,
+)
 from agpt_core.experiment.inputs import Inputs, Sources, learns_bpe, prepare_inputs, read_sources
 from agpt_core.experiment.kept_code import pinned
 from agpt_core.experiment.pipeline import estimate_device_memory, estimate_memory, used_settings
@@ -103,6 +109,8 @@ def _check_alike(configs: list[RunConfig], workspace: Workspace) -> list[Checked
     by_source = {split.options.source: split for split in (sources.scored, sources.split)}
     readings = [split.summary() for split in reversed(by_source.values())]
     notes = list(dict.fromkeys(reading_notes(sources.split) + reading_notes(sources.scored)))
+    if configs[0].corpus.tokenizer == "char" and not any(c.train.sampled for c in configs):
+        notes += filter(None, {large_vocabulary_note(config, vocab_size) for config in configs})
     return [
         CheckedRun(
             _pinned(config, sources),

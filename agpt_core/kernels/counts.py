@@ -27,7 +27,7 @@ from agpt_core.kernels.vector import (
 
 
 @primitive(VECTOR, VECTOR)
-def _log_of_square(builder: Builder, x: Value) -> Value:
+def log_of_square(builder: Builder, x: Value) -> Value:
     """log x², to about 1e-7 of its size, for a positive and normal x."""
 
     def integers(value: int) -> ir.Constant:
@@ -59,7 +59,7 @@ def add_prior(sqrt_probs: Matrix, output_rows: Ints, gates: Matrix, logits: Matr
         gate = splat(gates[i, 0])
         for j in range(0, width, LANES):
             left = width - j
-            logs = _log_of_square(load(source + j, left))
+            logs = log_of_square(load(source + j, left))
             store(target + j, left, load(target + j, left) + gate * logs)
 
 
@@ -72,7 +72,7 @@ def add_prior_backward(sqrt_probs: Matrix, d_logits: Matrix, d_gates: MatrixOut)
         for j in range(0, width, LANES):
             at = i * width + j
             left = width - j
-            logs = _log_of_square(keep_first(load(pointer(sqrt_probs) + at, left), left, 1.0))
+            logs = log_of_square(keep_first(load(pointer(sqrt_probs) + at, left), left, 1.0))
             sums += logs * load(pointer(d_logits) + at, left)
         d_gates[i, 0] = total(sums)
 

@@ -1,20 +1,22 @@
 """The values of `model.kind`: their registry, and the built-in ones' options. It loads no numba."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_CONTEXT, MAX_DEPTH
 from agpt_core.base.options import Component, Options, Registry
-from agpt_core.counts.contexts import CACHE_SPECS, CacheSpec, counting_bytes, table_bytes
+from agpt_core.counts.contexts import CACHE_SPECS, SHORTLIST, CacheSpec, counting_bytes, table_bytes
 
 EngineName = Literal["numba", "torch"]
 
 
 _MAX_PRIOR = 32
+_WORDS_SAMPLED = 256
 _MAX_RECENT = 10**9
+_MAX_RECENT_WORDS = 100_000  # each window counts them afresh
 _Width = Annotated[int, Field(ge=1, le=8192, description="The width of a token's embedding.")]
 _Hidden = Annotated[int, Field(ge=1, le=32_768, description="The width of the MLP's hidden layer.")]
 
@@ -23,6 +25,13 @@ def torch_is_missing(needed_by: str) -> InputError:
     return InputError(
         f"{needed_by} needs PyTorch, which is not installed.",
         'Install the torch extra. In agpt\'s folder: pip install ".[torch]".',
+    )
+
+
+def words_need_numba() -> InputError:
+    return InputError(
+        'model.contexts = "words" runs on the numba engine only.',
+        'Leave train.engine and train.device unset, or set model.contexts = "basic".',
     )
 
 
@@ -74,6 +83,18 @@ class ModelOptions(Options):
     def flops_per_token(self, parameters: int, vocab_size: int) -> int:
         """Training FLOPs for one token: 6N, for N parameters (Kaplan et al., 2020)."""
         return 6 * parameters
+
+    def default_sampled(self) -> int | None:
+        """Its default for `train.sampled`, or None if it has no sampled softmax."""
+        return None
+
+    def flops_saved(self, vocab_size: int, sampled: int) -> int:
+        """By how much `train.sampled` lowers `flops_per_token`."""
+        return 0
+
+    def sampling_bytes(self, vocab_size: int, rows: int, sampled: int) -> int:
+        """What a training step adds to `working_bytes`, for this `train.sampled`."""
+        return 0
 
     def counting_flops(self, tokens: int) -> int:
         """For its one pass over a training text of `tokens`: an addition for each count."""
@@ -177,11 +198,31 @@ class TransformerOptions(ModelOptions):
         le=_MAX_RECENT,
         description="How many tokens back it looks for what followed the same context, or 0.",
     )
-    contexts: Literal["basic", "rich"] = Field(
+    contexts: Literal["basic", "rich", "words"] = Field(
         "basic",
         description="Which contexts recent looks for. basic has four lengths. rich has sixteen "
-        "contexts of tokens, words and lines, and needs a prior.",
+        "contexts of tokens, words and lines, and needs a prior. words is the counted model for "
+        "large vocabularies: unless set, it has prior = 5, recent = 2000 and train.sampled = 256.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _words_bring_their_counts(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("contexts") == "words":
+            return {"prior": 5, "recent": 2000} | values
+        return values
+
+    @property
+    def reads_words(self) -> bool:
+        return self.contexts == "words"
+
+    @property
+    def has_one_table(self) -> bool:
+        return self.tied or self.reads_words
+
+    def shortlist(self, vocab_size: int) -> int:
+        """How many of a position's likeliest tokens it reads."""
+        return min(SHORTLIST, vocab_size) if self.reads_words else 0
 
     @property
     def heads(self) -> int:
@@ -212,7 +253,10 @@ class TransformerOptions(ModelOptions):
 
     @model_validator(mode="after")
     def _weighted_cache_has_a_prior(self) -> Self:
-        if self.recent and self.cache_spec.weighted and not self.prior:
+        if self.reads_words and self.recent > _MAX_RECENT_WORDS:
+            raise ValueError(f'with contexts = "words", recent is at most {_MAX_RECENT_WORDS:,}')
+        needs_prior = self.reads_words or (self.recent and self.cache_spec.weighted)
+        if needs_prior and not self.prior:
             raise ValueError(f'contexts = "{self.contexts}" needs a prior, such as prior = 7')
         return self
 
@@ -230,9 +274,13 @@ class TransformerOptions(ModelOptions):
 
     @property
     def more_code(self) -> list[str]:
+        if self.reads_words:
+            return ["agpt_core.counts.words", "agpt_core.nn.sampled"]
         return ["agpt_core.counts.layers"] if self.counts_its_text else []
 
     def unused(self) -> set[str]:
+        if self.reads_words:
+            return {"tied"}
         return set() if self.recent else {"contexts"}
 
     def fixed(self) -> dict[str, object]:
@@ -240,6 +288,8 @@ class TransformerOptions(ModelOptions):
 
     def weight_count(self, vocab_size: int) -> int:
         block = 4 * self.d_model + self.up_width + self.hidden
+        if self.reads_words:
+            return (self.n_layers * block + vocab_size + 2 * self.d_model) * self.d_model
         tables = 1 if self.tied else 2
         if self.prior:
             tables += 1
@@ -255,6 +305,10 @@ class TransformerOptions(ModelOptions):
 
     def _counts_flops(self, vocab_size: int) -> int:
         """The products of `counts.layers`. Counts get no gradient, so theirs cost 4, and not 6."""
+        if self.reads_words:
+            layers = 6 * (2 * self.d_model + self._word_features)
+            inputs = 4 * (self.shortlist(vocab_size) + 2 * self.prior + 1)
+            return (layers + inputs) * self.d_model + 4 * self._word_features * vocab_size
         inputs = gates = gated = 0
         if self.prior:
             inputs, gates, gated = vocab_size + self.prior, 1, vocab_size
@@ -266,6 +320,30 @@ class TransformerOptions(ModelOptions):
             gated += followers * spec.strengths
         return (4 * inputs + 6 * gates) * self.d_model + 4 * gated
 
+    def default_sampled(self) -> int:
+        return _WORDS_SAMPLED if self.reads_words else 0
+
+    def flops_saved(self, vocab_size: int, sampled: int) -> int:
+        skipped = vocab_size - self._columns(vocab_size, sampled)
+        return max(0, skipped) * (6 * self.d_model + 4 * self._word_features)
+
+    @property
+    def _word_features(self) -> int:
+        """How many gated features each token's logit has."""
+        return (7 if self.recent else 2) if self.reads_words else 0
+
+    def sampling_bytes(self, vocab_size: int, rows: int, sampled: int) -> int:
+        """The sum of the shards' rows, and each column's logit and features."""
+        if not (sampled or self.reads_words):
+            return 0
+        dense_counts = vocab_size if self.counts_its_text and not self.reads_words else 0
+        per_row = self._columns(vocab_size, sampled) * (1 + self._word_features) + dense_counts
+        return 4 * (2 * vocab_size * self.d_model + rows * (per_row + 8 * self.d_model))
+
+    def _columns(self, vocab_size: int, sampled: int) -> int:
+        """How many logits a row of a training step has."""
+        return min(sampled or vocab_size, vocab_size) + self.shortlist(vocab_size) + 1
+
     def counting_flops(self, tokens: int) -> int:
         return (self.prior + self._indexed_contexts) * tokens
 
@@ -274,7 +352,7 @@ class TransformerOptions(ModelOptions):
 
     @property
     def _indexed_contexts(self) -> int:
-        return len(self.cache_spec.contexts) if self.recent else 0
+        return len(self.cache_spec.contexts) if self.recent and not self.reads_words else 0
 
     def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
         mlp = self.hidden if self.mlp == "relu" else self.hidden + self.up_width
@@ -284,7 +362,7 @@ class TransformerOptions(ModelOptions):
 
     def _counts_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
         followers = 0
-        if self.recent:
+        if self._indexed_contexts:
             followers = self.cache_spec.working_bytes(self.recent, vocab_size, rows, tokens)
         if not self.prior:
             return followers

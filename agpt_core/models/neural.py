@@ -3,11 +3,13 @@
 import functools
 import threading
 from abc import abstractmethod
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agpt_core.base.arrays import Doubles, Ints, Matrix, Windows
+from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Arrays
 from agpt_core.kernels.loss import cross_entropy
 from agpt_core.models.base import MOST_CONSTANTS, GradientModel
@@ -15,6 +17,9 @@ from agpt_core.models.kinds import ModelOptions
 from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import Parameter, Parameters
 from agpt_core.nn.tape import Tape
+
+if TYPE_CHECKING:
+    from agpt_core.nn.sampled import Sample
 
 
 @functools.lru_cache(maxsize=64)
@@ -78,6 +83,10 @@ class NeuralModel(GradientModel):
         """Whether `forward` and `backward` do all their computing through `tape.run`."""
         return False
 
+    def prepare_sampling(self) -> list[str]:
+        """Get ready for `train.sampled`. Returns the tables whose gradients are then sparse."""
+        raise InputError("This kind of model has no sampled softmax.", "Set train.sampled = 0.")
+
     @property
     def parameter_count(self) -> int:
         return self.parameters.count
@@ -112,6 +121,7 @@ class NeuralModel(GradientModel):
         tape.batch = batch
         tape.gradients = {}
         tape.dropout = 0.0
+        tape.sample = None
         return tape
 
     def gradient(
@@ -121,14 +131,20 @@ class NeuralModel(GradientModel):
         weight: float,
         dropout: float = 0.0,
         dropout_seed: int = 0,
+        sample: "Sample | None" = None,
     ) -> float:
-        """Return `weight` times the batch's summed loss, and write its gradient to `gradients`."""
+        """Return `weight` times the batch's summed loss, and write its gradient to `gradients`.
+
+        With a `sample`, the loss is the sampled softmax's, and the gradients of the tables that
+        `prepare_sampling` named are laid out by the sample's slots.
+        """
         windows = batch.windows()
         self.check_windows(windows, batch.length, batch.length)
         tape = self.tape(batch)
         tape.gradients = gradients
         tape.dropout = dropout
         tape.dropout_seed = dropout_seed
+        tape.sample = sample
         tape.saved["loss.weight"] = weight
         if self.is_replayable:
             tape.replay(self._forward_backward, windows)
@@ -137,15 +153,18 @@ class NeuralModel(GradientModel):
         return tape.saved["loss.sum"] * weight
 
     def _forward_backward(self, tape: Tape, windows: Windows) -> None:
+        targets = tape.saved["loss.targets"] = tape.flat_tokens("loss.targets", windows[:, 1:])
         logits = self.forward(tape, windows[:, :-1], windows.shape[1] - 1)
-        targets = tape.flat_tokens("loss.targets", windows[:, 1:])
+        if tape.sample:  # the target is the last column
+            targets = np.full(len(logits), logits.shape[1] - 1, np.int32)
         tape.run(self._loss, tape, logits, targets, np.empty(len(targets)))
         self.backward(tape, logits)
 
     def _loss(self, tape: Tape, logits: Matrix, targets: Ints, losses: Doubles) -> None:
         """Turns the logits into their gradient."""
         weight = tape.saved["loss.weight"]
-        tape.saved["loss.sum"] = cross_entropy(logits, targets, self.vocab_size, weight, losses)
+        symbols = logits.shape[1] if tape.sample else self.vocab_size
+        tape.saved["loss.sum"] = cross_entropy(logits, targets, symbols, weight, losses)
 
     def batch_logits(self, batch: Batch, last: int) -> NDArray[np.float32]:
         inputs = batch.inputs()
@@ -162,7 +181,7 @@ class NeuralModel(GradientModel):
         return losses.reshape(len(batch), last)
 
     def tensors(self) -> Arrays:
-        return self.parameters.weights
+        return self.parameters.tensors()
 
     def load(self, tensors: Arrays) -> None:
         self.parameters.load(tensors)

@@ -6,6 +6,9 @@ In `forward` and `backward` all computation goes through `tape.run`, since a tra
 recorded and replayed. With `prior` or `recent`, counts enter in `embed` and in `output`.
 """
 
+import math
+import threading
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -28,11 +31,14 @@ from agpt_core.nn.layers import (
     RmsNorm,
     Rope,
     TiedOutput,
+    TransposedLinear,
 )
 from agpt_core.nn.tape import Tape
 
 if TYPE_CHECKING:
     from agpt_core.counts.layers import CountLayers
+    from agpt_core.counts.words import WordLayers
+    from agpt_core.nn.sampled import Sample, SampledOutput
 
 # Forward and backward. ReLU has no entry, as it is fused into the matrix products.
 _ACTIVATIONS = {
@@ -44,6 +50,7 @@ _ACTIVATIONS = {
 
 # A tied table also makes the logits, which an embedding's usual std would make far too large.
 _TIED_STD = 0.05
+_WORDS_STD = 0.1
 
 
 class _Scratch(NamedTuple):
@@ -222,13 +229,14 @@ class Transformer(CountedModel, NeuralModel):
         width = options.d_model
         self.options = options
         self.rope = Rope(options.seq_len, options.head_size, options.heads)
-        std = _TIED_STD if options.tied else None
+        std = _WORDS_STD if options.reads_words else _TIED_STD if options.tied else None
         self.embedding = Embedding("embedding", vocab_size, width, std=std)
         self.dropout = Dropout("embedding")
         self.blocks = [Block(f"block{n}", options, self.rope) for n in range(options.n_layers)]
         self.norm = _make_norm("norm", options)
+        self.output_dropout = Dropout("output")
         self.head: Linear
-        if options.tied:
+        if options.has_one_table:
             self.head = TiedOutput("head", self.embedding, bias=options.bias)
         else:
             self.head = Linear("head", width, vocab_size, "output", bias=options.bias)
@@ -236,17 +244,56 @@ class Transformer(CountedModel, NeuralModel):
         for block in self.blocks:
             declared += block.parameters
         declared += self.norm.parameters + self.head.parameters
-        self.count_layers: CountLayers | None = None
-        if options.prior or options.recent:
-            # Imported here, so that a plain model never compiles their kernels.
+        self.projection: Linear | None = None
+        """Between the final norm and a table that the input and the counts read too."""
+        self.count_layers: CountLayers | WordLayers | None = None
+        self.sampled_head: SampledOutput | None = None
+        # The counts are imported here, so that a plain model never compiles their kernels.
+        if options.reads_words:
+            from agpt_core.counts import words
+
+            self.counts = words.WordCounts(options.prior, options.recent, vocab_size)
+            self.count_layers = words.WordLayers("counts", self.counts, self.embedding.name, width)
+            self.projection = Linear("projection", width, width, "output", bias=options.bias)
+            weight, *bias = self.projection.parameters
+            declared += [replace(weight, std=0.1 / math.sqrt(width)), *bias]
+        elif options.prior or options.recent:
             from agpt_core.counts import layers, reader
 
             self.counts = reader.Counts(
                 options.prior, options.recent, options.cache_spec, vocab_size
             )
             self.count_layers = layers.CountLayers("counts", self.counts, width)
+        if self.count_layers:
             declared += self.count_layers.parameters
         super().__init__(options, vocab_size, declared)
+
+    def prepare_sampling(self) -> list[str]:
+        from agpt_core.nn.sampled import SampledOutput
+
+        head = self.head
+        if not isinstance(head, TransposedLinear):  # a token's weights must lie together
+            self.parameters.transpose(head.weight)
+            self.head = TransposedLinear("head", head.fan_in, head.fan_out, bias=bool(head.bias))
+            self._threads = threading.local()  # recorded passes hold the old layout
+        self.sampled_head = SampledOutput(head.weight, head.bias, self.embedding.name)
+        return self.sampled_head.tables
+
+    def gradient(
+        self,
+        batch: Batch,
+        gradients: dict[str, Matrix],
+        weight: float,
+        dropout: float = 0.0,
+        dropout_seed: int = 0,
+        sample: "Sample | None" = None,
+    ) -> float:
+        if self.options.reads_words and not sample:  # its one backward pass is the sampled one
+            from agpt_core.nn.sampled import Sample
+
+            self.prepare_sampling()
+            sample = Sample(self.vocab_size)
+        return super().gradient(batch, gradients, weight, dropout, dropout_seed, sample)
 
     @property
     def is_replayable(self) -> bool:
@@ -282,25 +329,48 @@ class Transformer(CountedModel, NeuralModel):
 
     def embed_backward(self, tape: Tape, d_x: Matrix, scratch: _Scratch) -> None:
         d_x = self.dropout.apply(tape, d_x, "backward", out=scratch.branch)
-        self.embedding.backward(tape, d_x, add=self.options.tied)
         if self.count_layers:
             tape.run(self.count_layers.input_backward, tape, d_x)
+        if sampled := self._sampled(tape):
+            tape.run(sampled.inputs_backward, tape, tape.saved[self.embedding.name], d_x)
+        else:
+            self.embedding.backward(tape, d_x, add=self.options.tied)
 
     def output(self, tape: Tape, x: Matrix, rows: Ints) -> Matrix:
         """The logits from the stream `x`, which holds these `rows` of what `embed` gave."""
         normed = self.norm.forward(tape, x)
-        logits = self.head.forward(tape, normed)
+        h = normed
+        if self.projection:
+            h = self.projection.forward(tape, self.output_dropout.apply(tape, normed, "forward"))
+        if sampled := self._sampled(tape):
+            columns = len(tape.sample.shared) + self.options.shortlist(self.vocab_size) + 1
+            logits = tape.buffer(sampled.name, len(x), columns)
+            tokens = tape.saved[self.embedding.name], tape.saved["loss.targets"]
+            tape.run(sampled.forward, tape, h, *tokens, logits)
+        else:
+            logits = self.head.forward(tape, h)
         if self.count_layers:
             tape.run(self.count_layers.add_to_logits, tape, normed, rows, logits)
         return logits
 
     def output_backward(self, tape: Tape, d_logits: Matrix, d_scratch: _BackwardScratch) -> Matrix:
-        d_normed = self.head.backward(tape, d_logits, out=d_scratch.d_input)
+        d_normed = d_scratch.d_input
+        if sampled := self._sampled(tape):
+            tape.run(sampled.backward, tape, d_logits, d_normed)
+        else:
+            self.head.backward(tape, d_logits, out=d_normed)
+        if self.projection:
+            d_dropped = self.projection.backward(tape, d_normed)
+            d_normed = self.output_dropout.apply(tape, d_dropped, "backward", out=d_normed)
         if self.count_layers:
             tape.run(self.count_layers.logits_backward, tape, d_logits, d_normed)
         d_x = tape.zeros("d_stream", *d_normed.shape)
         self.norm.backward(tape, d_normed, d_x)
         return d_x
+
+    def _sampled(self, tape: Tape) -> "SampledOutput | None":
+        assert self.sampled_head or not tape.sample, "call prepare_sampling first"
+        return self.sampled_head if tape.sample else None
 
     def infer(self, tape: Tape, windows: Windows, last: int) -> Matrix:
         """The logits of `forward`, with less work.

@@ -136,7 +136,20 @@ class Linear:
         tape.run(product, d_out, tape.weights[self.weight], d_x, flags | TRANSPOSE_B, x)
 
 
-class TiedOutput(Linear):
+class TransposedLinear(Linear):
+    """A `Linear` whose weights are laid out as [fan_out, fan_in]: see `Parameters.transpose`."""
+
+    def write(self, tape: Tape, x: Matrix, out: Matrix, flags: int = 0) -> None:
+        super().write(tape, x, out, flags | TRANSPOSE_B)
+
+    def _weight_backward(
+        self, tape: Tape, x: Matrix, d_out: Matrix, d_x: Matrix, flags: int
+    ) -> None:
+        tape.run(product, d_out, x, tape.gradients[self.weight], TRANSPOSE_A, x)
+        tape.run(product, d_out, tape.weights[self.weight], d_x, flags, x)
+
+
+class TiedOutput(TransposedLinear):
     """An output layer that shares an embedding's table (Press and Wolf, 2017).
 
     Args:
@@ -154,15 +167,6 @@ class TiedOutput(Linear):
         super().__init__(name, width, vocab_size, "output", bias=bias)
         self.parameters = [p for p in self.parameters if p.name != self.weight]
         self.weight = embedding.name
-
-    def write(self, tape: Tape, x: Matrix, out: Matrix, flags: int = 0) -> None:
-        super().write(tape, x, out, flags | TRANSPOSE_B)
-
-    def _weight_backward(
-        self, tape: Tape, x: Matrix, d_out: Matrix, d_x: Matrix, flags: int
-    ) -> None:
-        tape.run(product, d_out, x, tape.gradients[self.weight], TRANSPOSE_A, x)
-        tape.run(product, d_out, tape.weights[self.weight], d_x, flags, x)
 
 
 class Residual(Linear):

@@ -6,7 +6,7 @@ Work is cut into fixed pieces, whatever the threads.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from agpt_core.base.parallel import parallel_map
 from agpt_core.kernels.matmul import TRANSPOSE_A, TRANSPOSE_B, product
 from agpt_core.kernels.updates import adam, nesterov, sum_shards
 from agpt_core.nn.parameters import Parameters, aligned_zeros
+
+if TYPE_CHECKING:
+    from agpt_core.nn.sampled import RowOptimizer
 
 _PIECE = 131_072
 
@@ -41,6 +44,7 @@ class Optimizer:
     Args:
         parameters: Their `flat` array is updated in place.
         shards: How many rows `gradients` has.
+        rows: With a sampled softmax, it takes the tables that have a row for each token.
 
     Example:
         class Sgd(Optimizer):
@@ -60,6 +64,7 @@ class Optimizer:
         beta2: float = 0.999,
         weight_decay: float = 0.0,
         clip: float = 0.0,
+        rows: "RowOptimizer | None" = None,
     ) -> None:
         self.parameters = parameters
         self.betas = beta1, beta2
@@ -69,15 +74,31 @@ class Optimizer:
         self.gradients = aligned_zeros(shards * size).reshape(shards, size)
         self.first = aligned_zeros(size)
         self.second = aligned_zeros(size)
+        self.rows = rows
+        self.pieces = self._pieces(0, size)
+        """The parts of a gradient that are dense."""
         # Where nothing needs the sum first, Adam's own pass measures the gradient.
-        self._sums = _pieces(0, size) if shards > 1 or clip or muon else []
-        self._jobs = self._muon_jobs() if muon else []
+        self._sums = self.pieces if shards > 1 or clip or muon or rows else []
+        self._jobs: list[Callable[[_Update], float]] = (
+            [partial(self._update_rows, rows)] if rows else []
+        )
+        self._jobs += self._muon_jobs() if muon else []
         first_matrix = parameters.spans["embedding"].start if muon else 0
         first_vector = parameters.spans["gain"].start
-        for piece in _pieces(first_matrix, first_vector):
+        for piece in self._pieces(first_matrix, first_vector):
             self._jobs.append(partial(self._adam, piece, weight_decay))
-        for piece in _pieces(first_vector, size):  # gains and biases never decay
+        for piece in self._pieces(first_vector, size):  # gains and biases never decay
             self._jobs.append(partial(self._adam, piece, 0.0))
+
+    def _pieces(self, start: int, stop: int) -> list[slice]:
+        """From `start` to `stop` of the flat buffer, but for the tables of `rows`."""
+        tables = self.rows.tables.items() if self.rows else ()
+        gaps = sorted((self.parameters.starts[name], table.size) for name, table in tables)
+        pieces = []
+        for gap, size in [*(gap for gap in gaps if start <= gap[0] < stop), (stop, 0)]:
+            pieces += [slice(at, min(at + _PIECE, gap)) for at in range(start, gap, _PIECE)]
+            start = gap + size
+        return pieces
 
     def _muon_jobs(self) -> list[Callable[[_Update], float]]:
         """The largest first, so that threads end together."""
@@ -92,11 +113,13 @@ class Optimizer:
 
     def state(self) -> dict[str, Floats]:
         """Adam's first and second moments. Muon's momentum is in the first."""
-        return {"first": self.first, "second": self.second}
+        moments = {"first": self.first, "second": self.second}
+        return moments | (self.rows.state() if self.rows else {})
 
     def step(self, step: int, lr: float, threads: int = 1) -> float:
         """`step` counts from 1. Returns the gradient's norm, before clipping."""
-        norm = math.sqrt(sum(parallel_map(self._sum, self._sums, threads)))
+        sparse = self.rows.squared_norm() if self.rows else 0.0
+        norm = math.sqrt(sum(parallel_map(self._sum, self._sums, threads)) + sparse)
         clip_factor = self.clip / norm if 0 < self.clip < norm else 1.0
         update = _Update(step, lr, clip_factor)
         squares = parallel_map(lambda job: job(update), self._jobs, threads)
@@ -113,16 +136,16 @@ class Optimizer:
         step, lr, clip_factor = update
         return adam(weights, gradient, first, second, step, lr, *self.betas, decay, clip_factor)
 
+    def _update_rows(self, rows: "RowOptimizer", update: _Update) -> float:
+        rows.step(update.step, update.lr, self.betas[1], self.weight_decay, update.clip_factor)
+        return 0.0
+
     def _muon(self, weight: Matrix, gradient: Matrix, momentum: Matrix, update: _Update) -> float:
         gradient *= 1 / (nesterov(gradient, momentum, MUON_MOMENTUM, update.clip_factor) + 1e-12)
         if self.weight_decay:
             weight *= 1 - update.lr * self.weight_decay
         weight -= orthogonalize(gradient, update.lr * MUON_RMS_SCALE * math.sqrt(max(weight.shape)))
         return 0.0
-
-
-def _pieces(start: int, stop: int) -> list[slice]:
-    return [slice(at, min(at + _PIECE, stop)) for at in range(start, stop, _PIECE)]
 
 
 def _matmul(a: Matrix, b: Matrix, flags: int = 0) -> Matrix:

@@ -77,6 +77,7 @@ class Parameters:
                 size += math.ceil(math.prod(parameter.shape) / _CACHE_LINE) * _CACHE_LINE
             self.spans[role] = range(first, size)
         self.flat = aligned_zeros(size)
+        self._transposed: set[str] = set()
         self.weights = self.views(self.flat)
         self.version = 0
         """Goes up whenever the weights change."""
@@ -98,19 +99,33 @@ class Parameters:
 
     def views(self, flat: Floats) -> dict[str, Matrix]:
         """Name the parts of a buffer that is laid out as the weights are."""
-        return {
-            p.name: flat[self.starts[p.name] :][: math.prod(p.shape)].reshape(p.shape)
-            for p in self.declared
-        }
+        views = {}
+        for p in self.declared:
+            shape = p.shape[::-1] if p.name in self._transposed else p.shape
+            views[p.name] = flat[self.starts[p.name] :][: math.prod(shape)].reshape(shape)
+        return views
+
+    def transpose(self, name: str) -> None:
+        """Lay a matrix out transposed in `flat` and `weights`. `tensors` keeps its shape."""
+        if name not in self._transposed:
+            values = self.weights[name].T.copy()
+            self._transposed.add(name)
+            self.weights[name] = self.views(self.flat)[name]
+            self.weights[name][:] = values
+
+    def tensors(self) -> dict[str, Matrix]:
+        """Views of the weights in their declared shapes."""
+        return {name: w.T if name in self._transposed else w for name, w in self.weights.items()}
 
     def initialize(self, rng: np.random.Generator, scheme: str) -> None:
         """Draw the initial weights. `scheme` is a value of `train.initialization`."""
+        tensors = self.tensors()
         for parameter in self.declared:
-            self.weights[parameter.name][:] = _initial_values(parameter, rng, scheme)
+            tensors[parameter.name][:] = _initial_values(parameter, rng, scheme)
         self.version += 1
 
     def load(self, tensors: Arrays) -> None:
-        for name, weight in self.weights.items():
+        for name, weight in self.tensors().items():
             weight[:] = checked_tensor(tensors, name, weight.shape, np.float32)
         self.version += 1
 

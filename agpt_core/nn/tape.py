@@ -49,6 +49,8 @@ class Tape:
         self.dropout = 0.0
         self.dropout_seed = 0
         """Seeds this pass's dropout."""
+        self.sample: Any = None
+        """With a sampled softmax, this pass's `nn.sampled.Sample`."""
         self._storage: dict[str, Floats] = {}
         self._views: dict[tuple[str, tuple[int, ...]], Any] = {}
         self._recordings: dict[Hashable, _Recording] = {}
@@ -72,7 +74,8 @@ class Tape:
         After the first time only those calls are made. The Python between them would otherwise
         take a seventh of a small model's step.
         """
-        key = run_pass, windows.shape, id(self.gradients), bool(self.dropout)
+        sampled = self.sample and len(self.sample.shared)
+        key = run_pass, windows.shape, id(self.gradients), bool(self.dropout), sampled
         if recording := self._recordings.get(key):
             recording.windows[:] = windows
             for function, arguments in recording.calls:

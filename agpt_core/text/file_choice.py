@@ -58,6 +58,8 @@ class FileChooser:
         own = self._files(options.source, taken)
         roles = folders.ready_made_roles(options.source, list(own), self._every_file)
         parts["train"] = []
+        for named_part in NAMED[options.source].parts if options.source in NAMED else ():
+            parts.setdefault(named_part, [])
         for name, path in own.items():
             role = roles.get(name) if roles else "train"
             if role is None:

@@ -153,7 +153,7 @@ class CorpusReader:
     def _read_part(self, role: Role, source: str) -> TextWriter:
         writer = TextWriter(source, self.workspace)
         if source in NAMED:
-            self._copy([NAMED[source].read()], writer)
+            self._copy([NAMED[source].read(role)], writer)
         paths = [Path(file) for file in self.facts.files[role]]
         formats = [format_for(path, self.options) for path in paths]
         beside_rows = self.facts.separates and any(format_ != "text" for format_ in formats)

@@ -1,6 +1,7 @@
 """The numba engine. A batch is cut into fixed shards, so no thread count changes a bit."""
 
 import zlib
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,25 @@ from agpt_core.nn.parameters import checked_tensor
 from agpt_core.training.engine import Engine, StepResult
 from agpt_core.training.options import OPTIMIZERS, TrainOptions, shard_count
 
+if TYPE_CHECKING:
+    from agpt_core.nn.sampled import Sample
+
+
+class _Sampling:
+    """What `train.sampled` adds: a sample for each shard, and the optimizer of the tables."""
+
+    def __init__(self, model: NeuralModel, text: Text, options: TrainOptions, shards: int) -> None:
+        from agpt_core.nn.sampled import RowOptimizer, Sample, TokenSampler
+
+        vocab_size = model.vocab_size
+        self.optimizer = RowOptimizer(model.parameters, model.prepare_sampling(), vocab_size)
+        self.sampler = TokenSampler(text.tokens, vocab_size, options.sampled)
+        self.samples = [Sample(vocab_size) for _ in range(shards)]
+
+    def draw(self, shard: int, seed: int) -> "Sample":
+        self.sampler.draw(self.samples[shard], seed)
+        return self.samples[shard]
+
 
 class NumbaEngine(Engine[NeuralModel]):
     def __init__(
@@ -23,7 +43,11 @@ class NumbaEngine(Engine[NeuralModel]):
         size = options.batch_size
         shards = shard_count(size, model.context)
         kind = OPTIMIZERS[options.optimizer].on("numba")
-        self.optimizer: Optimizer = kind.load()(parameters, shards, **kind.arguments(options))
+        arguments = kind.arguments(options)
+        self._sampling = _Sampling(model, text, options, shards) if options.sampled else None
+        if self._sampling:
+            arguments["rows"] = self._sampling.optimizer
+        self.optimizer: Optimizer = kind.load()(parameters, shards, **arguments)
         self._rows = [slice(size * i // shards, size * (i + 1) // shards) for i in range(shards)]
         self._gradients = [parameters.views(flat) for flat in self.optimizer.gradients]
         self._best = parameters.flat.copy() if options.patience else np.empty(0, np.float32)
@@ -37,13 +61,15 @@ class NumbaEngine(Engine[NeuralModel]):
         threads = self.threads if len(self._rows) > 1 else 1
         *earlier, last = self.micro_batches(batch)
         loss = 0.0
-        accumulated = np.zeros_like(self.optimizer.gradients[0]) if earlier else None
+        pieces = self.optimizer.pieces if self._sampling else [slice(None)]
+        accumulated = np.zeros(self.optimizer.gradients.shape[1] if earlier else 0, np.float32)
         for number, micro_batch in enumerate(earlier):
             loss += self._gradient(micro_batch, number, threads)
-            accumulated += self.optimizer.gradients.sum(0)
+            for piece in pieces:
+                accumulated[piece] += self.optimizer.gradients[:, piece].sum(0)
         loss += self._gradient(last, len(earlier), threads)
-        if accumulated is not None:
-            self.optimizer.gradients[0] += accumulated
+        for piece in pieces if earlier else ():
+            self.optimizer.gradients[0, piece] += accumulated[piece]
         self.steps_taken += 1
         with np.errstate(all="ignore"):  # overflow shows as the next step's loss
             norm = self.optimizer.step(self.steps_taken, lr, threads)
@@ -55,14 +81,20 @@ class NumbaEngine(Engine[NeuralModel]):
         dropout = self.options.dropout
         weight = 1 / (self.options.windows_per_step * batch.length)
         shards = len(self._rows)
+        sampling = self._sampling
 
         def shard_loss(shard: int) -> float:
             key = f"{self.seed} {self.steps_taken} {number * shards + shard}"
-            seed = zlib.crc32(key.encode()) if dropout else 0
+            seed = zlib.crc32(key.encode())
             part = batch.part(self._rows[shard])
-            return self.model.gradient(part, self._gradients[shard], weight, dropout, seed)
+            sample = sampling.draw(shard, seed) if sampling else None
+            return self.model.gradient(part, self._gradients[shard], weight, dropout, seed, sample)
 
-        return sum(parallel_map(shard_loss, range(shards), threads))
+        loss = sum(parallel_map(shard_loss, range(shards), threads))
+        if sampling:
+            for sample, gradients in zip(sampling.samples, self._gradients, strict=True):
+                sampling.optimizer.add(sample, gradients)
+        return loss
 
     def sync(self) -> list[StepResult]:
         results = self._results

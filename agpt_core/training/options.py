@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, create_model, field_validator, model_validator
 
 from agpt_core.base.errors import InputError
+from agpt_core.base.limits import MAX_VOCABULARY
 from agpt_core.base.options import Component, Options, Registry
-from agpt_core.models.kinds import EngineComponent, EngineName
+from agpt_core.models.kinds import EngineComponent, EngineName, ModelOptions
 
 # A released recipe never changes. A better one gets a new name.
 RECIPES: dict[str, dict[str, Any]] = {
@@ -94,6 +95,13 @@ class TrainOptions(Options):
     dropout: float = Field(
         0.0, ge=0, lt=1, description="Dropout on embeddings and residual branches."
     )
+    sampled: int = Field(
+        0,
+        ge=0,
+        le=MAX_VOCABULARY + 1,
+        description="Train with a sampled softmax over this many tokens, such as 256, or with 0 "
+        "over the whole vocabulary. Scores and generation always use all of it.",
+    )
     order: Literal["random", "sequential"] = Field(
         "random", description="Shuffle the windows anew each epoch, or take them in order."
     )
@@ -157,6 +165,11 @@ class TrainOptions(Options):
     @property
     def windows_per_step(self) -> int:
         return self.accumulate * self.batch_size
+
+    def flops_per_token(self, model: ModelOptions, parameters: int, vocab_size: int) -> int:
+        """The model's, less what a sampled softmax saves."""
+        flops = model.flops_per_token(parameters, vocab_size)
+        return flops - model.flops_saved(vocab_size, self.sampled)
 
     def keys_of(self, component: Component) -> dict[str, Any]:
         """The keyword arguments of its optimizer or its schedule."""

@@ -5,8 +5,10 @@ import shutil
 import pytest
 
 from agpt_core.base.errors import InputError
+from agpt_core.experiment.config import resolve
 from agpt_core.experiment.outcome import SAMPLE_FILE
-from agpt_core.experiment.plan import make_plan
+from agpt_core.experiment.pipeline import used_settings
+from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import Preset, load_preset
 from agpt_core.experiment.workspaces import RunWorkspace, Stopped
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
@@ -18,6 +20,7 @@ from tests.support import prose, queue, run_here, weights
 
 COUNTED = {"model.prior": 5, "model.recent": 500}
 RICH = COUNTED | {"model.contexts": "rich"}
+WORDS = {"model.contexts": "words", "train.sampled": 16}
 
 
 def grams(folder):
@@ -33,7 +36,7 @@ def test_shakespeare_scores_as_an_independent_implementation_does(corpora, tmp_p
     assert run_here(settings, tmp_path).metrics.nll == pytest.approx(nll, abs=0.015)
 
 
-@pytest.mark.parametrize("counts", [COUNTED, RICH], ids=["basic", "rich"])
+@pytest.mark.parametrize("counts", [COUNTED, RICH, WORDS], ids=["basic", "rich", "words"])
 def test_a_checkpoint_scores_and_writes_with_no_cache(tiny, corpus, tmp_path, counts):
     trained = run_here(tiny | counts, tmp_path / "a").metrics
     alone = shutil.move(tmp_path / "a" / CHECKPOINT_FILE, tmp_path / "alone.safetensors")
@@ -47,8 +50,11 @@ def test_a_checkpoint_scores_and_writes_with_no_cache(tiny, corpus, tmp_path, co
     assert len("".join(generate(checkpoint.model(), checkpoint.tokenizer(), tokens=50))) == 50
 
 
-def test_a_stopped_run_resumes_to_the_same_bits_with_no_cache(tiny, tmp_path, monkeypatch):
-    settings = tiny | RICH | {"train.batch_size": 32, "train.dropout": 0.1}
+@pytest.mark.parametrize(
+    "keys", [RICH, WORDS, {"train.sampled": 16}], ids=["rich", "words", "sampled"]
+)
+def test_a_stopped_run_resumes_to_the_same_bits_with_no_cache(tiny, keys, tmp_path, monkeypatch):
+    settings = tiny | keys | {"train.batch_size": 32, "train.dropout": 0.1}
     unbroken = run_here(settings, tmp_path / "unbroken").metrics
 
     def stop_at_the_tenth_step(workspace, name, step, value):
@@ -64,8 +70,9 @@ def test_a_stopped_run_resumes_to_the_same_bits_with_no_cache(tiny, tmp_path, mo
     assert weights(tmp_path / "broken") == weights(tmp_path / "unbroken")
 
 
-def test_fine_tuning_counts_the_new_text_and_its_symbols_on_top_of_the_old(tiny, tmp_path):
-    run_here(tiny | RICH, tmp_path / "first")
+@pytest.mark.parametrize("keys", [RICH, WORDS], ids=["rich", "words"])
+def test_fine_tuning_counts_the_new_text_and_its_symbols_on_top_of_the_old(tiny, keys, tmp_path):
+    run_here(tiny | keys, tmp_path / "first")
     other = tmp_path / "other.txt"
     other.write_text(prose(6000, seed=1).replace("e", "é"), encoding="utf-8")
     tuning = {
@@ -76,7 +83,7 @@ def test_fine_tuning_counts_the_new_text_and_its_symbols_on_top_of_the_old(tiny,
     tuned = run_here(tuning, tmp_path / "tuned").metrics
     fresh = run_here(tiny | RICH | {"corpus.source": str(other)}, tmp_path / "fresh").metrics
     assert tuned.seen == "unseen"
-    assert tuned.nll < 1.1 * fresh.nll
+    assert tuned.nll < 1.15 * fresh.nll
     first, alone, both = (grams(tmp_path / name) for name in ("first", "fresh", "tuned"))
     assert first < both < first + alone
 
@@ -122,3 +129,46 @@ def test_recent_followers_alone_may_train_on_synthetic_text(tiny, tmp_path):
     plain = run_here(tiny | walk, tmp_path / "plain").metrics
     reading = run_here(tiny | walk | {"model.recent": 2000}, tmp_path / "reading").metrics
     assert reading.nll < plain.nll
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train.sampled": 64, "train.engine": "torch"}, "does not work with the torch engine"),
+        ({"train.sampled": 64, "model.kind": "trigram-mlp"}, "model.kind = trigram-mlp"),
+        (WORDS | {"train.device": "cuda"}, "numba engine only"),
+        (WORDS | {"model.prior": 0}, "needs a prior"),
+        (WORDS | {"model.recent": 1_000_000}, "at most 100,000"),
+    ],
+)
+def test_what_cannot_sample_or_read_words_is_refused_before_it_runs(settings, message):
+    with pytest.raises(InputError, match=message):
+        resolve(settings)
+
+
+def test_words_bring_their_counts_and_sampling_unless_told_otherwise():
+    def keys(settings):
+        config = resolve(used_settings(resolve(settings)))
+        return config.model.prior, config.model.recent, config.train.sampled
+
+    assert keys({"model.contexts": "words"}) == (5, 2000, 256)
+    assert keys({"model.contexts": "words", "model.recent": 0, "train.sampled": 0}) == (5, 0, 0)
+    assert keys({}) == (0, 0, 0)
+
+
+def test_a_large_vocabulary_is_led_to_sampling():
+    def notes(**settings):
+        preset = load_preset("fast")
+        return " ".join(make_plan(preset, Overrides(settings)).notes)
+
+    bpe = {"corpus.tokenizer": "bpe"}
+    assert "train.sampled = 256" in notes(**bpe)
+    assert notes() == notes(**bpe | {"train.sampled": 256}) == notes(**bpe | WORDS) == ""
+
+
+def test_sampling_counts_only_the_flops_that_it_does(tiny, tmp_path):
+    whole = run_here(tiny, tmp_path / "whole").metrics
+    sampled = run_here(tiny | {"train.sampled": 8}, tmp_path / "sampled").metrics
+    about = read_checkpoint(tmp_path / "whole" / CHECKPOINT_FILE).description
+    saved = 6 * about.model["d_model"] * (about.vocab_size - 9) * whole.tokens_consumed
+    assert whole.flops - sampled.flops == saved

@@ -128,7 +128,9 @@ class Logger(Callback):
         text_length = len(trainer.batches.text.tokens)
         trained = self.step * trainer.tokens_per_step
         consumed = trained + (text_length if options.counts_its_text else 0)
-        flops = trained * options.flops_per_token(model.parameter_count, model.vocab_size)
+        flops = trained * trainer.options.flops_per_token(
+            options, model.parameter_count, model.vocab_size
+        )
         workspace.record(
             steps=self.step,
             tokens_consumed=consumed,

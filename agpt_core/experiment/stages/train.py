@@ -62,6 +62,7 @@ class TrainStage(Stage):
         rows = max(batch_size * model.seq_len, _FEWEST_ROWS)
         weights = 4 * model.weight_count(sizes.vocab_size)
         working = model.working_bytes(sizes.vocab_size, rows, tokens)
+        working += model.sampling_bytes(sizes.vocab_size, rows, config.train.sampled)
         return copies * weights + working + autograd_bytes(model, config.train, sizes.vocab_size)
 
     def device_memory(self, config: RunConfig, sizes: Sizes) -> int:
@@ -123,7 +124,8 @@ def _describe(job: Job, inputs: Inputs) -> Description:
 
 def _engine_code(options: TrainOptions) -> list[str]:
     optimizer = OPTIMIZERS[options.optimizer].on(options.engine)
-    return [ENGINES[options.engine], optimizer.code_path]
+    sampling = ["agpt_core.nn.sampled"] if options.sampled else []
+    return [ENGINES[options.engine], optimizer.code_path, *sampling]
 
 
 def _train(

@@ -16,7 +16,7 @@ from torch.nn import functional
 from agpt_core.kernels.rows import NORM_EPS
 from agpt_core.models.base import Decoder
 from agpt_core.models.counted import CountedModel
-from agpt_core.models.kinds import TransformerOptions
+from agpt_core.models.kinds import TransformerOptions, words_need_numba
 from agpt_core.models.pytorch.model import ParamGroup, TorchModel, load_arrays, to_arrays
 from agpt_core.models.transformer import Transformer
 from agpt_core.nn import layers
@@ -209,6 +209,8 @@ class TorchTransformer(CountedModel, TorchModel):
     def __init__(self, options: TransformerOptions, vocab_size: int, device: str = "cpu") -> None:
         super().__init__(options, vocab_size, device)
         self.options = options
+        if options.reads_words:
+            raise words_need_numba()
         self._numba_model = Transformer(options, vocab_size)
         self.counts = self._numba_model.counts
         self.module = TransformerModule(options, vocab_size)

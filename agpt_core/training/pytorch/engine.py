@@ -16,7 +16,7 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from agpt_core.base.arrays import TOKEN
-from agpt_core.base.errors import RunError
+from agpt_core.base.errors import InputError, RunError
 from agpt_core.base.step_log import collecting_logs
 from agpt_core.base.workspace import Arrays
 from agpt_core.models.pytorch.devices import as_tensor, is_out_of_memory, memory_in_use_mb
@@ -39,6 +39,8 @@ class TorchEngine(Engine[TorchModel]):
     def __init__(
         self, model: TorchModel, text: Text, options: TrainOptions, seed: int, total_steps: int
     ) -> None:
+        if options.sampled:
+            raise InputError("train.sampled does not work with the torch engine.", "Set it to 0.")
         super().__init__(model, text, options, seed, total_steps)
         self.device = model.device
         model.use_threads(options.threads)

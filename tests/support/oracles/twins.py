@@ -61,13 +61,10 @@ def counts_out(w, counts, h):
     return logits + np.einsum("btg,btvg->btv", gates, strengths)
 
 
-def transformer(w, windows, options, mask=lambda name: 1, counts=None):
-    batch, length = windows.shape
+def blocks(w, x, options, mask):
+    """From the first block's input to the final normed state."""
+    batch, length, _ = x.shape
     positions = np.arange(length)
-    x = w["embedding"][windows]
-    if counts:
-        x = x + counts_in(w, counts)
-    x = x * mask("embedding")
     for block in (f"block{n}" for n in range(options.n_layers)):
         qkv = linear(w, f"{block}.qkv", norm(w, f"{block}.norm1", x, options.norm))
         q, k, v = qkv.reshape(batch, length, 3, options.heads, -1).transpose(2, 0, 3, 1, 4)
@@ -77,7 +74,14 @@ def transformer(w, windows, options, mask=lambda name: 1, counts=None):
         x = x + linear(w, f"{block}.out", mixed) * mask(f"{block}.out")
         up = linear(w, f"{block}.up", norm(w, f"{block}.norm2", x, options.norm))
         x = x + linear(w, f"{block}.down", activate(up, options.mlp)) * mask(f"{block}.down")
-    x = norm(w, "norm", x, options.norm)
+    return norm(w, "norm", x, options.norm)
+
+
+def transformer(w, windows, options, mask=lambda name: 1, counts=None):
+    x = w["embedding"][windows]
+    if counts:
+        x = x + counts_in(w, counts)
+    x = blocks(w, x * mask("embedding"), options, mask)
     head = w["embedding"].T if options.tied else w["head.weight"]
     logits = x @ head + w.get("head.bias", 0)
     return logits + counts_out(w, counts, x) if counts else logits
@@ -134,8 +138,13 @@ def batch_of(windows):
 def assert_gradients_match(model, weights, windows, twin, batch=None, **dropout):
     """Each tensor, along a random direction and at its steepest cell."""
     flat = np.full_like(model.parameters.flat, np.nan)
-    gradients, rng = model.parameters.views(flat), np.random.default_rng(1)
+    gradients = model.parameters.views(flat)
     loss = model.gradient(batch or batch_of(windows), gradients, 1 / windows[:, 1:].size, **dropout)
+    assert_gradients_are(gradients, loss, weights, windows, twin)
+
+
+def assert_gradients_are(gradients, loss, weights, windows, twin):
+    rng = np.random.default_rng(1)
 
     def loss_at(changed):
         return mean_loss(twin(weights | changed, windows[:, :-1]), windows[:, 1:])

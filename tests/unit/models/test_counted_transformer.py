@@ -31,6 +31,8 @@ READERS = {
     "recent": {"recent": 200},
     "both": {"prior": 3, "recent": 200},
     "rich": {"prior": 3, "recent": 300, "contexts": "rich"},
+    "words": {"prior": 4, "recent": 150, "contexts": "words"},
+    "static words": {"prior": 4, "recent": 0, "contexts": "words"},
 }
 every_reader = pytest.mark.parametrize("reader", READERS)
 
@@ -48,7 +50,7 @@ def predictions(model, tokens, start, length=CONTEXT):
     return model.batch_logits(batch, length)[0].copy()
 
 
-@every_reader
+@pytest.mark.parametrize("reader", ["prior", "recent", "both", "rich"])
 def test_logits_and_gradients_match_the_twin(reader):
     model, weights = make(reader, TOKENS[:500], tied=reader == "both")
     batch = Batch(model.read(TOKENS[:600]), np.array([0, 245, 495, 587]), CONTEXT)
@@ -165,7 +167,7 @@ def test_generation_uses_the_probabilities_that_scoring_does(reader, prompt):
         assert -log_probs[text[stop]] == pytest.approx(loss, rel=1e-4, abs=1e-3)
 
 
-@pytest.mark.parametrize("reader", ["both", "rich"])
+@pytest.mark.parametrize("reader", ["both", "rich", "words"])
 def test_threads_and_resuming_change_no_bit(reader):
     text = prose(8000)
     tokenizer = CharTokenizer(text)

@@ -11,6 +11,9 @@ import pytest
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.paths import data_dir
+from agpt_core.runs.queue.cluster.messages import InputSpec, pack
+from agpt_core.text.options import CorpusOptions
+from agpt_core.text.reading import read_corpus
 from agpt_core.text.sources import NAMED, NamedCorpus, RemoteFile
 from agpt_tui.app import AgptApp
 from tests.support import prose
@@ -135,3 +138,27 @@ async def test_the_tui_fetches_a_corpus_or_says_why_not(server, store, tmp_path,
         await pilot.press("escape", "f")
         await settle(app, lambda: "not at hand" not in screen_text(app))
     assert NAMED["book"].read() == TEXT
+
+
+def test_a_corpus_with_ready_made_parts_is_fetched_into_its_folder_and_read_as_them(
+    server, monkeypatch
+):
+    assert all(file.sha256 for file in NAMED["ptb"].files)
+    paths = ("whole", "other", "other")
+    files = tuple(
+        replace(file, url=f"{server}/{path}", sha256=None)
+        for file, path in zip(NAMED["ptb"].files, paths, strict=True)
+    )
+    monkeypatch.setitem(NAMED, "ptb", replace(NAMED["ptb"], files=files))
+    NAMED["ptb"].fetch()
+    for path in NAMED["ptb"].paths():
+        path.write_bytes(path.read_bytes() + b"\n")
+    named = read_corpus(CorpusOptions(source="ptb"))
+    texts = {part: str(text)[:-1] for part, text in named.texts.items()}
+    assert texts == {"train": TEXT, "valid": TEXT.upper(), "test": TEXT.upper()}
+    packed = pack(InputSpec("ptb", (), "utf-8", False))
+    for name, content in packed["files"].items():
+        (data_dir() / name).parent.mkdir(parents=True, exist_ok=True)
+        (data_dir() / name).write_bytes(content)
+    on_a_cluster = read_corpus(CorpusOptions(source=str(data_dir() / packed["place"])))
+    assert on_a_cluster.facts.checksum == named.facts.checksum

@@ -122,7 +122,10 @@ def pack(spec: InputSpec) -> PackedInput:
         return PackedInput(place=place, files={f"{place}/{name}": kept[name] for name in kept})
     if source in NAMED:
         place = f"named/{source}"
-        return PackedInput(place=place, files={place: NAMED[source].read().encode("utf-8-sig")})
+        corpus = NAMED[source]
+        texts = {f"{place}/{part}.txt": corpus.read(part) for part in corpus.parts}
+        texts = texts or {place: corpus.read()}
+        return PackedInput(place=place, files={n: t.encode("utf-8-sig") for n, t in texts.items()})
     paths = [path for path in files_of(source) if _is_read(path, spec)]
     paths += [record_path(path) for path in paths if record_path(path).is_file()]
     files = {_mirrored(path): path.read_bytes() for path in paths}

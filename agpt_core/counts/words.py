@@ -1,0 +1,226 @@
+"""Counts for a large vocabulary (`model.contexts = "words"`), and the layers that read them.
+
+One table E serves the input, the output and the counts. With h the final state, and a sum over a
+shortlist of the position's 16 likeliest tokens by the counts alone:
+
+    x         = 4·E[token] + W·Σ (√p + f_far / 8)·E[w] + W_s·summary
+    logit(w) += Σ g_k(h)·f_k(w)
+
+`kernels.words` defines the features f. The cache reads the text itself, and needs no index.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from agpt_core.base.arrays import Ints, Longs, Matrix, Tokens
+from agpt_core.counts.contexts import CACHE_SPECS, SHORTLIST
+from agpt_core.counts.prior import Prior, SparsePrior
+from agpt_core.counts.reader import Counts
+from agpt_core.kernels import words
+from agpt_core.kernels.emit import LANES
+from agpt_core.kernels.matmul import ADD, TRANSPOSE_A, product
+from agpt_core.kernels.sampled import TokenRows, add_weighted_rows, add_weighted_rows_backward
+from agpt_core.nn.batch import Batch
+from agpt_core.nn.layers import Dropout, Linear
+from agpt_core.nn.parameters import Parameter
+from agpt_core.nn.tape import Tape
+
+_INPUT_SCALE = 4
+_INITIAL_GATES = (1.0, 0.0, 0.2, 0.2, 0.2, 0.2, 0.2)
+_NEGLIGIBLE = -30  # a count's weight below e to this power is 0, and never a denormal
+
+
+class WordFeatures(NamedTuple):
+    """One row for each input token of a batch, describing the token after it."""
+
+    own: TokenRows
+    """[rows, shortlist], and in training the target as a last column."""
+    features: Matrix
+    """[rows, features × (shared + own)]"""
+    input_weights: Matrix
+    """[rows, shortlist]"""
+    summary: Matrix
+    prior: SparsePrior
+    tokens: Tokens
+    positions: Longs
+
+
+class WordCounts(Counts):
+    """A prior of `order`, and a cache of the last `recent` tokens unless that is 0."""
+
+    def __init__(self, order: int, recent: int, vocab_size: int) -> None:
+        super().__init__(order, 0, CACHE_SPECS["basic"], vocab_size)  # with no n-gram cache
+        self.cached = recent
+        self.lookback = max(self.lookback, recent + 1)
+        self.shortlist = min(SHORTLIST, vocab_size)
+        self.feature_count = words.FEATURES if recent else words.PRIOR_FEATURES
+        self.summary_size = 2 * order - 1 + (2 if recent else 0)
+        ages = np.array([[words.NEAR_AGE], [words.far_age.py_func(recent)]])  # type: ignore[attr-defined]
+        exponents = np.arange(-recent, words.SEGMENT) / ages
+        self._growth = np.where(exponents > _NEGLIGIBLE, np.exp(exponents), 0).astype(np.float32)
+        self._derived: tuple[Prior, TokenRows, Matrix] | None = None
+
+    def _unigram_tables(self) -> tuple[TokenRows, Matrix]:
+        """For each fold, the commonest tokens, and the log of the unigram prior."""
+        prior = self.prior
+        if not self._derived or self._derived[0] is not prior:
+            commonest = np.argsort(-prior.unigrams, kind="stable")[:, : self.shortlist]
+            self._derived = prior, commonest.astype(np.int32), np.log(prior.unigrams)
+        return self._derived[1:]
+
+    def describe(self, batch: Batch, shared: Ints | None, tape: Tape) -> WordFeatures:
+        """The shortlists' features. With `shared` tokens, also theirs and the targets'.
+
+        The arrays are the tape's buffers, and are valid until its next pass.
+        """
+        batch = self.checked(batch)
+        positions = batch.positions().reshape(-1)
+        rows = len(positions)
+        summary = tape.buffer("words.summary", rows, self.summary_size)
+        contexts = self.prior.find_contexts(batch)
+        if tape.dropout:
+            _drop_contexts(contexts.reshape(self.order, rows), tape)
+        prior = self.prior.predict_sparse(contexts, positions, batch.text.trained, summary)
+        own_count = self.shortlist + (shared is not None)
+        first = 0 if shared is None else len(shared)
+        columns = np.zeros((first + own_count) // LANES * LANES + 2 * LANES, np.int32)
+        if shared is not None:
+            columns[:first] = shared
+        own = tape.buffer("words.own", rows, own_count).view(np.int32)
+        features = tape.buffer("words.features", rows, self.feature_count * (first + own_count))
+        input_weights = tape.buffer("words.input_weights", rows, self.shortlist)
+        words.describe(
+            *prior,
+            self._unigram_tables()[0],
+            batch.text.tokens,
+            positions,
+            batch.length,
+            *self._cache_state(tape),
+            self._integers(tape, "is_proposed", self.vocab_size),
+            self._integers(tape, "candidates", self.vocab_size + 1),
+            tape.buffer("words.scores", 2, self.vocab_size),
+            first,
+            columns,
+            self._integers(tape, "column_of", self.vocab_size),
+            tape.buffer("words.by_column", 6, len(columns)),
+            own,
+            features,
+            input_weights,
+            summary,
+        )
+        tokens = batch.text.tokens
+        return WordFeatures(own, features, input_weights, summary, prior, tokens, positions)
+
+    def add_all_features(
+        self, found: WordFeatures, rows: Ints, last: int, gates: Matrix, logits: Matrix, tape: Tape
+    ) -> None:
+        """Add every token's gated features to the logits of `rows`, the `last` of each window."""
+        words.add_all_features(
+            *found.prior,
+            self._unigram_tables()[1],
+            found.tokens,
+            found.positions,
+            last,
+            *self._cache_state(tape),
+            self._integers(tape, "candidates", self.vocab_size + 1),
+            rows,
+            gates,
+            logits,
+        )
+
+    def _cache_state(self, tape: Tape) -> tuple[Matrix, Matrix, Ints, Ints]:
+        """A tape's buffers start as zeros, and the kernels leave them so."""
+        work = tape.buffer("words.work", 5, self.vocab_size)
+        latest = self._integers(tape, "latest", self.vocab_size)
+        return self._growth, work, latest, self._integers(tape, "earlier", self._growth.shape[1])
+
+    @staticmethod
+    def _integers(tape: Tape, name: str, size: int) -> Ints:
+        integers: Ints = tape.buffer(f"words.{name}", size).view(np.int32)
+        return integers
+
+
+def _drop_contexts(contexts: Longs, tape: Tape) -> None:
+    """Dropout of the prior: a row backs off to the unigram, or to the bigram, each at its rate.
+
+    Otherwise a network that has learned an n-gram can tell from the prior's lack of it that it
+    lies in the row's own fold, which is no help on new text.
+    """
+    ones = np.ones((2, contexts.shape[1]), np.float32)
+    to_unigram, to_bigram = Dropout("prior").apply(tape, ones, "mask") == 0
+    contexts[1:, to_unigram] = -1
+    contexts[2:, to_bigram] = -1
+
+
+class WordLayers:
+    """As `counts.layers.CountLayers`. Its backward pass needs `tape.sample`."""
+
+    def __init__(self, name: str, counts: WordCounts, table: str, width: int) -> None:
+        self.name = name
+        self.counts = counts
+        self.table = table
+        self.summary = f"{name}.summary"
+        self.read = Linear(f"{name}.read", width, width, "embedding", bias=False)
+        self.gates = Linear(f"{name}.gates", width, counts.feature_count, "output")
+        weight, bias = self.gates.parameters
+        summary_std = 1 / math.sqrt(3 * counts.summary_size)
+        self.parameters = [
+            replace(self.read.parameters[0], std=1 / math.sqrt(3 * self.read.fan_in)),
+            Parameter(self.summary, (counts.summary_size, width), "embedding", summary_std),
+            replace(weight, fill=0.0),
+            replace(bias, fill=_INITIAL_GATES[: counts.feature_count]),
+        ]
+
+    def add_to_input(self, tape: Tape, x: Matrix) -> None:
+        """`x` has the table's row for each token of `tape.batch`."""
+        assert tape.batch is not None, "counts need to know where the windows stand"
+        sample = tape.sample
+        found = self.counts.describe(tape.batch, sample.shared if sample else None, tape)
+        tape.saved[self.name] = found
+        if sample:
+            sample.own = found.own
+        sums = tape.zeros(f"{self.name}.sums", len(x), self.read.fan_in)
+        size = self.counts.shortlist
+        add_weighted_rows(found.input_weights, 0, found.own, size, tape.weights[self.table], sums)
+        x *= _INPUT_SCALE
+        self.read.write(tape, sums, x, ADD)
+        product(found.summary, tape.weights[self.summary], x, ADD, x)
+
+    def input_backward(self, tape: Tape, d_x: Matrix) -> None:
+        """Turns `d_x` into the gradient of the tokens' rows."""
+        found = self._features(tape)
+        product(found.summary, d_x, tape.gradients[self.summary], TRANSPOSE_A, d_x)
+        add_weighted_rows_backward(
+            found.input_weights,
+            0,
+            found.own,
+            self.counts.shortlist,
+            tape.sample.slots.of,
+            self.read.backward(tape, d_x),
+            tape.gradients[self.table],
+        )
+        d_x *= _INPUT_SCALE
+
+    def add_to_logits(self, tape: Tape, h: Matrix, output_rows: Ints, logits: Matrix) -> None:
+        """`h` and `logits` hold the `output_rows` rows of the input."""
+        assert tape.batch is not None
+        found = self._features(tape)
+        gates = self.gates.forward(tape, h)
+        if tape.sample:
+            words.add_features(found.features, gates, logits)
+        else:
+            last = len(output_rows) // len(tape.batch)
+            self.counts.add_all_features(found, output_rows, last, gates, logits, tape)
+
+    def logits_backward(self, tape: Tape, d_logits: Matrix, d_h: Matrix) -> None:
+        """Adds to `d_h`."""
+        d_gates = tape.buffer(f"{self.name}.d_gates", len(d_logits), self.gates.fan_out)
+        words.add_features_backward(self._features(tape).features, d_logits, d_gates)
+        d_h += self.gates.backward(tape, d_gates)
+
+    def _features(self, tape: Tape) -> WordFeatures:
+        found: WordFeatures = tape.saved[self.name]
+        return found

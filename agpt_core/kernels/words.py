@@ -1,0 +1,488 @@
+"""The features of `model.contexts = "words"`, and the kernels that compute and weigh them.
+
+A word w has the prior p, the unigram prior u, and four decayed counts from the cache:
+
+    near, far   its share of the recent text, with mean ages of 50 and recent / 4
+    one, two    how often it followed the same last token, and last two tokens, over n + 1 matches
+
+Its features are log p and log u and then, with a cache, five terms log(1 + a share / a prior).
+
+The kernels go through a window's positions in order. `work` is [5, vocabulary], and holds the
+current position's values: p without its unigram term, and the four counts. Only the entries that
+change are written, so a position's cost does not follow the vocabulary. It starts and ends as 0.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from agpt_core.base.arrays import Floats, Ints, IntsOut, Longs, Matrix, MatrixOut, Tokens
+from agpt_core.kernels import emit
+from agpt_core.kernels.counts import log_of_square
+from agpt_core.kernels.emit import FLOATS, INDEX, INT, INTS, LANES, POINTER
+from agpt_core.kernels.jit import kernel, routine
+from agpt_core.kernels.sampled import TokenRows, TokenRowsOut
+from agpt_core.kernels.vector import (
+    ADDRESS,
+    VECTOR,
+    Pointer,
+    Vector,
+    highest,
+    load,
+    maximum,
+    pointer,
+    splat,
+    store,
+    total,
+    where_less,
+)
+
+PRIOR_FEATURES = 2
+FEATURES = 7
+SEGMENT = 256
+"""The cache is counted afresh after this many positions, before its scale can overflow."""
+NEAR_AGE = 50
+MIN_CANDIDATE = 0.002
+"""A context's follower is a candidate for the shortlist if it adds this much to the prior."""
+
+_PRIOR, _NEAR, _FAR, _ONE, _TWO = range(5)
+_CACHE_BLEND = np.float32(0.3)  # the weight of `one` and `two` in the shortlist's score
+_MIN_PROB = 1e-30
+
+
+@intrinsic
+def _gather(_: Any, values: Any, index: Any, start: Any) -> Any:
+    """values[index[start + lane]] for each lane. All those indices must exist, and be in range."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        data = context.make_array(index)(context, builder, args[1]).data
+        lanes = builder.load(
+            builder.bitcast(builder.gep(data, [args[2]]), INTS.as_pointer()), align=4
+        )
+        longs = ir.VectorType(INDEX, LANES)
+        offsets = builder.mul(builder.sext(lanes, longs), longs([4] * LANES))
+        addresses = builder.add(emit.splat(builder, builder.ptrtoint(args[0], INDEX)), offsets)
+        pointers = builder.inttoptr(addresses, ir.VectorType(POINTER, LANES))
+        every_lane = ir.VectorType(ir.IntType(1), LANES)([1] * LANES)
+        name = f"llvm.masked.gather.v{LANES}f32.v{LANES}p0"
+        return emit.call(builder, name, FLOATS, pointers, INT(4), every_lane, emit.constant(0))
+
+    return VECTOR(ADDRESS, index, types.intp), generate
+
+
+@routine
+def _log(x: Vector) -> Vector:
+    return log_of_square(maximum(x, splat(_MIN_PROB))) * splat(0.5)
+
+
+@routine
+def _log1p(x: Vector, scale: float) -> Vector:
+    return log_of_square(splat(1.0) + x) * splat(scale / 2)
+
+
+@routine
+def _recency_features(p: Vector, u: Vector, near: Vector, far: Vector) -> tuple[Vector, ...]:
+    return (
+        _log1p(near / (splat(50.0) * u + splat(0.002)), 1.0),
+        _log1p(far / u, 0.5),
+        _log1p(far / p, 0.25),
+    )
+
+
+@routine
+def _follower_feature(p: Vector, share: Vector) -> Vector:
+    return _log1p(share / p, 0.5)
+
+
+@routine
+def _prior(followers: Vector, backoff: float, u: Vector) -> Vector:
+    return maximum(followers + splat(backoff) * u, splat(_MIN_PROB))
+
+
+# The prior, from `counts.prior.SparsePrior`.
+
+
+@routine
+def _shares_of(
+    precomputed: Floats, computed: Floats, lists: Longs, entry: int
+) -> tuple[int, int, Pointer]:
+    """A context's first n-gram, how many it has, and their discounted counts."""
+    at = lists[3 * entry + 2]
+    shares = pointer(precomputed) + at if at >= 0 else pointer(computed) + (-1 - at)
+    return lists[3 * entry], lists[3 * entry + 1], shares
+
+
+@routine
+def _add_followers(
+    symbols: Tokens, first: int, count: int, shares: Pointer, scale: float, probs: Pointer
+) -> None:
+    for k in range(count):
+        probs[symbols[np.uintp(first + k)]] += scale * shares[k]
+
+
+@routine
+def _clear_followers(symbols: Tokens, lists: Longs, entry: int, work: MatrixOut) -> None:
+    """`entry` is the context of one token, whose followers include those of the longer ones."""
+    first, count = lists[3 * entry], lists[3 * entry + 1]
+    if count * LANES > work.shape[1]:
+        for j in range(0, work.shape[1], LANES):
+            store(pointer(work) + j, work.shape[1] - j, splat(0.0))
+    else:
+        for k in range(first, first + count):
+            pointer(work)[symbols[np.uintp(k)]] = np.float32(0)
+
+
+# The cache. A segment of positions from t0 on reads the tokens from origin = t0 − recent on.
+# `growth[:, j − origin]` is exp((j − t0) / age), so each count takes a new token with no decay of
+# the old ones, and one scale for the position makes it a share. `latest[w]` and `earlier[j −
+# origin]` chain each word's occurrences, as j − origin + 1, with 0 for none.
+
+
+@routine
+def _advance(
+    tokens: Tokens,
+    at: int,
+    offset: int,
+    growth: Matrix,
+    work: MatrixOut,
+    latest: IntsOut,
+    earlier: IntsOut,
+) -> tuple[float, float]:
+    """Make the cache that of position `at`, the segment's `offset`-th. Returns the two scales."""
+    recent = growth.shape[1] - SEGMENT
+    origin = at - offset - recent
+    if offset and at > recent:
+        word = tokens[at - recent - 1]
+        work[_NEAR, word] -= growth[0, offset - 1]
+        work[_FAR, word] -= growth[1, offset - 1]
+        if latest[word] == offset:  # no rounding error may stay behind
+            work[_NEAR, word] = work[_FAR, word] = latest[word] = 0
+    for j in range(at - 1 if offset else max(0, origin), at):
+        word = tokens[np.uintp(j)]
+        place = np.uintp(j - origin)
+        work[_NEAR, word] += growth[0, place]
+        work[_FAR, word] += growth[1, place]
+        earlier[place] = latest[word]
+        latest[word] = j - origin + 1
+    newest = recent + offset - 1
+    return 1 / (NEAR_AGE * growth[0, newest]), 1 / (far_age(recent) * growth[1, newest])
+
+
+@routine
+def far_age(recent: int) -> float:
+    return max(recent / 4, NEAR_AGE)
+
+
+@routine
+def _forget(tokens: Tokens, start: int, stop: int, work: MatrixOut, latest: IntsOut) -> None:
+    for j in range(max(0, start), stop):
+        word = tokens[np.uintp(j)]
+        work[_NEAR, word] = work[_FAR, word] = latest[word] = 0
+
+
+@routine
+def _match(
+    tokens: Tokens,
+    at: int,
+    offset: int,
+    growth: Matrix,
+    work: MatrixOut,
+    earlier: IntsOut,
+    followers: IntsOut,
+) -> tuple[int, int, int]:
+    """Set `one` and `two`, and list the `followers`. Returns their number, and both matches'."""
+    recent = growth.shape[1] - SEGMENT
+    origin = at - offset - recent
+    distinct = ones = twos = 0
+    link = earlier[recent + offset - 1]
+    while link > offset:
+        j = origin + link  # the position after the match
+        word = tokens[j]
+        weight = growth[1, link - offset + 1]  # by its age alone, wherever the segment began
+        if work[_ONE, word] == 0:
+            followers[distinct] = word
+            distinct += 1
+        work[_ONE, word] += weight
+        ones += 1
+        if j >= 2 and tokens[j - 2] == tokens[at - 2]:
+            work[_TWO, word] += weight
+            twos += 1
+        link = earlier[link - 1]
+    for k in range(distinct):
+        work[_ONE, followers[k]] /= np.float32(ones + 1)
+        work[_TWO, followers[k]] /= np.float32(twos + 1)
+    return distinct, ones, twos
+
+
+@routine
+def _unmatch(followers: IntsOut, count: int, work: MatrixOut) -> None:
+    for k in range(count):
+        work[_ONE, followers[k]] = work[_TWO, followers[k]] = 0
+
+
+@routine
+def _copy_counts(word: int, column_of: IntsOut, work: MatrixOut, by_column: MatrixOut) -> None:
+    """A word with no column has `column_of` 0, and is copied to the spare last one."""
+    for kind in range(_NEAR, _TWO + 1):
+        by_column[kind, column_of[word] - 1] = work[kind, word]
+
+
+# The shortlist.
+
+
+@routine
+def _propose(word: int, candidates: IntsOut, count: int, is_proposed: IntsOut) -> int:
+    candidates[count] = word
+    count += 1 - is_proposed[word]
+    is_proposed[word] = 1
+    return count
+
+
+@routine
+def _choose(scores: Pointer, candidates: IntsOut, count: int, listed: IntsOut, size: int) -> None:
+    """listed[:size] = the candidates with the highest scores. Ranking them needs no branch."""
+    for k in range(size):
+        listed[k] = -1
+    ranks = scores + count
+    for j in range(0, count, LANES):
+        own = load(scores + j, count - j)
+        above = splat(0.0)
+        for k in range(count):
+            above += where_less(own, splat(scores[k]), splat(1.0), splat(0.0))
+        store(ranks + j, count - j, above)
+    for k in range(count):
+        rank = int(ranks[k])
+        while rank < size and listed[rank] >= 0:  # a tie
+            rank += 1
+        if rank < size:
+            listed[rank] = candidates[k]
+
+
+@kernel
+def describe(
+    symbols: Tokens,
+    precomputed: Floats,
+    computed: Floats,
+    lists: Longs,
+    scales: Matrix,
+    folds: Longs,
+    unigrams: Matrix,
+    commonest: TokenRows,
+    tokens: Tokens,
+    positions: Longs,
+    length: int,
+    growth: Matrix,
+    work: MatrixOut,
+    latest: IntsOut,
+    earlier: IntsOut,
+    is_proposed: IntsOut,
+    candidates: IntsOut,
+    scores: MatrixOut,
+    shared: int,
+    columns: IntsOut,
+    column_of: IntsOut,
+    by_column: MatrixOut,
+    own: TokenRowsOut,
+    features: MatrixOut,
+    input_weights: MatrixOut,
+    summary: MatrixOut,
+) -> None:
+    """Choose each row's shortlist, and describe it and the `shared` first tokens of `columns`.
+
+    `own` gets the shortlist. If it has a column more, that gets the target, which is read only
+    then and has no say in any other column. `features` is [rows, features × (shared + own)].
+    `input_weights` gets the shortlist's √p plus, with a cache, log(1 + far / u) / 16. The last two
+    columns of `summary` then get log(1 + n) / 2 and log(1 + n) of the matches.
+    """
+    vocab_size = work.shape[1]
+    recent = growth.shape[1] - SEGMENT
+    order = scales.shape[1]
+    size = commonest.shape[1]
+    width = shared + own.shape[1]
+    probs = pointer(work)
+    listed = columns[shared:]
+    # Gathers are slow, so `by_column` keeps the columns' u, four counts and log u from row to row.
+    stride = by_column.shape[1]
+    us = pointer(by_column)
+    log_us = us + 5 * stride
+    for k in range(shared):
+        column_of[columns[k]] = k + 1
+    for row in range(len(positions)):
+        at = positions[row]
+        offset = row % length % SEGMENT
+        near_scale = far_scale = 0.0
+        matched = twos = 0
+        if recent:
+            near_scale, far_scale = _advance(tokens, at, offset, growth, work, latest, earlier)
+            matched, ones, twos = _match(tokens, at, offset, growth, work, earlier, candidates)
+            summary[row, summary.shape[1] - 2] = np.log(np.float32(1 + ones)) / 2
+            summary[row, summary.shape[1] - 1] = np.log(np.float32(1 + twos))
+        count = matched
+        for k in range(matched):
+            is_proposed[candidates[k]] = 1
+        for k in range(size):
+            count = _propose(commonest[folds[row], k], candidates, count, is_proposed)
+        for level in range(order - 1, 0, -1):
+            first, followers, shares = _shares_of(precomputed, computed, lists, row * order + level)
+            scale = scales[row, level]
+            _add_followers(symbols, first, followers, shares, scale, probs)
+            for j in range(0, followers, LANES):
+                if scale * highest(load(shares + j, followers - j)) > MIN_CANDIDATE:
+                    for k in range(j, min(j + LANES, followers)):
+                        if scale * shares[k] > MIN_CANDIDATE:
+                            count = _propose(symbols[first + k], candidates, count, is_proposed)
+        unigram = pointer(unigrams) + folds[row] * vocab_size
+        backoff = scales[row, 0]
+        for k in range(count):
+            word = candidates[k]
+            cached = _CACHE_BLEND * (work[_ONE, word] + work[_TWO, word])
+            scores[0, k] = probs[word] + backoff * unigram[word] + cached
+            is_proposed[word] = 0
+        _choose(pointer(scores), candidates, count, listed, size)
+        if own.shape[1] > size:
+            listed[size] = tokens[at]
+        for k in range(own.shape[1]):
+            own[row, k] = listed[k]
+        out = pointer(features) + row * features.shape[1]
+        kept = shared - shared % LANES if offset and folds[row] == folds[row - 1] else 0
+        for j in range(kept, width, LANES):
+            u = _gather(unigram, columns, j)
+            store(us + j, LANES, u)
+            store(log_us + j, LANES, _log(u))
+            for kind in range(_NEAR, _TWO + 1 if recent else 0):
+                counts = _gather(probs + kind * vocab_size, columns, j)
+                store(us + (kind * stride + j), LANES, counts)
+        if recent:
+            _copy_counts(tokens[at - 1], column_of, work, by_column)
+            _copy_counts(tokens[max(0, at - recent - 1)], column_of, work, by_column)
+            for k in range(matched):
+                _copy_counts(candidates[k], column_of, work, by_column)
+        for j in range(0, width, LANES):
+            left = width - j
+            u = load(us + j, LANES)
+            p = _prior(_gather(probs, columns, j), backoff, u)
+            store(out + j, left, _log(p))
+            store(out + (width + j), left, load(log_us + j, LANES))
+            if recent:
+                near = load(us + (_NEAR * stride + j), LANES) * splat(near_scale)
+                far = load(us + (_FAR * stride + j), LANES) * splat(far_scale)
+                one = load(us + (_ONE * stride + j), LANES)
+                two = load(us + (_TWO * stride + j), LANES)
+                near_to_u, far_to_u, far_to_p = _recency_features(p, u, near, far)
+                store(out + (2 * width + j), left, near_to_u)
+                store(out + (3 * width + j), left, far_to_u)
+                store(out + (4 * width + j), left, far_to_p)
+                store(out + (5 * width + j), left, _follower_feature(p, one))
+                store(out + (6 * width + j), left, _follower_feature(p, two) if twos else two)
+        for k in range(size):
+            input_weights[row, k] = np.sqrt(probs[listed[k]] + backoff * unigram[listed[k]])
+            if recent:
+                input_weights[row, k] += out[3 * width + shared + k] / 8
+        _unmatch(candidates, matched, work)
+        for k in range(matched):
+            _copy_counts(candidates[k], column_of, work, by_column)
+        if order > 1:
+            _clear_followers(symbols, lists, row * order + 1, work)
+        if recent and (offset == SEGMENT - 1 or row % length == length - 1):
+            _forget(tokens, at - recent, at, work, latest)
+    for k in range(shared):
+        column_of[columns[k]] = 0
+
+
+@kernel
+def add_all_features(
+    symbols: Tokens,
+    precomputed: Floats,
+    computed: Floats,
+    lists: Longs,
+    scales: Matrix,
+    folds: Longs,
+    unigrams: Matrix,
+    log_unigrams: Matrix,
+    tokens: Tokens,
+    positions: Longs,
+    length: int,
+    growth: Matrix,
+    work: MatrixOut,
+    latest: IntsOut,
+    earlier: IntsOut,
+    followers: IntsOut,
+    output_rows: Ints,
+    gates: Matrix,
+    logits: MatrixOut,
+) -> None:
+    """logits[i, w] += gates[i]·features(w) at `output_rows[i]`, for the whole vocabulary.
+
+    The rows are runs of `length` consecutive positions.
+    """
+    vocab_size = work.shape[1]
+    recent = growth.shape[1] - SEGMENT
+    order = scales.shape[1]
+    probs = pointer(work)
+    for i in range(len(output_rows)):
+        row = output_rows[i]
+        at = positions[row]
+        offset = i % length % SEGMENT
+        near_scale = far_scale = 0.0
+        matched = 0
+        if recent:
+            near_scale, far_scale = _advance(tokens, at, offset, growth, work, latest, earlier)
+            matched, _, _ = _match(tokens, at, offset, growth, work, earlier, followers)
+        for level in range(order - 1, 0, -1):
+            first, count, shares = _shares_of(precomputed, computed, lists, row * order + level)
+            _add_followers(symbols, first, count, shares, scales[row, level], probs)
+        out = pointer(logits) + i * vocab_size
+        gate = pointer(gates) + i * gates.shape[1]
+        for j in range(0, vocab_size, LANES):
+            left = vocab_size - j
+            u = load(pointer(unigrams) + (folds[row] * vocab_size + j), left)
+            log_u = load(pointer(log_unigrams) + (folds[row] * vocab_size + j), left)
+            p = _prior(load(probs + j, left), scales[row, 0], u)
+            store(probs + j, left, splat(0.0))
+            sums = load(out + j, left) + splat(gate[0]) * _log(p) + splat(gate[1]) * log_u
+            far = load(probs + (_FAR * vocab_size + j), left) * splat(far_scale)
+            if highest(far) > 0:
+                near = load(probs + (_NEAR * vocab_size + j), left) * splat(near_scale)
+                near_to_u, far_to_u, far_to_p = _recency_features(p, u, near, far)
+                sums += splat(gate[2]) * near_to_u + splat(gate[3]) * far_to_u
+                sums += splat(gate[4]) * far_to_p
+                one = load(probs + (_ONE * vocab_size + j), left)
+                if highest(one) > 0:
+                    two = load(probs + (_TWO * vocab_size + j), left)
+                    sums += splat(gate[5]) * _follower_feature(p, one)
+                    sums += splat(gate[6]) * _follower_feature(p, two)
+            store(out + j, left, sums)
+        _unmatch(followers, matched, work)
+        if recent and (offset == SEGMENT - 1 or i % length == length - 1):
+            _forget(tokens, at - recent, at, work, latest)
+
+
+@kernel
+def add_features(features: Matrix, gates: Matrix, logits: MatrixOut) -> None:
+    """logits[i] += Σ_k gates[i, k]·features[i, k]"""
+    width = logits.shape[1]
+    for i in range(len(logits)):
+        for j in range(0, width, LANES):
+            left = width - j
+            sums = load(pointer(logits) + (i * width + j), left)
+            for k in range(gates.shape[1]):
+                at = i * features.shape[1] + k * width + j
+                sums += splat(gates[i, k]) * load(pointer(features) + at, left)
+            store(pointer(logits) + (i * width + j), left, sums)
+
+
+@kernel
+def add_features_backward(features: Matrix, d_logits: Matrix, d_gates: MatrixOut) -> None:
+    """d_gates[i, k] = d_logits[i]·features[i, k]"""
+    width = d_logits.shape[1]
+    for i in range(len(d_logits)):
+        for k in range(d_gates.shape[1]):
+            feature = pointer(features) + (i * features.shape[1] + k * width)
+            sums = splat(0.0)
+            for j in range(0, width, LANES):
+                left = width - j
+                sums += load(feature + j, left) * load(pointer(d_logits) + (i * width + j), left)
+            d_gates[i, k] = total(sums)
