@@ -205,7 +205,7 @@ def _difference(first: Metrics, other: Metrics) -> Difference:
         lengths = np.array(weights, np.float64)
         gaps = np.subtract(metric.block_totals(first), metric.block_totals(other)) / lengths
         noise = block_noise(metric.slope(first.__getitem__, lengths.sum()) * gaps, lengths)
-        half_width = Look.at([], noise).margin()
+        half_width = Look.at([], noise, []).margin()
     return Difference(metric.long_label, own, theirs, half_width, first.is_as_seen_as(other))
 
 

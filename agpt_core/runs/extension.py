@@ -22,7 +22,7 @@ from agpt_core.runs.queue.processes import queueing
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config, run_copies
 from agpt_core.runs.store.lookup import select_experiment
-from agpt_core.runs.store.records import Experiment, NewRun, Run, RunChanges
+from agpt_core.runs.store.records import Experiment, NewRun, Run, RunChanges, launched_together
 
 _FURTHER = "train.further"
 
@@ -30,7 +30,7 @@ _FURTHER = "train.further"
 def add_seeds(store: Store, runs: Sequence[Run], seeds: Sequence[int]) -> list[Run]:
     """Queue whichever of `seeds` the rows of these runs lack, and return the new runs."""
     experiment = _experiment_of(store, runs)
-    rows = {_row(run): run for run in _extendable(runs) if run.seed is not None}
+    rows = {run.row: run for run in _extendable(runs) if run.seed is not None}
     if not rows:
         raise InputError("No seed would change these runs: they have no randomness.")
     _check_run_limit(store, experiment, len(rows) * len(seeds))
@@ -63,6 +63,7 @@ def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
     added: list[str] = []
     # No worker may start before its checkpoint is there.
     with _adding_to(store, experiment, parents, planned) as (experiment, children):
+        children = launched_together(children)
         missing = _missing(store, experiment, children)
         try:
             for parent, child in zip(parents, children, strict=True):
@@ -137,14 +138,9 @@ def _check_run_limit(store: Store, experiment: Experiment, more: int) -> None:
         raise InputError(f"An experiment has at most {limit}.", "Start another.")
 
 
-def _row(run: NewRun) -> str:
-    """A key shared by the runs of one experiment that differ only by seed."""
-    return json.dumps([run.arm, run.point], sort_keys=True)
-
-
 def _missing(store: Store, experiment: Experiment, wanted: Sequence[NewRun]) -> list[NewRun]:
-    present = {(_row(run), run.seed) for run in store.runs(experiment.id)}
-    return [run for run in wanted if (_row(run), run.config.seed) not in present]
+    present = {(run.row, run.seed) for run in store.runs(experiment.id)}
+    return [run for run in wanted if (run.row, run.config.seed) not in present]
 
 
 def _planned(template: Run, config: StoredConfig, point: Settings) -> PlannedRun:

@@ -65,6 +65,13 @@ def test_its_comparisons_are_the_same(experiment):
         assert row_holds(now, before)
 
 
+def test_the_seeds_of_its_launches_are_inferred(store):
+    runs = store.runs("study-1")
+    rows = [run.row for run in runs]
+    assert [run.launched_seeds for run in runs] == [rows.count(row) for row in rows]
+    assert max(run.launched_seeds for run in runs) > 1
+
+
 def test_it_exports(tmp_path):
     table = agpt("export", "study-1", "--format", "csv").stdout
     now, before = (csv.DictReader(text.splitlines()) for text in (table, EXPECTED["table"]))

@@ -31,7 +31,6 @@ from agpt_core.runs.comparison.statistics import (
     ENDLESS_SEEDS,
     SEED_COUNTS,
     Evidence,
-    Look,
     block_noise,
     holm,
     seed_noise,
@@ -189,7 +188,7 @@ def _measure_difference(group: Group, baseline: Group, metric: ScoreMetric) -> E
     if not (evidence.seeds or evidence.text):
         group.verdict = Verdict.UNTESTED
         return None
-    low, high, group.p_value = Look.at(evidence.seeds, evidence.text).test(evidence.difference)
+    low, high, group.p_value = evidence.look.test(evidence.difference)
     is_positive = reference > 0 and group.delta >= -100
     group.interval = max(low * to_delta, -100 if is_positive else -math.inf), high * to_delta
     group.covers_text = evidence.text is not None
@@ -215,9 +214,10 @@ def _evidence(group: Group, baseline: Group, metric: ScoreMetric) -> Evidence:
     difference = fmean(scores[group]) - fmean(scores[baseline])
     random = [side for side in (group, baseline) if len(side.runs) > 1]
     seeds = [seed_noise(scores[side]) for side in random]
+    planned = [side.planned_seeds(baseline if side is group else group) for side in random]
     weights = _shared_block_weights([*group.runs, *baseline.runs], metric)
     if weights is None:
-        return Evidence(difference, seeds, None, [0.0] * len(seeds))
+        return Evidence(difference, seeds, None, [0.0] * len(seeds), planned)
     slope = metric.slope(group.mean, weights.sum())
     blocks = {  # [seeds, blocks]
         side: slope * np.array([metric.block_totals(run.metrics) for run in side.runs]) / weights
@@ -225,7 +225,7 @@ def _evidence(group: Group, baseline: Group, metric: ScoreMetric) -> Evidence:
     }
     text = block_noise(blocks[group].mean(axis=0) - blocks[baseline].mean(axis=0), weights)
     in_text = [seed_share_of_block_noise(blocks[side], weights) for side in random]
-    return Evidence(difference, seeds, text, in_text)
+    return Evidence(difference, seeds, text, in_text, planned)
 
 
 def _shared_block_weights(runs: Sequence[Run], metric: ScoreMetric) -> Doubles | None:
@@ -239,11 +239,12 @@ def _shared_block_weights(runs: Sequence[Run], metric: ScoreMetric) -> Doubles |
 def _set_seeds_needed(group: Group, evidence: Evidence, alpha: float) -> None:
     if not evidence.difference:
         return
-    if not evidence.is_detectable(ENDLESS_SEEDS, alpha):
+    present = min(noise.dof + 1 for noise in evidence.seeds) if evidence.seeds else math.inf
+    planned = max(evidence.planned, default=0)  # that look has the highest level
+    if not any(evidence.is_detectable(count, alpha) for count in (ENDLESS_SEEDS, planned)):
         group.need = Need.TEXT
         return
-    present = min(noise.dof + 1 for noise in evidence.seeds) if evidence.seeds else math.inf
-    more = (count for count in SEED_COUNTS if count > present)
+    more = (count for count in sorted({*SEED_COUNTS, planned}) if count > present)
     group.seeds_needed = next((n for n in more if evidence.is_detectable(n, alpha)), None)
     group.need = Need.SEEDS
 

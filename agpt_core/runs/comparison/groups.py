@@ -137,6 +137,41 @@ class Group:
     def published(self) -> PublishedScore | None:
         return next((run.published for run in self.runs if run.published), None)
 
+    def planned_seeds(self, other: "Group") -> int:
+        """How many seeds it was to have at the first look at its difference from `other`.
+
+        That is its earliest launch's, or more if it had more by the time `other` was launched.
+        """
+        theirs = other._first_launch
+        seeds = {run.seed for run in theirs}
+        start = theirs[0]
+        by_then = {
+            run.seed
+            for run in self._finished
+            if run.number < start.number
+            or (run.experiment == start.experiment and run.seed in seeds)
+        }
+        return max(self._first_seed_count, len(by_then), 2)
+
+    @functools.cached_property
+    def _finished(self) -> list[Run]:
+        done = (run for run in (*self.runs, *self.repeats) if run.state == "done")
+        return sorted(done, key=lambda run: run.number)
+
+    @functools.cached_property
+    def _first_seed_count(self) -> int:
+        """One seed allows no test, so a launch of one counts with the next."""
+        first, *later = self._finished
+        added = [run for run in later if run.seed != first.seed]
+        if first.launched_seeds > 1 or not added:
+            return first.launched_seeds
+        repeated = {run.experiment for run in later if run.seed == first.seed}
+        return added[0].launched_seeds + (added[0].experiment not in repeated)
+
+    @property
+    def _first_launch(self) -> list[Run]:
+        return self._finished[: self._first_seed_count]
+
     def values(self, metric: str) -> list[Any]:
         """Each seed's value of a metric or score, as in `group.values("ppl")`."""
         return [value for run in self.runs if (value := run.metrics.get(metric)) is not None]

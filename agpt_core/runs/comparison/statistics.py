@@ -7,13 +7,14 @@ of B blocks of the scored data. Seeds disturb d too, so some noise counts twice:
 
 Every added seed is another look at the data, and another chance of a false verdict. So the test is
 group sequential, with alpha spending (Lan and DeMets, 1983; Jennison and Turnbull, 1989): each
-count of seeds has its own nominal level. That depends on the runs alone, and not on when they were
-launched or how often anyone looked.
+count of seeds has its own nominal level. Most is spent at the count that was first launched, a
+little before it, and the rest after it. How often anyone looked does not matter.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -58,19 +59,28 @@ def _block_noise(values: Doubles, weights: Doubles) -> Noise:
     return Noise(float(deviations @ deviations) * count / (count - 1), count - 1)
 
 
-# Chosen by simulation, so that looks at every count from 2 to 100 spend about 5% in all. Most
-# goes to 3 and 4 seeds, where studies begin.
-_EARLY_LEVELS = {2: 0.005, 3: 0.04, 4: 0.022}
-_LATE_LEVEL = 0.033  # over the count of seeds
-_SHARE_AGAINST_EXACT = 0.7  # unlike Welch's, a one-sample test spends all of its level
-_FIRST_LOOK = 3
+# Chosen by simulation, so that looks at every count from 2 to 100 spend about 6% in all.
+_PLANNED_LEVEL = 0.04
+_RISE = 6  # the power of the share of the planned seeds, before that look
+_DECAY = 0.75  # and after it
+_LATE_LEVEL_AGAINST_EXACT = 0.006
 
 
-def nominal_level(seed_count: float) -> float:
-    """The two-sided level of the look at so many seeds. Between counts it is interpolated."""
-    below, part = divmod(seed_count, 1)
-    low, high = (_EARLY_LEVELS.get(n, _LATE_LEVEL / n) for n in (int(below), int(below) + 1))
-    return low * (high / low) ** part
+def _late_level(planned: float) -> float:
+    """On few seeds Welch's test spends less than its level, which leaves more for later looks."""
+    return 0.005 + 0.025 / planned
+
+
+def _nominal_level(seeds: Sequence[Noise], planned: Sequence[int], variance: float) -> float:
+    """The two-sided level of the look at these seeds. `variance` includes the text's."""
+    sides = [(term, term.dof + 1, plan) for term, plan in zip(seeds, planned, strict=True)]
+    reached = geometric_mean(min(count / plan, 1) for _, count, plan in sides)
+    # Information time, in seeds. No seed lessens the text's noise, so that part stands still.
+    added = sum(term.variance * max(count - plan, 0) for term, count, plan in sides) / variance
+    first = fmean(planned)
+    late = _late_level(first) if len(seeds) > 1 else _LATE_LEVEL_AGAINST_EXACT
+    late *= (first / (first + max(added, 1))) ** _DECAY
+    return _PLANNED_LEVEL * reached**_RISE * (late / _PLANNED_LEVEL) ** min(added, 1)
 
 
 class Look(NamedTuple):
@@ -83,8 +93,8 @@ class Look(NamedTuple):
     """The nominal level at which all looks together have the level `ALPHA`."""
 
     @classmethod
-    def at(cls, seeds: Sequence[Noise], text: Noise | None) -> "Look":
-        """`seeds` has a term for each group that has randomness. With two alone, it is Welch's."""
+    def at(cls, seeds: Sequence[Noise], text: Noise | None, planned: Sequence[int]) -> "Look":
+        """`seeds` and `planned` have one entry for each random group. Two alone give Welch's."""
         text = text or Noise(0.0, 1)
         of_seeds = sum(term.variance for term in seeds)
         variance = of_seeds + text.variance
@@ -97,14 +107,10 @@ class Look(NamedTuple):
         # One group's seeds agree by chance more often than two groups', and get more weight.
         weight = (of_seeds / variance) ** (len(seeds) / 2)
         welch = sum((term.variance / (of_seeds or 1)) ** 2 / term.dof for term in seeds)
+        # Welch's test is too bold if one group has few seeds, and the other many.
+        welch = max(welch, 1 / (len(seeds) * min(term.dof for term in seeds)))
         dof = 1 / (weight * welch + (1 - weight) / text.dof)
-        # Information time, in seeds. No seed lessens the text's noise, so that part stands still.
-        later = sum(term.variance * (term.dof + 1 - _FIRST_LOOK) for term in seeds) / variance
-        fewest = min(term.dof + 1 for term in seeds)
-        level = nominal_level(fewest if fewest < _FIRST_LOOK else _FIRST_LOOK + later)
-        if len(seeds) == 1:
-            level *= _SHARE_AGAINST_EXACT
-        return cls(math.sqrt(variance), dof, level)
+        return cls(math.sqrt(variance), dof, _nominal_level(seeds, planned, variance))
 
     def margin(self, alpha: float = ALPHA) -> float:
         """The smallest difference that is significant, at the level `alpha` over all looks."""
@@ -151,6 +157,12 @@ class Evidence:
     """None if a run has no values by block."""
     seeds_in_text: list[float]
     """For each of `seeds`, how much of the text's variance it causes."""
+    planned: list[int]
+    """For each of `seeds`, how many there were to be at the first look."""
+
+    @property
+    def look(self) -> Look:
+        return Look.at(self.seeds, self.text, self.planned)
 
     def is_detectable(self, seed_count: int, alpha: float) -> bool:
         """Whether that many seeds give 80% power, if the true difference is the observed one."""
@@ -169,7 +181,9 @@ class Evidence:
             saved += in_text * (1 - present / count)
         text = self.text and self.text._replace(variance=max(0, self.text.variance - saved))
         power_margin = _Z_POWER * math.sqrt(sum(noise.variance for noise in seeds))
-        return abs(self.difference) > Look.at(seeds, text).margin(alpha) + power_margin
+        return (
+            abs(self.difference) > Look.at(seeds, text, self.planned).margin(alpha) + power_margin
+        )
 
 
 def seed_share_of_block_noise(values: Doubles, lengths: Doubles) -> float:

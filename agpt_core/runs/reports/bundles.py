@@ -109,6 +109,8 @@ class BundledRun(_Record):
     curves: list[str]
     """Their names, in the order of their entries."""
     has_checkpoint: bool
+    launched_seeds: Count = 0
+    """If it is not given, the seeds in the bundle are taken as launched together."""
 
 
 class BundledExperiment(_Record):
@@ -261,7 +263,7 @@ class PathRedactor:
 def write_bundle(store: Store, runs: Sequence[Run], path: Path, *, checkpoints: bool) -> None:
     """Write those of `runs` that have ended to `path`, with their `checkpoints` if asked."""
     by_experiment: dict[str, list[Run]] = {}
-    for run in runs:
+    for run in sorted(runs, key=lambda run: run.number):  # a row's earliest launch counts
         if not run.is_active:
             by_experiment.setdefault(run.experiment, []).append(run)
     if not by_experiment:
@@ -607,6 +609,7 @@ class _Importer:
             published=PublishedScore(**published) if published else None,
             memory_estimate=run.memory_estimate,
             device_memory_estimate=run.device_memory_estimate,
+            launched_seeds=run.launched_seeds,
             launcher=None,
         )
 

@@ -27,6 +27,7 @@ from agpt_core.runs.store.records import (
     Run,
     RunChanges,
     from_row,
+    launched_together,
     to_column,
 )
 
@@ -113,7 +114,7 @@ class Store(Database):
         with self.writing() as revision:
             keep_code(self.home, {plugin for run in runs for plugin in run.config.pinned_plugins})
             ids = self._take_ids(experiment, len(runs))
-            for run_id, run in zip(ids, runs, strict=True):
+            for run_id, run in zip(ids, launched_together(runs), strict=True):
                 config = run.config
                 inputs, names = {}, dict(run.input_names)
                 for source in self._sources([config.settings]):

@@ -97,5 +97,22 @@ _FORMAT_6: list[Step] = [
     "ALTER TABLE experiments DROP COLUMN environment",
 ]
 
-MIGRATIONS: list[list[Step]] = [_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6]
+_FORMAT_7: list[Step] = [
+    "ALTER TABLE runs ADD COLUMN launched_seeds INTEGER NOT NULL DEFAULT 1",
+    # Runs have no time of launch. But in one launch, their numbers and their ids rise in step.
+    """UPDATE runs SET launched_seeds = launches.seeds FROM (
+        SELECT id, count(*) OVER (PARTITION BY experiment, arm, point, trial,
+            number - CAST(substr(id, length(experiment) + 2) AS INTEGER)) AS seeds
+        FROM runs) AS launches WHERE launches.id = runs.id""",
+]
+
+MIGRATIONS: list[list[Step]] = [
+    _FORMAT_1,
+    _FORMAT_2,
+    _FORMAT_3,
+    _FORMAT_4,
+    _FORMAT_5,
+    _FORMAT_6,
+    _FORMAT_7,
+]
 """Entry n turns format n into format n + 1. Append to this, and never edit a released entry."""

@@ -3,8 +3,9 @@
 import json
 import secrets
 import sqlite3
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field, fields
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
@@ -30,6 +31,7 @@ _NOT_IN_JSON = {
     "experiment_remark",
     "inputs",
     "input_names",
+    "launched_seeds",
 }
 
 SearchState = Literal["running", "done", "stopped", "failed"]
@@ -152,8 +154,21 @@ class NewRun:
     """Its trial number in a search, from 1."""
     input_names: dict[str, str] = field(default_factory=dict)
     """For each input that a named run made, that name at launch. It labels rows."""
+    launched_seeds: int = 0
+    """How many seeds of its row were queued together, itself among them. Verdicts depend on it."""
     uid: str = field(default_factory=_new_uid)
     """Unlike its id, this stays the same in every store that imports it."""
+
+    @property
+    def row(self) -> str:
+        """A key shared by the runs of one experiment that differ only by seed."""
+        return json.dumps([self.arm, self.point], sort_keys=True)
+
+
+def launched_together(runs: Sequence[NewRun]) -> list[NewRun]:
+    """The runs with their `launched_seeds`. An imported run keeps its own."""
+    counts = Counter(run.row for run in runs)
+    return [replace(run, launched_seeds=run.launched_seeds or counts[run.row]) for run in runs]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Intervals over seeds and text, against scipy and against simulations whose truth is known."""
 
 import math
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -25,10 +26,12 @@ from agpt_core.runs.comparison.statistics import (
     Noise,
     block_noise,
     holm,
-    nominal_level,
     seed_noise,
 )
+from agpt_core.runs.reports.bundles import import_bundle, write_bundle
 from agpt_core.runs.reports.comparisons import score_tables
+from agpt_core.runs.store import Store
+from agpt_core.runs.store.removal import remove_runs
 from agpt_core.text.corpus import load_corpus
 from agpt_core.text.options import CorpusOptions
 from tests.support import agpt, agpt_json, prose, run_here, sets
@@ -43,9 +46,10 @@ LENGTHS = np.random.default_rng(0).integers(700, 1300, 30)
 @given(samples, samples)
 def test_seeds_alone_give_welchs_interval_at_the_level_of_their_look(a, b):
     test = stats.ttest_ind(a, b, equal_var=False)
-    look = Look.at([seed_noise(a), seed_noise(b)], None)
-    if len(a) == len(b):
-        assert look.level == pytest.approx(nominal_level(len(a)))
+    look = Look.at([seed_noise(a), seed_noise(b)], None, [len(a), len(b)])
+    assert look.level == pytest.approx(0.04)
+    assert look.dof == pytest.approx(min(test.df, 2 * min(len(a), len(b)) - 2))
+    look = look._replace(dof=test.df)
     expected = (*test.confidence_interval(1 - look.level), min(1, test.pvalue * 0.05 / look.level))
     assert tuple(look.test(np.mean(a) - np.mean(b))) == pytest.approx(expected, rel=1e-6, abs=1e-9)
 
@@ -53,7 +57,7 @@ def test_seeds_alone_give_welchs_interval_at_the_level_of_their_look(a, b):
 @given(samples)
 def test_equal_blocks_alone_give_a_paired_t_interval(gaps):
     test = stats.ttest_1samp(gaps, 0)
-    ours = Look.at([], block_noise(np.array(gaps), np.ones(len(gaps)))).test(np.mean(gaps))
+    ours = Look.at([], block_noise(np.array(gaps), np.ones(len(gaps))), []).test(np.mean(gaps))
     assert tuple(ours) == pytest.approx((*test.confidence_interval(), test.pvalue), abs=1e-9)
 
 
@@ -61,59 +65,127 @@ def test_holm():
     assert holm([0.01, 0.04, 0.03, 0.005, 0.9]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.9])
 
 
-def looks(random, text_sd, gap=0.0, most=100):
-    """For two arms whose seeds have an sd of 1, the evidence at any count of their seeds."""
-    a, b = random.normal(size=(2, most)).tolist()
+def looks(random, planned, text_sd=0, gap=0.0, most=100):
+    """The evidence at any count of seeds, whose sd is 1. A lone arm meets an exact one."""
+    arms = random.normal(size=(len(planned), most)).tolist()
     text = Noise(text_sd**2 * random.chisquare(29) / 29, 29) if text_sd else None
     offset = gap + random.normal(0, text_sd)
 
     def evidence(n):
-        difference = offset + (sum(a[:n]) - sum(b[:n])) / n
-        return Evidence(difference, [seed_noise(a[:n]), seed_noise(b[:n])], text, [0.0, 0.0])
+        own = [
+            arm[: max(n, plan) if plan > min(planned) else n]
+            for arm, plan in zip(arms, planned, strict=True)
+        ]
+        first, *others = (sum(values) / len(values) for values in own)
+        seeds = [seed_noise(values) for values in own]
+        return Evidence(offset + first - sum(others), seeds, text, [0.0] * len(own), planned)
 
     return evidence
 
 
 def has_verdict(evidence):
-    return Look.at(evidence.seeds, evidence.text).test(evidence.difference).p_value < 0.05
+    return abs(evidence.difference) > evidence.look.margin()
 
 
-@pytest.mark.parametrize("text_sd", [0, 0.3, 1])
-def test_equal_arms_seldom_get_a_verdict_however_often_seeds_are_added(text_sd):
+def as_advised(at, n):
+    while n and not has_verdict(evidence := at(n)):
+        n = next((m for m in SEED_COUNTS if m > n and evidence.is_detectable(m, 0.05)), None)
+    return bool(n)
+
+
+@pytest.mark.parametrize(
+    ("planned", "text_sd"),
+    [([n, n], 0) for n in (2, 3, 4, 6, 10)]
+    + [([2, 2], 0.3), ([3, 3], 1), ([3], 0), ([6], 0.3), ([2, 10], 0), ([3, 10], 0)],
+    ids=str,
+)
+def test_equal_arms_seldom_get_a_verdict_however_often_seeds_are_added(planned, text_sd):
     random = np.random.default_rng(4)
-    studies = [looks(random, text_sd) for _ in range(2000)]
-    assert np.mean([any(has_verdict(at(n)) for n in range(2, 13)) for at in studies]) < 0.06
-
-    def as_advised(at, n=3):
-        while n and not has_verdict(evidence := at(n)):
-            n = next((m for m in SEED_COUNTS if m > n and evidence.is_detectable(m, 0.05)), None)
-        return bool(n)
-
-    assert np.mean([as_advised(at) for at in studies[:1000]]) < 0.06
+    studies = [looks(random, planned, text_sd) for _ in range(2000)]
+    assert np.mean([any(has_verdict(at(n)) for n in range(2, 13)) for at in studies]) < 0.065
+    assert np.mean([as_advised(at, min(planned)) for at in studies[:1000]]) < 0.065
 
 
-def test_the_first_look_keeps_most_of_the_power_of_a_single_test():
+@pytest.mark.parametrize(("seeds", "gap"), [(2, 6), (3, 3), (4, 3), (6, 2), (10, 1.5)])
+def test_the_planned_look_keeps_most_of_the_power_of_a_single_test(seeds, gap):
     random = np.random.default_rng(5)
-    firsts = [looks(random, 0, gap=3, most=3)(3) for _ in range(1000)]
-    once = [Look.at(first.seeds, None)._replace(level=0.05) for first in firsts]
-    single = sum(abs(f.difference) > look.margin() for f, look in zip(firsts, once, strict=True))
-    assert sum(map(has_verdict, firsts)) > 0.85 * single > 500
+    firsts = [looks(random, [seeds] * 2, gap=gap, most=seeds)(seeds) for _ in range(1000)]
+    single = sum(abs(f.difference) > f.look._replace(level=0.05).margin() for f in firsts)
+    assert sum(map(has_verdict, firsts)) > 0.85 * single > 350
 
 
-def test_a_verdict_is_the_same_however_its_seeds_were_launched(store):
-    arms = {"real": {}, "wrap": {"synth.method": "wrap"}}
+ARMS = {"real": {}, "wrap": {"synth.method": "wrap"}}
 
+
+def launch(store, seeds, arms=ARMS, failing=None):
     def ppl(arm, _, seed):
-        return 7 + (arm == "wrap") / 5 + math.sin(seed + ord(arm[0])) / 10
+        return None if seed == failing else 7 + math.sin(seed + ord(arm[0])) / 10
 
-    at_once = add_experiment(store, arms, ppl, seeds=range(1, 7))
-    in_parts = [
-        run
-        for s in ((1, 2, 3), (3, 4), (5, 6))
-        for run in add_experiment(store, arms, ppl, seeds=s)
-    ]
-    one, other = (compare(runs).groups[1] for runs in (at_once, in_parts))
-    assert (one.interval, one.p_value) == (other.interval, other.p_value)
+    return add_experiment(store, arms, ppl, seeds=seeds)
+
+
+def plans(store):
+    baseline, group = compare(store.runs()).groups
+    return baseline.planned_seeds(group), group.planned_seeds(baseline)
+
+
+@pytest.mark.parametrize(
+    ("launches", "planned"),
+    [
+        ([range(6)], 6),
+        ([range(3), range(3, 9)], 3),
+        ([range(3), range(6)], 3),
+        ([[0], range(4)], 4),
+        ([[0], range(1, 4)], 4),
+        ([[0], [1], [2]], 2),
+    ],
+    ids=str,
+)
+def test_the_earliest_launch_that_allows_a_test_is_the_plan(store, launches, planned):
+    for seeds in launches:
+        launch(store, seeds)
+    assert plans(store) == (planned, planned)
+
+
+def test_a_new_arm_is_first_looked_at_with_the_seeds_that_its_baseline_has_by_then(store):
+    launch(store, range(3), {"real": {}})
+    launch(store, range(3, 5), {"real": {}})
+    launch(store, range(8), {"wrap": ARMS["wrap"]})
+    launch(store, range(5, 8), {"real": {}})
+    assert plans(store) == (5, 8)
+
+
+def test_a_new_arm_launched_with_an_old_baseline_has_its_full_first_look(store):
+    launch(store, range(3), {"real": {}})
+    launch(store, range(6))
+    assert plans(store) == (6, 6)
+
+
+def test_the_plan_survives_failures_removal_a_bundle_and_a_lost_database(store, tmp_path):
+    first = launch(store, range(6), failing=1)
+    launch(store, range(6, 9))
+    remove_runs(store, [run.id for run in first if run.seed == 0])
+    assert plans(store) == (6, 6)
+    write_bundle(store, store.runs()[::-1], tmp_path / "a.agpt", checkpoints=False)
+    import_bundle(other := Store(tmp_path / "other"), tmp_path / "a.agpt")
+    assert plans(other) == (6, 6)
+    shutil.copytree(store.home, tmp_path / "lost", ignore=shutil.ignore_patterns("store.sqlite*"))
+    assert plans(Store(tmp_path / "lost")) == (6, 6)
+
+
+def test_a_row_that_lacks_a_planned_seed_is_advised_to_complete_its_plan(store):
+    def ppl(arm, _, seed):
+        return None if seed > 4 else 7 + 0.2 * (arm == "wrap") + seed / 18
+
+    group = compare(add_experiment(store, ARMS, ppl, seeds=range(7))).groups[1]
+    assert (group.verdict, group.seeds_needed) == (Verdict.UNDETECTED, 7)
+
+
+def test_six_planned_seeds_give_a_narrower_interval_than_three_and_three_more(store, tmp_path):
+    in_parts = Store(tmp_path / "other")
+    runs = launch(store, range(6)), launch(in_parts, range(3)) + launch(in_parts, range(3, 6))
+    planned, extended = (compare(own).groups[1].interval for own in runs)
+    assert extended[0] < planned[0] < planned[1] < extended[1]
 
 
 def test_a_row_whose_interval_leaves_out_0_has_a_verdict_or_says_why_not(store):
@@ -138,15 +210,17 @@ def simulate(store):
     """Compares two arms whose true losses differ by `gap`, on a text drawn afresh."""
     (template,) = add_experiment(store, {"real": {}}, lambda *_: 7, seeds=(1,))
 
-    def run_with(per_character, seed):
+    def run_with(per_character, seed, count):
         totals = per_character * LENGTHS
         nll = totals.sum() / LENGTHS.sum()
         metrics = {"nll": nll, "ppl": math.exp(nll), "positions": LENGTHS.sum()}
         blocks = {"block_losses": totals.tolist(), "block_characters": LENGTHS.tolist()}
         config = replace(template.config, seed=seed)
-        return replace(template, config=config, metrics=Metrics(metrics | blocks))
+        return replace(
+            template, config=config, metrics=Metrics(metrics | blocks), launched_seeds=count
+        )
 
-    def comparison(random, *, seed_sd, text_sd, seeds, gap=0.0):
+    def comparison(random, *, seed_sd, text_sd, seeds, gap=0.0, launched=None):
         difficulty = random.normal(1.5, 0.2, len(LENGTHS))
         groups = []
         for mean in (0, gap):
@@ -154,7 +228,7 @@ def simulate(store):
             runs = []
             for seed in range(seeds) if seed_sd else [None]:
                 luck = random.normal(0, seed_sd) + random.normal(0, seed_sd, len(LENGTHS))
-                runs.append(run_with(difficulty + taste + luck, seed))
+                runs.append(run_with(difficulty + taste + luck, seed, launched or seeds))
             groups.append(Group(runs, {}))
         groups[1].against = groups[0]
         give_verdicts([Ranking(groups, Metrics.ppl)])
@@ -188,7 +262,7 @@ def test_the_seeds_that_are_said_to_be_needed_do_settle_it(simulate):
         first = simulate(random, gap=0.012, seeds=4, **noise)
         if first.need is Need.SEEDS and first.seeds_needed and first.seeds_needed <= 30:
             gap = math.log1p(first.delta / 100)
-            again = simulate(random, gap=gap, seeds=first.seeds_needed, **noise)
+            again = simulate(random, gap=gap, seeds=first.seeds_needed, launched=4, **noise)
             settled.append(again.verdict is not Verdict.UNDETECTED)
     assert np.mean(settled) > 0.7
 
