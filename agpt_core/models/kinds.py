@@ -427,6 +427,11 @@ class GraphAttentionOptions(TrigramOptions):
     def builds(self) -> bool:
         return True
 
+    def counting_flops(self, tokens: int) -> int:
+        """Pairs are counted for the substrate, the curvature and the uncertainty."""
+        distances = {"pmi": self.pmi_window, "transition": 1, "random": 0}
+        return (distances[self.substrate] + 2) * tokens
+
     def fixed(self) -> dict[str, object]:
         """The same weights serve every mode of attention."""
         free = {"attention", "rope", "window", "fraction", "rule"}

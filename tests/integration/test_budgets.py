@@ -134,6 +134,18 @@ def test_a_counted_model_pays_for_its_products_its_tables_and_its_pass(tiny, tmp
     assert ngram.tables_mb > 0
 
 
+def test_graph_attention_pays_for_the_pass_that_builds_its_graph(corpus, tmp_path):
+    keys = {"corpus.source": str(corpus), "model.kind": "graph-attention", "train.steps": 2}
+    built = run_here(keys, tmp_path / "built").metrics
+    init = {"model.init": tmp_path / "built" / "model.safetensors"}
+    given = run_here(keys | init, tmp_path / "given").metrics
+    text = 18_000
+    assert given.tokens_consumed == 2 * given.tokens_per_step
+    assert built.tokens_consumed - given.tokens_consumed == text
+    assert built.flops - given.flops == 3 * text
+    assert built.tables_mb == pytest.approx(built.vocab_size * (4 + 4 + 1) * 4 / 1e6)
+
+
 @pytest.fixture
 def study(store, tiny):
     arms = {
@@ -151,6 +163,8 @@ def test_more_seeds_join_their_rows_once(store, study, tiny, corpus):
         ("test-1.7", "wide", 3),
     ]
     assert add_seeds(store, store.runs(), [1, 3]) == []
+    small, wide, _ = compare(store.runs()).groups
+    assert (small.planned_seeds(wide), wide.planned_seeds(small)) == (2, 2)
     assert [len(group.runs) for group in compare(store.runs()).groups] == [3, 3, 1]
     (alone,) = finished(store, queue(store, tiny, seeds=[3]))
     assert weights(alone.folder) == weights(store.run("test-1.6").folder)
@@ -164,6 +178,7 @@ def test_more_steps_carry_on_the_curve_and_the_cost(store, study, tmp_path):
     before = weights(parent.folder)
     children = finished(store, add_steps(store, study, 20))
     child = children[0]
+    assert {run.launched_seeds for run in children} == {2}
     assert [(run.arm, run.seed) for run in children] == [
         (run.arm, run.seed) for run in study if run.seed
     ]

@@ -37,10 +37,20 @@ _FIRST_RECORD_STEP = 20
 _TIMED_STEPS = 100_000
 
 
+def counted_tokens(job: Job, inputs: Inputs, text_length: int) -> int:
+    """How many tokens a network counts before its steps. A graph is built from the corpus."""
+    options = job.config.model
+    if options.counts_its_text:
+        return text_length
+    is_built = options.builds and not job.config.init  # a checkpoint brings its own
+    return len(inputs.corpus.train_tokens) if is_built else 0
+
+
 def run_phase(job: Job, inputs: Inputs, trainer: Trainer, checkpoint: RunCheckpoint) -> None:
     """Train to the end of the checkpoint's phase, with a run's callbacks."""
     workspace = job.workspace
-    logger = Logger(job, trainer, checkpoint.phase)
+    counted = counted_tokens(job, inputs, len(trainer.batches.text.tokens))
+    logger = Logger(job, trainer, checkpoint.phase, counted)
     trainer.callbacks = [logger]
     if job.config.eval.protocol != "published":  # which scores the training text
         prober = Prober(job, inputs, trainer, logger)
@@ -69,8 +79,9 @@ class _Timer:
 class Logger(Callback):
     """The curves of every step, and twice a second the metrics. Steps count across phases."""
 
-    def __init__(self, job: Job, trainer: Trainer, phase: Phase) -> None:
+    def __init__(self, job: Job, trainer: Trainer, phase: Phase, counted_tokens: int) -> None:
         self.job = job
+        self.counted_tokens = counted_tokens
         self.steps_before = phase.steps_before
         later_phases = job.config.train.further[phase.number :]
         self.planned_steps = phase.steps_before + trainer.total_steps + sum(later_phases)
@@ -127,7 +138,7 @@ class Logger(Callback):
         options = self.job.config.model
         text_length = len(trainer.batches.text.tokens)
         trained = self.step * trainer.tokens_per_step
-        consumed = trained + (text_length if options.counts_its_text else 0)
+        consumed = trained + self.counted_tokens
         flops = trained * trainer.options.flops_per_token(
             options, model.parameter_count, model.vocab_size
         )
@@ -135,7 +146,7 @@ class Logger(Callback):
             steps=self.step,
             tokens_consumed=consumed,
             consumed_share=consumed / text_length,
-            flops=float(flops + options.counting_flops(text_length)),
+            flops=float(flops + options.counting_flops(self.counted_tokens)),
             precision=engine.precision,
             step_mode=engine.step_mode,
         )

@@ -23,7 +23,7 @@ from agpt_core.experiment.stages.base import (
     section_settings,
     with_model_origin,
 )
-from agpt_core.experiment.stages.callbacks import run_phase, show_sample
+from agpt_core.experiment.stages.callbacks import counted_tokens, run_phase, show_sample
 from agpt_core.models.base import CountModel, GradientModel, LanguageModel
 from agpt_core.models.checkpoint import Description
 from agpt_core.synthesis.methods import NO_METHOD
@@ -85,7 +85,7 @@ class TrainStage(Stage):
         else:
             assert isinstance(model, GradientModel)
             _train(job, inputs, model, products.tokens, checkpoint)
-        _record_counting(job, model, len(products.tokens))
+        _record_counting(job, inputs, model, len(products.tokens))
         checkpoint.save()
         show_sample(job, inputs, model)
         return replace(products, model=model)
@@ -97,7 +97,7 @@ def _text_length(config: RunConfig, sizes: Sizes) -> int:
     return sizes.file_tokens or sizes.corpus_tokens
 
 
-def _record_counting(job: Job, model: LanguageModel, text_length: int) -> None:
+def _record_counting(job: Job, inputs: Inputs, model: LanguageModel, text_length: int) -> None:
     """What a model's counts cost. For a network, `Logger` adds their pass to that of its steps."""
     options = job.config.model
     workspace = job.workspace
@@ -105,7 +105,7 @@ def _record_counting(job: Job, model: LanguageModel, text_length: int) -> None:
         workspace.record(tokens_consumed=text_length, consumed_share=1.0)
         if flops := options.counting_flops(text_length):  # a plugin may not say
             workspace.record(flops=float(flops))
-    elif not options.counts_its_text:
+    elif not counted_tokens(job, inputs, text_length):
         return
     weights = 4 * model.parameter_count if isinstance(model, GradientModel) else 0
     tables = sum(tensor.nbytes for tensor in model.tensors().values()) - weights
