@@ -53,10 +53,10 @@ def reports_of(
     studied = [run for run in runs if not run.trial]
     metric = searched_metric(experiments)
     comparison = compare(studied, baseline if studied else None, pool_code=pool_code, metric=metric)
-    searches = [Findings.of(experiment, runs) for experiment in experiments if experiment.search]
+    searches = [one for each in experiments if each.search for one in Findings.of(each, runs)]
     ended = [run for run in comparison.unfinished if not run.is_active]
     notes = comparisons.comparison_notes(replace(comparison, unfinished=ended))
-    notes += [note for findings in searches for note in search_notes(findings)]
+    notes += search_notes(searches)
     studies = [_study_report(ranking, notes, searches) for ranking in comparison.rankings]
     return [*studies, *(_search_report(findings) for findings in searches if findings.trials)]
 
@@ -97,7 +97,7 @@ def _search_report(findings: Findings) -> Report:
         score=findings.metric.label,
         rows=[Row(trial, None if trial is best else best) for trial in trials],
         best=trials.index(best) if best else None,
-        notes=[*search_notes(findings), table["note"]],
+        notes=[*search_notes([findings]), table["note"]],
         labels=[],
         findings=findings,
     )

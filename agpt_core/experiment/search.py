@@ -6,7 +6,7 @@ Nothing that chooses a winner reads the held-out text, and no seed that chose it
 import contextlib
 import itertools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -211,7 +211,7 @@ START_ARM = "start"
 TRIAL_ARM = "trial"
 WINNER_ARM = "winner"
 
-_SEARCH_OPTIONS = ("trials", "parallel", "metric")  # the rest of [search] is its space
+_SEARCH_OPTIONS = ("trials", "parallel", "metric", "each_arm")  # the rest of [search] is its space
 _DEFAULT_TRIALS = 20
 _MIN_SEEDS = 3
 _MIN_ROUNDS = 3  # with more trials at once, too few would learn from earlier ones
@@ -237,6 +237,22 @@ class Search(BaseModel):
     """The point that went to the confirmation. It outlives the removal of its trial."""
     tried: int | None = None
     """How many trials there were by then."""
+    keys_by_arm: dict[str, list[str]] = {}
+    """If each arm has a search of its own, the keys of the space that it uses."""
+    winners: dict[str, Settings] = {}
+    """Then, in place of `winner`, each arm's."""
+
+    def by_arm(self) -> dict[str | None, "Search"]:
+        """The search of each arm, or this one under None."""
+        return {
+            arm: self.model_copy(
+                update={
+                    "space": {key: self.space[key] for key in keys},
+                    "winner": self.winners.get(arm),
+                }
+            )
+            for arm, keys in self.keys_by_arm.items()
+        } or {None: self}
 
 
 @dataclass(frozen=True)
@@ -245,41 +261,53 @@ class SearchOverrides:
     """As in a preset's `[search]`. If it has any key, it takes the place of the preset's."""
     trials: int | None = None
     metric: str | None = None
+    each_arm: bool = False
 
 
 @dataclass(frozen=True)
 class SearchPlan:
     preset: Preset
-    """Its one arm is the starting recipe, and its seeds are the confirmation's."""
+    """Its arms are the starting recipes, and its seeds are the confirmation's."""
     search: Search
     notes: list[str] = field(default_factory=list)
     copies: dict[str, str] = field(default_factory=dict)
     """Kept files, which its runs read in place of the originals."""
+    arm: str | None = None
+    """In a search of each arm, the one whose trials this plans."""
 
-    @property
-    def start(self) -> Settings:
-        return self.preset.arms[START_ARM].settings
+    def by_arm(self) -> list["SearchPlan"]:
+        return [replace(self, search=own, arm=arm) for arm, own in self.search.by_arm().items()]
 
     def trial(self, point: Settings) -> PlannedRun:
         overrides = Overrides(
-            pointed(point, self.copies) | _TRIAL_SETTINGS, seeds=(self.search.seed,)
+            pointed(point, self.copies) | _TRIAL_SETTINGS,
+            arms=(self.arm or START_ARM,),
+            seeds=(self.search.seed,),
         )
         (run,) = make_plan(self._with_copies(self.preset), overrides).runs
         used = used_settings(run.config)
         own_point = {k: point[k] if k in FILE_KEYS else used[k] for k in point if k in used}
-        return PlannedRun(TRIAL_ARM, self._pinned(run.config), own_point, None)
+        return PlannedRun(self.arm or TRIAL_ARM, self._pinned(run.config), own_point, None)
 
-    def confirmation(self, point: Settings) -> list[PlannedRun]:
-        """If the winner is the starting recipe, only that runs."""
-        arms = {**self.preset.arms, WINNER_ARM: Arm(settings=merge(self.start, point))}
+    def confirmation(self) -> list[PlannedRun]:
+        """The start and the winner, or each arm with its winner. Identical arms run only once."""
+        arms = with_winners(self.preset, self.search.winners)
+        if not self.search.keys_by_arm:
+            arms[WINNER_ARM] = Arm(
+                settings=merge(arms[START_ARM].settings, self.search.winner or {})
+            )
         runs = make_plan(self._with_copies(self.preset.model_copy(update={"arms": arms}))).runs
         return [replace(run, config=self._pinned(run.config)) for run in runs]
 
-    def pinned_to(self, checked: RunConfig) -> "SearchPlan":
-        """From now on, inputs that differ from those of this run are refused."""
-        start = Arm(settings=self.start | {"corpus.sha256": checked.corpus.sha256})
-        preset = self.preset.model_copy(update={"arms": {START_ARM: start}})
-        search = self.search.model_copy(update={"checksums": checked.checksums})
+    def pinned_to(self, checked: Mapping[str, RunConfig]) -> "SearchPlan":
+        """From now on, inputs that differ from those of each arm's checked run are refused."""
+        arms = dict(self.preset.arms)
+        checksums: dict[str, str] = {}
+        for arm, config in checked.items():
+            arms[arm] = Arm(settings=arms[arm].settings | {"corpus.sha256": config.corpus.sha256})
+            checksums |= config.checksums
+        preset = self.preset.model_copy(update={"arms": arms})
+        search = self.search.model_copy(update={"checksums": checksums})
         return SearchPlan(preset, search, self.notes)
 
     def _with_copies(self, preset: Preset) -> Preset:
@@ -287,6 +315,14 @@ class SearchPlan:
 
     def _pinned(self, config: RunConfig) -> RunConfig:
         return replace(config, checksums=pointed(self.search.checksums, self.copies))
+
+
+def with_winners(preset: Preset, winners: Mapping[str, Settings]) -> dict[str, Arm]:
+    """Its arms, each with its winner's values if it has one."""
+    return {
+        name: Arm(settings=merge(arm.settings, winners.get(name, {})))
+        for name, arm in preset.arms.items()
+    }
 
 
 def plan_search(
@@ -304,12 +340,16 @@ def plan_search(
     if run_plugins:
         preset = preset.model_copy(update={"plugins": list(use_plugins(preset.plugins))})
     notes: list[str] = []
-    arm = _arm_to_tune(preset, overrides, notes)
-    start = merge(preset.settings, preset.arms[arm].settings, overrides.settings)
-    scores_another_text = start.get("eval.protocol") == "whole" and start.get("eval.corpus")
-    if start.get("eval.protocol", "heldout") != "heldout" and not scores_another_text:
-        notes.append("The confirmation scores the held-out text, whatever eval.protocol says.")
-        del start["eval.protocol"]
+    each_arm = wanted.each_arm or preset.search.get("each_arm", False)
+    if not isinstance(each_arm, bool):
+        raise InputError(f"search.each_arm = {each_arm} is impossible.", "Give true or false.")
+    if each_arm:
+        names = {arm: arm for arm in preset.arms if arm in overrides.arms or not overrides.arms}
+        baseline = preset.baseline if preset.baseline in names else next(iter(names))
+    else:
+        names = {START_ARM: _arm_to_tune(preset, overrides, notes)}
+        baseline = START_ARM
+    arms = {name: _starting_arm(preset, arm, overrides, notes) for name, arm in names.items()}
     written = _written_space(preset, overrides, wanted)
     space = parse_space(written) if is_checkable else {key: [written[key]] for key in written}
     _check_one_budget(space, overrides.settings)
@@ -324,30 +364,49 @@ def plan_search(
         raise InputError(f"search.metric = {metric} is impossible.", "Name a score, such as bpc.")
     seeds = _confirming_seeds(list(dict.fromkeys(overrides.seeds or preset.seeds)))
     unused_seed = next(seed for seed in itertools.count() if seed not in seeds)
-    named_metric = {"metric": metric} if metric else {}
+    optional = {key: value for key, value in (("metric", metric), ("each_arm", each_arm)) if value}
     changes = {
         "settings": {},
-        "arms": {START_ARM: Arm(settings=start)},
-        "baseline": START_ARM,
+        "arms": arms,
+        "baseline": baseline,
         "seeds": seeds,
         "sweep": {},
-        "search": {"trials": trials, "parallel": parallel, **named_metric, **written},
+        "search": {"trials": trials, "parallel": parallel, **optional, **written},
     }
     search = Search(space=space, trials=trials, parallel=parallel, seed=unused_seed, metric=metric)
     plan = SearchPlan(preset.model_copy(update=changes), search, notes)
+    used = {arm: list(space) for arm in arms}
     if is_checkable:
-        _check_space_matters(plan)
-    return plan
+        used = {arm: _used_keys(replace(plan, arm=arm)) for arm in arms}
+    for key in space.keys() - set().union(*used.values()):
+        raise InputError(f"No trial would use {key}.", "Search a key that this model has.")
+    if not each_arm:
+        return plan
+    notes += [
+        f"The arm {arm} uses no searched key, so it runs as it is." for arm in arms if not used[arm]
+    ]
+    keys_by_arm = {arm: keys for arm, keys in used.items() if keys}
+    return replace(plan, search=search.model_copy(update={"keys_by_arm": keys_by_arm}))
+
+
+def _starting_arm(preset: Preset, arm: str, overrides: Overrides, notes: list[str]) -> Arm:
+    start = merge(preset.settings, preset.arms[arm].settings, overrides.settings)
+    scores_another_text = start.get("eval.protocol") == "whole" and start.get("eval.corpus")
+    if start.get("eval.protocol", "heldout") != "heldout" and not scores_another_text:
+        note = "The confirmation scores the held-out text, whatever eval.protocol says."
+        notes += [] if note in notes else [note]
+        del start["eval.protocol"]
+    return Arm(settings=start)
 
 
 def _arm_to_tune(preset: Preset, overrides: Overrides, notes: list[str]) -> str:
     if len(set(overrides.arms)) > 1:
-        raise InputError("A search tunes one arm.", "Name one with --arm.")
+        raise InputError("A search tunes one arm.", "Name one with --arm, or give --each-arm.")
     if overrides.arms:
         return overrides.arms[0]
     arm = preset.baseline or next(iter(preset.arms))
     if len(preset.arms) > 1:
-        notes.append(f"Tuning the arm {arm}. Name another with --arm.")
+        notes.append(f"Tuning the arm {arm}. Name another with --arm, or give --each-arm.")
     return arm
 
 
@@ -380,7 +439,8 @@ def _confirming_seeds(seeds: list[int]) -> list[int]:
     return [*seeds, *itertools.islice(others, _MIN_SEEDS - 1)]
 
 
-def _check_space_matters(plan: SearchPlan) -> None:
+def _used_keys(plan: SearchPlan) -> list[str]:
+    """Those of the space that some trial would use."""
     space = plan.search.space
     configs = [plan.trial({}).config]
     for key, dimension in space.items():
@@ -390,11 +450,10 @@ def _check_space_matters(plan: SearchPlan) -> None:
     if all(config.task in (Task.BUILD, Task.SAMPLE) for config in configs):
         raise InputError("A search needs a score, and these runs stop before it.", "Unset until.")
     used = {key for config in configs for key in used_settings(config)}
-    for key in space.keys() - used:
-        raise InputError(f"No trial would use {key}.", "Search a key that this model has.")
     has_words = any(config.corpus.tokenizer == "word" for config in configs)
     if has_words and any(key.startswith("corpus.") for key in space):
         raise InputError(
             "A search cannot vary a vocabulary of words: each <unk> makes the text easier.",
             "Search among char, byte and bpe.",
         )
+    return [key for key in space if key in used]

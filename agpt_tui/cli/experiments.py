@@ -153,6 +153,9 @@ def tune(
     arm: Annotated[
         list[str] | None, Option(metavar="NAME", help="The arm to tune. [default: the baseline]")
     ] = None,
+    each_arm: Annotated[
+        bool, Option("--each-arm", help="Give every arm the same search, and compare the winners.")
+    ] = False,
     seeds: Annotated[
         str | None, Option(metavar="42,44", help="For the confirmation. Trials take another.")
     ] = None,
@@ -177,7 +180,7 @@ def tune(
     from agpt_tui.cli.output import say
 
     overrides = read_overrides(sets, sweep, arm, seeds, corpus, encoding)
-    wanted = SearchOverrides(written_space(space or (), Path.cwd()), trials, metric)
+    wanted = SearchOverrides(written_space(space or (), Path.cwd()), trials, metric, each_arm)
     store = open_store()
     start = preset_or_experiment(store, preset, current_code=current_code)
     announce_plugins(start.plugins, will_run=not dry_run)
@@ -187,7 +190,7 @@ def tune(
         say(f"Note: {note}", "yellow")
     if dry_run:
         return _print_search_plan(plan, as_json=as_json)
-    prepare(store, [run.config for run in plan.confirmation({})])
+    prepare(store, [run.config for run in plan.confirmation()])
     queued = launch_search(store, plan, jobs=jobs, scheduler=scheduler, name=name)
     follow_and_report(store, queued, detach=detach, as_json=as_json)
 
@@ -199,6 +202,8 @@ def _print_search_plan(plan: "SearchPlan", *, as_json: bool) -> None:
     if as_json:
         return print_json(search.model_dump(mode="json") | {"confirming_seeds": plan.preset.seeds})
     trials = f"{search.trials}, {search.parallel} at once, with the seed {search.seed}"
+    if search.keys_by_arm:
+        trials += f", for each of {', '.join(search.keys_by_arm)}"
     seeds = ", ".join(map(str, plan.preset.seeds))
     space = {key: str(plan.preset.search[key]) for key in search.space}
     print_facts(space | {"trials": trials, "confirmation": f"with the seeds {seeds}"})

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -161,8 +162,8 @@ def follow_and_report(
     elif detach:
         print(experiments)
     else:
-        for findings in Selection(store, ended).searches():
-            _print_winner(findings)
+        for _, searches in groupby(Selection(store, ended).searches(), lambda s: s.experiment.id):
+            _print_winner(list(searches))
         print_report(selection.report())
     if detach:
         raise typer.Exit(0)
@@ -172,21 +173,23 @@ def follow_and_report(
 def _describe_queued(queued: Selection) -> str:
     for findings in queued.searches():
         if findings.experiment.search_state == "running" and not findings.confirmation:
-            return f"{counted(findings.search.trials, 'trial')}, then a confirmation"
+            each = " for each arm" if findings.arm else ""
+            return f"{counted(findings.search.trials, 'trial')}{each}, then a confirmation"
     return f"{sum(run.is_active for run in queued.runs)} to run"
 
 
-def _print_winner(findings: Findings) -> None:
+def _print_winner(searches: Sequence[Findings]) -> None:
+    findings = searches[0]
     if findings.confirmation:
         command = f"agpt export {findings.experiment.id} --what winner --out tuned.toml"
         print_line(f"The winning preset. To save it: {command}", "bold")
-        print(printable(winning_preset(findings)))
+        print(printable(winning_preset(searches)))
 
 
 def _status(ended: Selection, queued: Sequence[Run], *, quietly: bool) -> int:
     """The exit status. Failed or pruned trials do not fail a search."""
     unfinished = [s.experiment for s in ended.searches() if s.experiment.search_state != "done"]
-    for search in unfinished:
+    for search in {one.id: one for one in unfinished}.values():
         if search.search_error and not quietly:
             say(f"The search failed. {search.search_error}", "red")
     if unfinished:

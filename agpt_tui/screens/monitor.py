@@ -12,7 +12,7 @@ from textual.widgets import Input
 
 from agpt_core.base.machine import total_memory
 from agpt_core.runs.comparison import preset_baseline, searched_metric
-from agpt_core.runs.comparison.trials import Findings
+from agpt_core.runs.comparison.trials import Findings, trials_of
 from agpt_core.runs.curves import CurveCache
 from agpt_core.runs.store.records import Run
 from agpt_tui.charts.canvas import Picture
@@ -51,6 +51,8 @@ def _runs_to_chart(runs: list[Run], selected: Run | None) -> list[Run]:
     others = [run for run in runs if not run.trial]
     shows_trials = selected.trial if selected else not any(run.attempt for run in others)
     trials = [run for run in runs if run.trial]
+    if trials:  # of one arm, if each is searched
+        trials = trials_of((selected if selected and selected.trial else trials[-1]).arm, trials)
     return trials if trials and shows_trials else others
 
 
@@ -165,7 +167,8 @@ class MonitorScreen(LabScreen):
         self.loss.show(scene)
         self.detail.show(subject, brief=not self.has_class("-tall"))
         if charted and charted[0].trial:
-            self.scores.show_search(Findings.of(snapshot.experiments[name], own))
+            searches = Findings.of(snapshot.experiments[name], own)
+            self.scores.show_search(next(s for s in searches if s.arm in (None, charted[0].arm)))
         else:
             self.scores.show(charted, baseline, metric, scene)
 

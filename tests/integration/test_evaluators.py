@@ -89,7 +89,7 @@ def search(store, settings, tmp_path, metric):
 
 def test_a_search_maximizes_it_and_confirms_by_it(store, ngram, tmp_path):
     selection = search(store, ngram, tmp_path, "surprise")
-    findings = selection.only_search()
+    (findings,) = selection.only_search()
     assert findings.ranked() == sorted(findings.trials, key=lambda run: -run.metrics.nll)
     assert [run.point["model.order"] for run in findings.ranked()] == [1, 2, 3]
     minimized = [_observation(run, findings.metric).objective for run in findings.ranked()]

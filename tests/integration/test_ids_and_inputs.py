@@ -58,7 +58,7 @@ def size_of(folder, pattern="**/*"):
 
 
 def findings(store, search):
-    return Selection(store, store.runs(search)).only_search()
+    return Selection(store, store.runs(search)).only_search()[0]
 
 
 def story(store, search):
@@ -96,7 +96,10 @@ def test_a_preset_and_a_paused_search_keep_their_start_until_they_go(store, tiny
     assert story(store, paused) == story(store, unbroken)
     scores = [run.metrics.nll for run in children]
     assert [run.metrics.nll for run in again(store, "test-2")] == scores
-    for text in (Selection(store, children[:1]).preset(), winning_preset(findings(store, paused))):
+    for text in (
+        Selection(store, children[:1]).preset(),
+        winning_preset([findings(store, paused)]),
+    ):
         assert make_plan(parse_preset(text, "printed", Path.cwd())).runs
     control.remove(store, store.runs())
     assert not list(store.home.glob("kept/*"))
@@ -197,7 +200,7 @@ def test_the_exported_winner_is_the_confirmed_one(store, tiny):
     work(store)
     confirmed = store.runs(search)[-1].config.settings["train.lr"]
     control.remove(store, [findings(store, search).best])
-    exported = tomllib.loads(winning_preset(findings(store, search)))
+    exported = tomllib.loads(winning_preset([findings(store, search)]))
     assert exported["train"]["lr"] == confirmed != findings(store, search).best.point["train.lr"]
 
 

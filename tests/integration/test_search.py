@@ -11,7 +11,7 @@ import pytest
 from agpt_core.base.errors import InputError
 from agpt_core.base.locks import is_held
 from agpt_core.experiment.plan import Overrides, make_plan
-from agpt_core.experiment.presets import Preset, parse_preset
+from agpt_core.experiment.presets import Arm, Preset, parse_preset, preset_toml
 from agpt_core.experiment.search import Range, SearchOverrides, edge_of, parse_space, plan_search
 from agpt_core.runs import control
 from agpt_core.runs.comparison.trials import Findings
@@ -33,7 +33,7 @@ def start_search(store, settings, space=RATES, trials=8, **preset):
 
 def findings(store, runs):
     runs = control.wait(store, runs)
-    return Findings.of(store.experiment(runs[0].experiment), runs)
+    return Findings.of(store.experiment(runs[0].experiment), runs)[0]
 
 
 def story(found):
@@ -193,3 +193,40 @@ def test_the_sampler_closes_in_on_a_narrow_optimum():
             observed.append(Observation(point, miss if point["train.lr"] < 0.3 else None))
         misses.append(min(seen.objective for seen in observed if seen.objective is not None))
     assert sorted(misses)[-2] < 0.15  # decades. Twelve points at random miss by 0.2 on average.
+
+
+@pytest.mark.slow
+def test_each_arm_gets_the_same_search_and_the_winners_share_a_table(store, tiny, tmp_path):
+    arms = {
+        "untuned": Arm(settings={"train.lr": 1e-5}),
+        "idea": Arm(settings={"train.lr": 0.02, "model.mlp": "gelu"}),
+        "counts": Arm(settings={"model.kind": "ngram", "model.order": 2}),
+    }
+    preset = Preset(name="arms", settings=tiny, arms=arms, baseline="untuned", seeds=[1, 2])
+    (tmp_path / "arms.toml").write_text(preset_toml(preset), encoding="utf-8")
+    done = agpt(
+        "tune", "arms.toml", "--each-arm", "--space", "train.lr=1e-4..3e-2:log", "--trials", 3
+    )
+    assert "The arm counts uses no searched key" in done.stderr
+    trials = {arm: [r for r in store.runs() if r.trial and r.arm == arm] for arm in arms}
+    assert [run.point for run in trials["untuned"]] == [run.point for run in trials["idea"]]
+    assert [len(trials[arm]) for arm in arms] == [3, 3, 0]
+    assert {run.config.protocol for run in trials["idea"]} == {"validation"}
+    tuned = parse_preset(agpt("export", "--what", "winner").stdout, "tuned", tmp_path)
+    planned = {run.arm: run.config.train.lr for run in make_plan(tuned).runs}
+    for arm in ("untuned", "idea"):
+        best = min((r for r in trials[arm] if r.state == "done"), key=lambda r: r.metrics.nll)
+        confirmed = [run for run in store.runs() if run.arm == arm and not run.trial]
+        found = [(run.seed, run.config.settings["train.lr"]) for run in confirmed]
+        assert found == [(1, best.point["train.lr"]), (2, best.point["train.lr"])]
+        assert planned[arm] == best.point["train.lr"]
+        assert f"Trials of {arm}" in done.stdout
+    rows = {row["arm"]: row for row in agpt_json("compare") if row["protocol"] == "heldout"}
+    assert (
+        rows["idea"]["compared_with"] == rows["counts"]["compared_with"] == rows["untuned"]["label"]
+    )
+    assert abs(rows["idea"]["delta_percent"]) < 10
+    assert "protocol" not in rows["idea"]["label"]
+    agpt("export", "--what", "search", "--out", "search.png")
+    agpt("export", "--out", "arms.agpt")
+    agpt("import", "arms.agpt", environment={"AGPT_HOME": str(tmp_path / "other")})

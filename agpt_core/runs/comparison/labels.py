@@ -122,15 +122,19 @@ def short_plugin(plugin: str) -> str:
 
 def label_groups(groups: Sequence[Group]) -> None:
     """Give each group its labels, and the settings that differ among them all."""
-    by_arm: dict[str, list[Settings]] = {}
+
+    def arm_of(group: Group) -> tuple[str, bool]:
+        return group.arm, bool(group.first.trial)  # an arm's trials have a table of their own
+
+    by_arm: dict[tuple[str, bool], list[Settings]] = {}
     for group in groups:
-        by_arm.setdefault(group.arm, []).append(group.identity)
+        by_arm.setdefault(arm_of(group), []).append(group.identity)
     within_arm = {arm: differing_keys(identities) for arm, identities in by_arm.items()}
     among_all = differing_keys(group.identity for group in groups)
     for group in groups:
         as_given = group.first.config.settings | {"plugins": list(group.first.config.plugins)}
         group.settings = {key: as_given.get(key) for key in among_all if key in group.identity}
-        keys = dict.fromkeys([*group.first.point, *within_arm[group.arm]])
+        keys = dict.fromkeys([*group.first.point, *within_arm[arm_of(group)]])
         named = pointed(as_given, group.first.input_names)
         named["plugins"] = list(map(short_plugin, group.first.config.pinned_plugins))
         _set_labels(group, {key: named[key] for key in keys if key in named})

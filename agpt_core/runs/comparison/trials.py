@@ -24,6 +24,11 @@ def trial_metric(search: "Search", trials: Sequence[Run]) -> ScoreMetric:
     return Metrics.bpc if varies_tokens else default_score(scored)
 
 
+def trials_of(arm: str | None, runs: Sequence[Run]) -> list[Run]:
+    """Those of one arm's search or, for None, all."""
+    return [run for run in runs if run.trial and arm in (None, run.arm)]
+
+
 def score_of(trial: Run, metric: ScoreMetric) -> float | None:
     """None for a trial that did not finish."""
     return trial.metrics.get(metric.name) if trial.state == "done" else None
@@ -46,16 +51,22 @@ class Findings:
     """The starting recipe's runs and the winner's, once the trials have ended."""
     metric: ScoreMetric
     """The score that the trials are ranked by, with its name, label, direction and format."""
+    arm: str | None = None
+    """The one that was searched, if each arm was."""
 
     @classmethod
-    def of(cls, experiment: Experiment, runs: Sequence[Run]) -> "Findings":
+    def of(cls, experiment: Experiment, runs: Sequence[Run]) -> list["Findings"]:
+        """One, or one for each arm that was searched."""
         from agpt_core.experiment.search import Search  # the schema is slow to import
 
         own = [run for run in runs if run.experiment == experiment.id]
-        trials = [run for run in own if run.trial]
         confirmation = [run for run in own if not run.trial]
-        search = Search.model_validate(experiment.search)
-        return cls(experiment, search, trials, confirmation, trial_metric(search, trials))
+        found = []
+        for arm, search in Search.model_validate(experiment.search).by_arm().items():
+            trials = trials_of(arm, own)
+            metric = trial_metric(search, trials)
+            found.append(cls(experiment, search, trials, confirmation, metric, arm))
+        return found
 
     def score(self, trial: Run) -> float | None:
         return score_of(trial, self.metric)
@@ -76,7 +87,7 @@ class Findings:
         if self.search.winner is not None:
             return self.search.winner
         for run in self.confirmation:  # a search of 0.2.0 did not record it
-            if run.arm == WINNER_ARM:
+            if run.arm == WINNER_ARM and not self.arm:
                 settings = run.config.settings
                 return {key: settings[key] for key in self.search.space if key in settings}
         return self.best.point if self.best else None

@@ -592,7 +592,9 @@ class _Importer:
         changes = ExperimentChanges(preset=preset)
         if local.search and bundled.search_state and local.search_state in ("stopped", "failed"):
             search = self.redact.within(bundled.search)
-            changes["search"] = local.search | {key: search.get(key) for key in ("winner", "tried")}
+            changes["search"] = local.search | {
+                key: search[key] for key in ("winner", "tried", "winners") if key in search
+            }
             changes["search_state"] = bundled.search_state
             changes["search_error"] = bundled.search_error
         self.store.update_experiment(local.id, changes)
@@ -631,6 +633,6 @@ def _check_displayable(store: Store, name: str) -> None:
         run_facts(run)
     experiment = select_experiment(store, name)
     if experiment.search:
-        findings = Findings.of(experiment, runs)
-        trial_table(findings)
-        search_notes(findings)
+        searches = Findings.of(experiment, runs)
+        list(map(trial_table, searches))
+        search_notes(searches)

@@ -9,6 +9,7 @@ from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.outcome import MEMORY_CURVES, PROBE_CURVE
 from agpt_core.experiment.settings import flatten
 from agpt_core.runs.comparison.axes import Axis, default_axes, find_axis
+from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.curves import CurveCache, Curves
 from agpt_core.runs.reports import plots
 from agpt_core.runs.reports.bundles import write_bundle
@@ -124,8 +125,8 @@ def _run_with_tables(export: _Export) -> Run:
 
 
 def _search_text(export: _Export) -> str:
-    findings = export.selection.only_search()
-    return tables_text([trial_table(findings)], export.format, search_notes(findings))
+    searches = export.selection.only_search()
+    return tables_text(list(map(trial_table, searches)), export.format, search_notes(searches))
 
 
 def _intervals_file(export: _Export, path: Path) -> None:
@@ -184,7 +185,10 @@ def _sweep_plots(export: _Export) -> list[Plot]:
 
 
 def _search_plots(export: _Export) -> list[Plot]:
-    findings = export.selection.only_search()
+    return [plot for one in export.selection.only_search() for plot in _trial_plots(export, one)]
+
+
+def _trial_plots(export: _Export, findings: Findings) -> list[Plot]:
     progress = plots.progress_plot(findings, drop_outliers=False)
     if not progress.y_range:
         raise InputError("No trial has a score.", "Wait for one.")
@@ -192,7 +196,11 @@ def _search_plots(export: _Export) -> list[Plot]:
     log_y = export.options.is_log("y", default=high > 3 * low > 0)
     space = findings.search.space
     effects = [plots.effect_plot(findings, key, drop_outliers=False) for key in space]
-    return [replace(plot, y_range=(low, high), log_y=log_y) for plot in (progress, *effects)]
+    prefix = f"{findings.arm}: " if findings.arm else ""
+    return [
+        replace(plot, y_range=(low, high), log_y=log_y, x_label=prefix + plot.x_label)
+        for plot in (progress, *effects)
+    ]
 
 
 def _table_plots(export: _Export) -> list[Plot]:

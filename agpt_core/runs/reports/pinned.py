@@ -9,7 +9,7 @@ from agpt_core.base.printable import printable
 from agpt_core.experiment.kept_code import find_code
 from agpt_core.experiment.plan import SPLIT_KEYS
 from agpt_core.experiment.presets import Arm, Preset, preset_toml, with_current_code
-from agpt_core.experiment.search import START_ARM
+from agpt_core.experiment.search import START_ARM, with_winners
 from agpt_core.experiment.settings import Settings, merge
 from agpt_core.runs.comparison.labels import run_label, short_code
 from agpt_core.runs.comparison.trials import Findings
@@ -58,19 +58,24 @@ def write_checkout(experiment: Experiment, runs: Sequence[Run], folder: Path) ->
     return list(targets)
 
 
-def winning_preset(findings: Findings) -> str:
-    """The starting recipe as it was written, with the winner's values."""
-    if findings.winner is None:
-        hint = "Wait for one, or resume the search."
-        raise InputError(f"No trial of {findings.experiment.id} has finished.", hint)
-    preset = with_current_code(findings.experiment.load_preset())
-    settings = merge(preset.arms[START_ARM].settings, findings.winner)
-    changes = {
+def winning_preset(searches: Sequence[Findings]) -> str:
+    """The starting recipe as it was written, or each arm, with its winner's values."""
+    experiment = searches[0].experiment
+    winners = {}
+    for findings in searches:
+        if findings.winner is None:
+            hint = "Wait for one, or resume the search."
+            raise InputError(f"No trial of {findings.arm or experiment.id} has finished.", hint)
+        winners[findings.arm or START_ARM] = findings.winner
+    preset = with_current_code(experiment.load_preset())
+    arms = with_winners(preset, winners)
+    changes: dict[str, object] = {
         "title": f"{preset.title or preset.name}, tuned",
-        "arms": {"tuned": Arm(settings=settings)},
-        "baseline": None,
+        "arms": arms,
         "search": {},
     }
+    if not searches[0].arm:
+        changes |= {"arms": {"tuned": arms[START_ARM]}, "baseline": None}
     return preset_toml(preset.model_copy(update=changes))
 
 

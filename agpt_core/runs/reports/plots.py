@@ -59,7 +59,9 @@ class Label(NamedTuple):
 
 def label_of_run(run: Run) -> Label:
     settings = " ".join(short_setting(key, value) for key, value in run.named_point.items())
-    arm = f"{run.trial})" if run.trial else run.arm
+    arm = run.arm
+    if run.trial:  # in a search of each arm, trials have their arm's name
+        arm = f"{run.trial})" if run.arm == "trial" else f"{run.trial}) {run.arm}"
     return Label(arm, settings, " ".join(map(short_value, run.named_point.values())))
 
 

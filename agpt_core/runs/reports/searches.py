@@ -1,6 +1,7 @@
 """A search in tables and words, the same in the CLI, the TUI and exports."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from agpt_core.base.printable import counted, format_duration
 from agpt_core.base.tables import Cell, Columns, Shown, Table, filled_table
@@ -23,13 +24,14 @@ def trial_table(findings: Findings) -> Table:
     scored = findings.ranked()
     unscored = [run for run in findings.trials if run.state != "done"]
     columns: Columns[Run] = {"trial": lambda run: run.trial}
+    columns["arm"] = lambda _: findings.arm
     for key in findings.search.space:
         columns[key] = lambda run, key=key: _setting(run, key)  # type: ignore[misc]
     columns[metric.label] = lambda run: _score(run, metric)
     columns["time"] = _time
     columns["outcome"] = lambda run: _outcome(run, is_best=run in scored[:1])
     columns["run"] = lambda run: run.id
-    title = "Trials"
+    title = f"Trials of {findings.arm}" if findings.arm else "Trials"
     if scored:
         title += f" on {scored_on(scored[0])}"
     return filled_table(title, columns, scored + unscored, [_CHOSEN_NOTE])
@@ -64,26 +66,34 @@ def search_progress(findings: Findings) -> str:
     """As in "12 of 20 trials ended, 3 pruned, 1 failed"."""
     states = Counter(run.state for run in findings.trials)
     ended = states["done"] + states["pruned"] + states["failed"]
-    words = [f"{ended:,} of {counted(findings.search.trials, 'trial')} ended"]
+    words = [f"{ended:,} of {counted(findings.search.trials, 'trial')} ended{_of_arm(findings)}"]
     words += [f"{states[state]:,} {state}" for state in ("pruned", "failed") if states[state]]
     return ", ".join(words)
 
 
-def search_notes(findings: Findings) -> list[str]:
-    """What its reader should know before using the winner."""
+def search_notes(searches: Sequence[Findings]) -> list[str]:
+    """What a reader should know before using the winners."""
+    return list(dict.fromkeys(note for findings in searches for note in _notes(findings)))
+
+
+def _of_arm(findings: Findings) -> str:
+    return f" for {findings.arm}" if findings.arm else ""
+
+
+def _notes(findings: Findings) -> list[str]:
     experiment = findings.experiment
     notes = []
     tried = findings.search.tried or len(findings.trials)
     if findings.confirmation and tried < findings.search.trials:
-        notes.append(f"The space has no more than these {tried:,} to try.")
+        notes.append(f"The space has no more than these {tried:,} to try{_of_arm(findings)}.")
     winner = findings.winner or {}
     for key, edge in findings.edges().items():
         value = short_value(winner[key])
         notes.append(
-            f"The best {key}, {value}, lies at the {edge} edge of its range. "
+            f"The best {key}{_of_arm(findings)}, {value}, lies at the {edge} edge of its range. "
             "A better one may lie beyond: widen the range."
         )
-    if {run.arm for run in findings.confirmation} == {START_ARM}:
+    if not findings.arm and {run.arm for run in findings.confirmation} == {START_ARM}:
         notes.append(f"The {WINNER_ARM} is the starting recipe, so there is nothing to compare.")
     resuming = f"To go on: agpt resume {experiment.id}"
     if experiment.search_state == "stopped":
@@ -101,7 +111,7 @@ def search_finding(findings: Findings) -> str:
         return f"No trial has a score yet: {search_progress(findings)}."
     settings = " ".join(short_setting(key, value) for key, value in winner.items())
     if findings.confirmation:
-        sentence = f"The search chose {settings}"
+        sentence = f"The search chose {settings}{_of_arm(findings)}"
     else:
         sentence = f"The best so far is {settings} ({search_progress(findings)})"
     edges = [

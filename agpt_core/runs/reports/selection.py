@@ -52,7 +52,7 @@ class Selection:
         """`with_sd` gives scores as mean ± sd, in place of mean and range."""
         comparison = self.comparison()
         searches = self.searches()
-        notes = [note for findings in searches for note in search_notes(findings)]
+        notes = search_notes(searches)
         return Report(
             [trial_table(findings) for findings in searches if findings.trials],
             score_tables(comparison, with_sd=with_sd),
@@ -68,7 +68,7 @@ class Selection:
         """The full results of each search that has a trial among the runs."""
         with_trials = {run.experiment for run in self.runs if run.trial}
         found = [experiment for experiment in self.experiments() if experiment.id in with_trials]
-        return [Findings.of(experiment, self.store.runs(experiment.id)) for experiment in found]
+        return [one for search in found for one in Findings.of(search, self.store.runs(search.id))]
 
     def preset(self) -> str:
         """A preset file that gives these runs again."""
@@ -108,7 +108,8 @@ class Selection:
             raise InputError(f"That is {len(others) + 1} experiments.", hint)
         return first
 
-    def only_search(self) -> Findings:
+    def only_search(self) -> list[Findings]:
+        """Its findings, which are several if each arm was searched."""
         experiment = self.only_experiment()
         if not experiment.search:
             raise InputError(f"{experiment.id} is no search.", "Name one that `agpt tune` made.")

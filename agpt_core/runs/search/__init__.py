@@ -35,9 +35,10 @@ def launch_search(
 ) -> list[Run]:
     """Check the inputs, queue the first trial, and leave the rest to a detached process."""
     check_scheduler(scheduler)
-    (start, *_) = check_runs([run.config for run in plan.confirmation({})], workspace_of(store))
-    plan = plan.pinned_to(start.config)
-    proposer = Proposer(store, plan, is_local=not scheduler)
+    starts = {run.arm: run.config for run in plan.confirmation()}
+    checked = check_runs(list(starts.values()), workspace_of(store))
+    plan = plan.pinned_to({arm: run.config for arm, run in zip(starts, checked, strict=True)})
+    proposer = Proposer(store, plan.by_arm()[0], is_local=not scheduler)
     first = proposer.next_trial([])
     if not first:
         raise proposer.last_error or InputError("No trial can run.", "Check the search's space.")

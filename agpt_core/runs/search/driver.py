@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from filelock import BaseFileLock, Timeout
 
@@ -15,7 +16,7 @@ from agpt_core.base.locks import keep_held, process_lock
 from agpt_core.experiment.metrics import named_score
 from agpt_core.experiment.search import Search, SearchPlan
 from agpt_core.experiment.settings import Settings
-from agpt_core.runs.comparison.trials import ranked, trial_metric
+from agpt_core.runs.comparison.trials import ranked, trial_metric, trials_of
 from agpt_core.runs.launching import check_inputs, checked_runs, requeue
 from agpt_core.runs.queue.processes import check_queue, searches_of, this_launcher
 from agpt_core.runs.search.proposals import Proposer
@@ -36,7 +37,7 @@ class Driver:
         search = Search.model_validate(experiment.search)
         copies = experiment_copies(store.home, experiment, self._runs())
         self.plan = SearchPlan(experiment.pinned_preset(self._runs()), search, copies=copies)
-        self.proposer = Proposer(store, self.plan, is_local=self.is_local)
+        self.proposers = [Proposer(store, p, is_local=self.is_local) for p in self.plan.by_arm()]
         self.restarts: Counter[str] = Counter()
         self.retried: set[str] = set()
 
@@ -86,6 +87,10 @@ class Driver:
             self.retried.update(run.id for run in untried)
         return bool(untried)
 
+    @property
+    def _has_winners(self) -> bool:
+        return self.plan.search.winner is not None or bool(self.plan.search.winners)
+
     def _runs(self) -> list[Run]:
         return self.store.runs(self.experiment)
 
@@ -95,13 +100,13 @@ class Driver:
         trials = [run for run in runs if run.trial]
         confirming = [run for run in runs if not run.trial]
         self._check_metric(trials)
-        is_choosing = not confirming and self.plan.search.winner is None
+        is_choosing = not confirming and not self._has_winners
         if is_choosing and self._retry_bad_input(trials):
             return self._is_running()
-        if is_choosing and len(trials) < self.plan.search.trials:
-            if not _have_ended(self.proposer.known(trials)):
-                return False
-            if trial := self.proposer.next_trial(trials):
+        for proposer in self.proposers if is_choosing else ():
+            own = trials_of(proposer.plan.arm, trials)
+            is_due = len(own) < self.plan.search.trials and _have_ended(proposer.known(own))
+            if is_due and (trial := proposer.next_trial(own)):
                 return self._queue([trial])
         if not _have_ended(runs):
             return False
@@ -127,10 +132,11 @@ class Driver:
 
     def _confirm(self, trials: Sequence[Run]) -> bool:
         search = self.plan.search
-        if search.winner is None:
-            chosen = {"winner": self._best_point(trials), "tried": len(trials)}
-            search = search.model_copy(update=chosen)
-        planned = self.plan.confirmation(search.winner or {})
+        if not self._has_winners:
+            best = {arm: _best_point(own, arm, trials) for arm, own in search.by_arm().items()}
+            one = {"winner": best.get(None), "tried": len(trials)}
+            search = search.model_copy(update={"winners": best} if search.keys_by_arm else one)
+        planned = replace(self.plan, search=search).confirmation()
         runs = checked_runs(self.store, planned, is_local=self.is_local)
         with self.store.writing():
             if is_queued := self._queue(runs):
@@ -138,19 +144,21 @@ class Driver:
                 self.store.update_experiment(self.experiment, changes)
         return is_queued
 
-    def _best_point(self, trials: Sequence[Run]) -> Settings:
-        finished = ranked(trials, trial_metric(self.plan.search, trials))
-        if not finished:
-            cause = next((run.error for run in reversed(trials) if run.error), "")
-            raise RunError("No trial got as far as a score.", cause)
-        return finished[0].point
-
     def _finish(self, confirming: Sequence[Run]) -> None:
         unfinished = [run for run in confirming if run.state != "done"]
         if unfinished:
             first = unfinished[0]
             raise RunError(f"The confirmation's run {first.id} {first.state}.", first.error or "")
         _end(self.store, self.experiment, ExperimentChanges(search_state="done"))
+
+
+def _best_point(search: Search, arm: str | None, trials: Sequence[Run]) -> Settings:
+    own = trials_of(arm, trials)
+    finished = ranked(own, trial_metric(search, own))
+    if not finished:
+        cause = next((run.error for run in reversed(own) if run.error), "")
+        raise RunError(f"No trial{f' of {arm}' if arm else ''} got as far as a score.", cause)
+    return finished[0].point
 
 
 def _is_ours(store: Store, experiment: str) -> bool:
