@@ -196,7 +196,11 @@ def _interval_notes(ranking: Ranking) -> list[str]:
 def _run_notes(groups: Sequence[Group]) -> list[str]:
     """Warnings of repeats that disagree, and of time budgets that were not kept alike."""
     notes = []
-    if pairs := [_both_scores(*pair) for group in groups for pair in group.disagreements]:
+    repeats = [pair for group in groups for pair in group.disagreements]
+    alike = [(a, b) for a, b in repeats if a.metrics.budgeted_steps == b.metrics.budgeted_steps]
+    if len(alike) < len(repeats):
+        notes.append("train.seconds gave repeats of a seed different steps, so each has its row.")
+    if pairs := [_both_scores(*pair) for pair in alike]:
         notes.append(f"Warning: the same settings and seed gave two scores: {_listed(pairs)}.")
     if any(group.verdict is Verdict.UNEVEN_TIMING for group in groups):
         notes.append(

@@ -211,6 +211,15 @@ def test_runs_without_a_score_get_the_groups_and_baselines_of_the_final_table(st
     assert live["wrap lr=0.01"][1] == "real lr=0.01"
 
 
+def test_timed_repeats_that_took_different_steps_raise_no_alarm(store):
+    for steps, ppl in ((100, 5.0), (104, 4.9)):
+        timed = {"budgeted_steps": steps}
+        add_experiment(store, {"real": {}}, scores(real=[ppl, 5.1, 5.2]), metrics=timed)
+    note = score_tables(compare(store.runs()))[0]["note"]
+    assert "different steps" in note
+    assert "Warning" not in note
+
+
 def test_repeats_that_gave_different_scores_both_show_with_a_warning(store):
     first = add_experiment(store, {"real": {}}, scores(real=[5.0, 5.1, 5.2]))
     same = add_experiment(store, {"real": {}}, scores(real=[5.0, 5.1, 5.2 + 1e-12]))

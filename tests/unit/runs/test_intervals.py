@@ -2,7 +2,9 @@
 
 import math
 import shutil
-from dataclasses import replace
+import sqlite3
+from contextlib import closing
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -31,6 +33,8 @@ from agpt_core.runs.comparison.statistics import (
 from agpt_core.runs.reports.bundles import import_bundle, write_bundle
 from agpt_core.runs.reports.comparisons import score_tables
 from agpt_core.runs.store import Store
+from agpt_core.runs.store.migrations import MIGRATIONS
+from agpt_core.runs.store.records import NewRun
 from agpt_core.runs.store.removal import remove_runs
 from agpt_core.text.corpus import load_corpus
 from agpt_core.text.options import CorpusOptions
@@ -171,6 +175,20 @@ def test_the_plan_survives_failures_removal_a_bundle_and_a_lost_database(store, 
     assert plans(other) == (6, 6)
     shutil.copytree(store.home, tmp_path / "lost", ignore=shutil.ignore_patterns("store.sqlite*"))
     assert plans(Store(tmp_path / "lost")) == (6, 6)
+
+
+def test_an_older_store_tells_an_extension_by_the_experiment_launched_before_it(store):
+    first = launch(store, range(4))
+    launch(store, range(2), {"other": {"train.steps": 7}})
+    late = {field.name: getattr(first[0], field.name) for field in fields(NewRun)}
+    store.add_runs(first[0].experiment, [NewRun(**late)])
+    remove_runs(store, [first[2].id])
+    with closing(sqlite3.connect(store.home / "store.sqlite")) as old:
+        old.execute("ALTER TABLE runs DROP COLUMN launched_seeds")
+        for step in MIGRATIONS[6]:
+            old.execute(step)
+        inferred = [count for (count,) in old.execute("SELECT launched_seeds FROM runs")]
+    assert inferred == [3, 4, 4, 3, 4, 3, 4, 2, 2, 1]
 
 
 def test_a_row_that_lacks_a_planned_seed_is_advised_to_complete_its_plan(store):
