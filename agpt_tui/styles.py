@@ -12,7 +12,7 @@ STATE_MARKS = {
     "pruned": "↓",
 }
 
-# By run state or verdict.
+# By run state, verdict or decision.
 STATUS_STYLES = {
     "done": "green",
     "running": "cyan",
@@ -27,6 +27,12 @@ STATUS_STYLES = {
     "too few seeds": "yellow",
     "not comparable": "yellow",
     "timed unevenly": "yellow",
+    "keep": "green",
+    "discard": "red",
+    "crashed": "red",
+    "diverged": "red",
+    "undecided": "yellow",
+    "unfinished": "cyan",
 }
 
 

@@ -132,14 +132,19 @@ def _code_paths(config: RunConfig) -> list[str]:
     return list(dict.fromkeys(path for stage in stages_of(config) for path in stage.code(config)))
 
 
+def fingerprint_of(config: RunConfig) -> str:
+    """The `code` that a run of this config would record today."""
+    reuse_plugins(config.plugins)
+    stages = (stage.__module__ for stage in stages_of(config))
+    return code_fingerprint(*stages, *_code_paths(config), *_plugin_imports(config.plugins))
+
+
 def _load_code(config: RunConfig, workspace: RunWorkspace) -> None:
     """Kernels compile when their module is imported, which no later stage's time should include."""
-    stages = stages_of(config)
     paths = _code_paths(config)
-    plugin_imports = _plugin_imports(config.plugins)
-    code = code_fingerprint(*(stage.__module__ for stage in stages), *paths, *plugin_imports)
-    workspace.show(code=_with_earlier_code(code, workspace))
+    workspace.show(code=_with_earlier_code(fingerprint_of(config), workspace))
     if config.plugins:
+        plugin_imports = _plugin_imports(config.plugins)
         checksums = [find_code(plugin).version for plugin in config.plugins]
         workspace.plugin_fingerprint = " ".join([*checksums, code_fingerprint(*plugin_imports)])
     with workspace.compiling():

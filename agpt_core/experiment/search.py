@@ -215,7 +215,7 @@ _SEARCH_OPTIONS = ("trials", "parallel", "metric", "each_arm")  # the rest of [s
 _DEFAULT_TRIALS = 20
 _MIN_SEEDS = 3
 _MIN_ROUNDS = 3  # with more trials at once, too few would learn from earlier ones
-_TRIAL_SETTINGS = {"eval.protocol": "validation", "eval.corpus": None}
+TRIAL_SETTINGS = {"eval.protocol": "validation", "eval.corpus": None}
 
 
 class Search(BaseModel):
@@ -280,7 +280,7 @@ class SearchPlan:
 
     def trial(self, point: Settings) -> PlannedRun:
         overrides = Overrides(
-            pointed(point, self.copies) | _TRIAL_SETTINGS,
+            pointed(point, self.copies) | TRIAL_SETTINGS,
             arms=(self.arm or START_ARM,),
             seeds=(self.search.seed,),
         )

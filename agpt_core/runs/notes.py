@@ -21,7 +21,7 @@ def checked_name(name: str) -> str:
     return name
 
 
-def _checked_remark(remark: str) -> str:
+def checked_remark(remark: str) -> str:
     if len(remark) > MAX_NOTE_CHARACTERS:
         raise InputError(f"A note has at most {MAX_NOTE_CHARACTERS:,} characters.", "Shorten it.")
     return composed(remark).strip()
@@ -36,7 +36,7 @@ def annotate(
 ) -> None:
     """Replace the name, the note or both. An empty one removes it."""
     name = target.name if name is None else checked_name(name)
-    remark = target.remark if remark is None else _checked_remark(remark)
+    remark = target.remark if remark is None else checked_remark(remark)
     if isinstance(target, Run):
         store.update(target.id, RunChanges(name=name, remark=remark))
     else:

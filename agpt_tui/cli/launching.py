@@ -120,7 +120,7 @@ def prepare(store: Store, configs: list[RunConfig]) -> list[CheckedRun]:
     return checked
 
 
-def follow(store: Store, runs: Sequence[Run]) -> list[Run]:
+def follow(store: Store, runs: Sequence[Run], to_continue: str = "") -> list[Run]:
     """Wait for the runs. Ctrl-C stops them."""
     try:
         with showing_progress(runs) as show:
@@ -128,7 +128,7 @@ def follow(store: Store, runs: Sequence[Run]) -> list[Run]:
     except KeyboardInterrupt:
         control.stop(store, runs)
         experiments = " ".join(dict.fromkeys(run.experiment for run in runs))
-        say(f"Stopping. To continue: agpt resume {experiments}", "yellow")
+        say(f"Stopping. To continue: {to_continue or f'agpt resume {experiments}'}", "yellow")
         control.wait(store, runs)
         raise typer.Exit(130) from None
 

@@ -20,6 +20,7 @@ from agpt_tui.cli import (
     experiments,
     housekeeping,
     lens,
+    loop,
     results,
     stages,
     tools,
@@ -39,6 +40,9 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "presets": experiments.presets,
     "run": experiments.run,
+    "try": loop.try_,
+    "history": loop.history,
+    "confirm": loop.confirm,
     "tune": experiments.tune,
     "extend": experiments.extend,
     "inspect": tools.inspect,

@@ -17,7 +17,7 @@ from agpt_core.experiment.settings import (
 )
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.comparison.groups import Group
-from agpt_core.runs.store.records import Run
+from agpt_core.runs.store.records import NewRun, Run
 
 # The corpus's checksum and the keys that a recipe sets already cover these.
 _REDUNDANT_KEYS = {"corpus.encoding", "corpus.sha256", "train.recipe", "eval.analyse"}
@@ -31,7 +31,7 @@ _READER_KEYS = (
 )
 
 
-def identity(run: Run) -> Settings:
+def identity(run: NewRun) -> Settings:
     """The settings that decide its result. Inputs count by content, not by path."""
     config = run.config
     settings = {k: v for k, v in deciding(config.settings).items() if k not in _REDUNDANT_KEYS}

@@ -96,7 +96,7 @@ def what_it_needs(group: Group) -> str:
     return f"{group.seeds_needed} seeds" if group.seeds_needed else f"over {SEED_COUNTS[-1]} seeds"
 
 
-def _percent(value: float) -> str:
+def signed(value: float) -> str:
     """With the digits that it takes to show which side of 0 it is on."""
     digits = next((digits for digits in (1, 2, 3) if round(value, digits)), 1 if not value else 4)
     return f"{value:+.{digits}f}"
@@ -116,14 +116,14 @@ def _range(group: Group, metric: ScoreMetric) -> Cell:
 def _delta(group: Group) -> Cell:
     if group.delta is None:
         return Shown("", 0)  # the baseline sorts between better and worse
-    return Shown(_percent(group.delta), group.delta)
+    return Shown(signed(group.delta), group.delta)
 
 
 def _interval(group: Group) -> Cell:
     if not group.interval:
         return Shown("", 0)
     low, high = group.interval
-    return Shown(f"{_percent(low)} to {_percent(high)}", low)
+    return Shown(f"{signed(low)} to {signed(high)}", low)
 
 
 def _verdict(group: Group) -> Cell:

@@ -106,6 +106,8 @@ _FORMAT_7: list[Step] = [
         FROM runs) AS launches WHERE launches.id = runs.id""",
 ]
 
+_FORMAT_8: list[Step] = ["ALTER TABLE experiments ADD COLUMN loop TEXT NOT NULL DEFAULT 'null'"]
+
 MIGRATIONS: list[list[Step]] = [
     _FORMAT_1,
     _FORMAT_2,
@@ -114,5 +116,6 @@ MIGRATIONS: list[list[Step]] = [
     _FORMAT_5,
     _FORMAT_6,
     _FORMAT_7,
+    _FORMAT_8,
 ]
 """Entry n turns format n into format n + 1. Append to this, and never edit a released entry."""

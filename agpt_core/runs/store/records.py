@@ -85,7 +85,7 @@ class PublishedScore:
 @dataclass(frozen=True, kw_only=True)
 class NewExperiment:
     command: str
-    """What launched it: run, tune, build, sample, train or eval."""
+    """What launched it: run, tune, try, confirm, build, sample, train or eval."""
     preset: dict[str, Any]
     """The JSON of its `Preset`, with its overrides applied and every value resolved."""
     jobs: int | None = None
@@ -99,6 +99,8 @@ class NewExperiment:
     """The JSON of its `Search`, if `agpt tune` launched it."""
     search_state: SearchState | None = None
     search_error: str | None = None
+    loop: dict[str, Any] | None = None
+    """Its place in a preset's `History`, if `agpt try` or `agpt confirm` launched it."""
 
     @property
     def preset_name(self) -> str:
@@ -138,6 +140,7 @@ class ExperimentChanges(TypedDict, total=False):
     search: dict[str, Any]
     search_state: SearchState
     search_error: str | None
+    loop: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,7 +296,7 @@ _JSON_COLUMNS = {
     "launcher": _AsJson(asdict, lambda plain: Launcher(**plain)),
     **dict.fromkeys(["point", "seconds", "cache", "tables", "machine"], _PLAIN),
     **dict.fromkeys(["inputs", "input_names"], _PLAIN),
-    **dict.fromkeys(["preset", "search"], _PLAIN),
+    **dict.fromkeys(["preset", "search", "loop"], _PLAIN),
 }
 _OTHER_TYPES: dict[str, Callable[[Any], Any]] = {
     "bad_input": bool,
