@@ -148,6 +148,26 @@ def test_a_bundle_cannot_choose_code_to_run(fresh, bundle, tmp_path, is_relative
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("plugins", [{"plugin.py": 0}, "p"])
+def test_plugins_that_are_no_list_cannot_name_a_local_file(fresh, bundle, plugins):
+    edit_manifest(bundle, lambda manifest: first_run(manifest)["config"].update(plugins=plugins))
+    with pytest.raises(InputError, match="not a list of paths"):
+        import_bundle(fresh, bundle)
+    assert not fresh.runs()
+
+
+def test_a_checkout_of_an_import_stays_in_its_folder(fresh, bundle, tmp_path):
+    edit_manifest(bundle, lambda manifest: manifest["experiments"][0]["preset"].update(name="../x"))
+    written = Selection(fresh, import_bundle(fresh, bundle).runs).checkout(tmp_path / "out")
+    assert written == [tmp_path / "out" / "x.toml"]
+
+
+def test_a_lost_environment_travels(store, fresh, bundle):
+    store.update("study-1.1", {"environment_lost": True})
+    write_bundle(store, store.runs(), bundle, checkpoints=False)
+    assert [run.environment_lost for run in import_bundle(fresh, bundle).runs][:2] == [True, False]
+
+
 def flip_a_bit(path):
     with zipfile.ZipFile(path) as archive:
         entry = archive.getinfo("runs/5/curve-0.bin")

@@ -109,6 +109,7 @@ class BundledRun(_Record):
     curves: list[str]
     """Their names, in the order of their entries."""
     has_checkpoint: bool
+    environment_lost: bool = False
     launched_seeds: Count = 0
     """If it is not given, the seeds in the bundle are taken as launched together."""
 
@@ -601,11 +602,14 @@ class _Importer:
 
     def _new_run(self, run: BundledRun) -> NewRun:
         published: Any = run.published
+        config = StoredConfig.from_json(self.redact.within(run.config))
+        if not all(plugin.startswith(ELSEWHERE) for plugin in config.plugins):
+            raise damaged("a run's plugins are not a list of paths")
         return NewRun(
             uid=run.uid,
             arm=run.arm,
             trial=run.trial,
-            config=StoredConfig.from_json(self.redact.within(run.config)),
+            config=config,
             point=self.redact.within(run.point),
             input_names=self.redact.within(run.input_names),
             published=PublishedScore(**published) if published else None,
