@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from agpt_core.base.arrays import Floats
-from agpt_core.base.errors import InputError, RunError
+from agpt_core.base.errors import AgptError, InputError, RunError, explained, user_line
 from agpt_core.base.workspace import Arrays, json_array, json_value
+from agpt_core.models.pytorch.devices import is_out_of_memory
 from agpt_core.models.pytorch.model import TorchModel
 
 _LAYOUT = "optimizer"
@@ -36,10 +37,11 @@ class UserOptimizer:
     ) -> None:
         self.parameters = [p for p in model.module.parameters() if p.requires_grad]
         self.clip = clip
+        self.name = _make.__name__
         self.optimizer = _make(list(self.parameters), lr, **keys)
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise InputError(
-                f"The optimizer {_make.__name__} returns a {type(self.optimizer).__name__}.",
+                f"The optimizer {self.name} returns a {type(self.optimizer).__name__}.",
                 "Return a torch.optim.Optimizer.",
             )
         groups = self.optimizer.param_groups
@@ -59,7 +61,12 @@ class UserOptimizer:
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         if self.clip:
             nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
-        self.optimizer.step()
+        try:
+            self.optimizer.step()
+        except Exception as error:  # if no line of the user's is in it, the model would be blamed
+            if user_line(error) or isinstance(error, AgptError) or is_out_of_memory(error):
+                raise
+            raise explained(error, f"The optimizer {self.name} failed") from error
         return norm
 
     def state(self) -> Arrays:

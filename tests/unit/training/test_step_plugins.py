@@ -214,3 +214,33 @@ def test_a_bad_extra_loss_is_named(forward, message, corpus, tmp_path):
     register_bigram(forward)
     with pytest.raises(RunError, match=message):
         run_here({"corpus.source": str(corpus), "model.kind": "bigram"}, tmp_path / "run")
+
+
+FAILING = """import torch
+from agpt_core.plugins import optimizer, schedule
+class Own(torch.optim.SGD):
+    def step(self): 1 / 0
+optimizer("own")(lambda parameters, lr: Own(parameters, lr))
+@optimizer("closure")
+def closure(parameters, lr): return torch.optim.LBFGS(parameters, lr)
+schedule("late")(lambda progress: [1][int(2 * progress)])
+"""
+
+
+@pytest.mark.parametrize("kind", ["transformer", "z-loss"])
+@pytest.mark.parametrize(
+    ("key", "name", "said"),
+    [
+        ("train.optimizer", "own", "step.py, line 4: ZeroDivisionError"),
+        ("train.optimizer", "closure", "The optimizer closure failed: TypeError"),
+        ("train.schedule", "late", "step.py, line 8: IndexError"),
+    ],
+)
+def test_a_failing_optimizer_or_schedule_is_not_blamed_on_the_model(
+    corpus, tmp_path, kind, key, name, said
+):
+    (tmp_path / "step.py").write_text(FAILING, encoding="utf-8")
+    settings = {"corpus.source": str(corpus), "model.kind": kind, "model.seq_len": 16, key: name}
+    with pytest.raises(RunError) as raised:
+        run_here(settings | {"train.steps": 8}, tmp_path / "run", plugins=["step.py", EXAMPLES[2]])
+    assert raised.value.message.replace(str(tmp_path / "step.py"), "step.py").startswith(said)
