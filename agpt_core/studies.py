@@ -13,13 +13,14 @@ from typing import Any, Self
 import numpy as np
 from tqdm import tqdm
 
-from agpt_core.base.errors import InputError, RunError
+from agpt_core.base.errors import AgptWarning, InputError, RunError
 from agpt_core.base.printable import counted, format_cell, printable
 from agpt_core.base.tables import Table
+from agpt_core.experiment.kept_code import has_changed
 from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.preflight import check_runs, corpora_to_fetch
 from agpt_core.experiment.presets import Preset, preset_from_table
-from agpt_core.experiment.settings import flatten, format_value
+from agpt_core.experiment.settings import flatten, format_value, plugin_label
 from agpt_core.runs import control
 from agpt_core.runs.launching import workspace_of
 from agpt_core.runs.queue.processes import open_store
@@ -145,6 +146,9 @@ def run_study(
         tuple(changes.seeds) if len(seeds) else (),
     )
     plan = make_plan(_read_preset(store, preset), overrides)
+    for plugin in filter(has_changed, plan.preset.plugins):
+        message = f"Running the plugin {plugin_label(plugin)}. Its files have changed since."
+        warnings.warn(printable(message), AgptWarning, stacklevel=3)
     configs = [run.config for run in plan.runs]
     for corpus in corpora_to_fetch(configs):
         corpus.fetch()

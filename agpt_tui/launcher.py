@@ -44,6 +44,7 @@ class LaunchOptions:
     name: str = ""
     jobs: str = ""
     scheduler: str = ""
+    current_code: bool = False
 
     def search_space(self) -> list[str]:
         return _parts(self.search)
@@ -82,6 +83,7 @@ class LaunchOptions:
         options += [("--trials", self.trials), ("--name", self.name)]
         options += [("--jobs", self.jobs), ("--scheduler", self.scheduler)]
         words = [word for option in options if option[1] for word in option]
+        words += ["--current-code"] if self.current_code else []
         return ["tune" if self.search else "run", self.preset, *words]
 
     def command(self) -> str:

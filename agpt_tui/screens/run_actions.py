@@ -3,16 +3,18 @@
 import json
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from agpt_core.base.printable import counted
-from agpt_core.experiment.settings import format_value
+from agpt_core.experiment.settings import format_value, split_pin
 from agpt_core.runs import control
 from agpt_core.runs.notes import annotate
 from agpt_core.runs.store.lookup import find_target
 from agpt_core.runs.store.records import Experiment, Run
-from agpt_tui.dialogs import AskSeveral, Confirm, PickFile
+from agpt_tui.dialogs import AskSeveral, Confirm, Pick, PickFile
 from agpt_tui.launcher import LaunchOptions, run_command, run_detached
 from agpt_tui.shell import Shell
+from agpt_tui.text import one_line
 
 _NEWLINE = "↵"
 
@@ -50,9 +52,13 @@ def delete(app: Shell, runs: list[Run]) -> None:
 
 def clone(app: Shell, experiment: Experiment, run: Run | None, *, tune: bool = False) -> None:
     """Open the form on the experiment or, if one is given, on just that run of it."""
+    from agpt_core.experiment.kept_code import has_changed
+    from agpt_core.experiment.presets import with_current_code
     from agpt_tui.screens.form import FormScreen
 
     preset = experiment.load_preset()
+    if preset.plugins:
+        preset = experiment.pinned_preset(app.store.runs(experiment.id))
     request = LaunchOptions(experiment.id, scheduler=experiment.scheduler or "")
     if run:
         point = run.point
@@ -65,7 +71,32 @@ def clone(app: Shell, experiment: Experiment, run: Run | None, *, tune: bool = F
         request = replace(request, arms=arms, seeds=seeds, settings=typed)
     if tune or (experiment.search and not run):
         request = request.as_search(preset)
-    app.push_screen(FormScreen(preset, request))
+
+    def edited_plugins() -> list[str]:
+        paths = [split_pin(plugin)[0] for plugin in preset.plugins if has_changed(plugin)]
+        return [Path(path).name for path in paths if Path(path).is_file()]
+
+    def open_form(code: str | None) -> None:
+        if code == "current":
+            today = replace(request, current_code=True)
+            app.push_screen(FormScreen(with_current_code(preset), today))
+        elif code:
+            app.push_screen(FormScreen(preset, request))
+
+    def ask(edited: list[str]) -> None:
+        if edited:
+            options = {
+                "current": one_line(f"Today's code, with your edits to {', '.join(edited)}"),
+                "kept": one_line(f"The code that {experiment.id} ran"),
+            }
+            app.push_screen(Pick("Which code?", options, "current"), open_form)
+        else:
+            open_form("kept")
+
+    if preset.plugins:
+        app.attempt("It cannot be launched again", edited_plugins, ask)
+    else:
+        open_form("kept")
 
 
 def import_bundle(app: Shell) -> None:

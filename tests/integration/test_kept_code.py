@@ -16,6 +16,8 @@ from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import Arm, Preset, load_preset
 from agpt_core.experiment.search import SearchOverrides, plan_search
 from agpt_core.experiment.workspaces import CachingWorkspace
+from agpt_core.interactive.messages import CloseUpRequest, GenerateRequest, LensRequest
+from agpt_core.interactive.server import LensAnswers, ModelAnswers
 from agpt_core.lens.subjects import TokenScorer, open_subject, scored_text
 from agpt_core.runs import control
 from agpt_core.runs.comparison import compare
@@ -25,7 +27,9 @@ from agpt_core.runs.reports.selection import Selection
 from agpt_core.runs.search import launch_search
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.lookup import model_of
+from agpt_tui.app import AgptApp
 from tests.support import ROOT, agpt, agpt_json, queue, run_here, write_files
+from tests.support.pilot import screen_text, see, settle
 
 # The unigram example, with logits that a file beside it scales.
 PLUGIN = (
@@ -72,6 +76,51 @@ def test_two_versions_are_open_at_once_in_the_lens_and_in_load(store, versions, 
         assert losses[losses == losses].mean() == pytest.approx(run.metrics.nll, rel=1e-4)
     old, new = (model.score(corpus.read_text()[:2000]).ppl for model in models)
     assert (old, new) == pytest.approx([run.metrics.ppl for run in versions], rel=0.05)
+
+
+def test_the_tuis_generate_and_lens_take_turns_with_two_versions(store, versions):
+    workspace = CachingWorkspace(Cache(store.home))
+    models, lenses = ModelAnswers(workspace), LensAnswers(workspace)
+    handlers = {GenerateRequest: models.generate, LensRequest: lenses.read}
+
+    def ask(request):
+        return list(handlers.get(type(request), lenses.close_up)(request))
+
+    for run in (*versions, *versions):
+        *_, written, _ = ask(GenerateRequest(run.id, "a", 60, 1.0, 1))
+        assert written.text == agpt_core.load(run.id).generate("a", 60, temperature=1.0, seed=1)
+    old, new = versions
+    request = LensRequest(old.id, new.id, None)
+    *_, answer, _ = ask(request)
+    assert answer.losses.means() == pytest.approx([old.metrics.nll, new.metrics.nll], rel=1e-4)
+    before = ask(CloseUpRequest(request, 9))
+    ask(GenerateRequest(old.id, "a", 1, 1.0, 1))
+    assert ask(CloseUpRequest(request, 9)) == before
+
+
+@pytest.mark.slow
+async def test_launching_again_in_the_tui_offers_the_edit(store, versions):
+    app = AgptApp(store)
+    async with app.run_test(size=(160, 40)) as pilot:
+        await pilot.press("2")
+        await see(app, "test-2")
+        await pilot.press("c")
+        await see(app, "Today's code, with your edits to mine.py", "The code that test-")
+        await pilot.press("enter")
+        await see(app, "--current-code", "✓")
+        await pilot.press("ctrl+r")
+        await see(app, "Run this code?")
+        assert "as it was" not in screen_text(app)
+        await pilot.press("y")
+        await settle(app, lambda: len(store.runs()) == 3)
+    assert store.runs()[-1].config.pinned_plugins == (
+        kept_code.pinned(str(Path("mine.py").absolute())),
+    )
+
+
+def test_running_an_experiment_from_python_says_that_its_code_is_old(versions):
+    with pytest.warns(UserWarning, match="as it was at launch"):
+        agpt_core.run(versions[0].experiment, wait=False, progress=False)
 
 
 def test_a_checkpoint_file_takes_no_kept_code_and_tells_of_another_version(versions):
@@ -168,6 +217,13 @@ def test_resumes_extensions_and_searches_use_the_kept_code(store, tiny, tmp_path
     assert len(ended) >= 7
     assert {run.state for run in ended} <= {"done", "pruned"}
     assert len({run.config.pinned_plugins for run in ended}) == 1
+    (file,) = diff(runs[:1], queue_with_edit(store, settings, tmp_path)).code
+    assert file.path == "rate.py"
+
+
+def queue_with_edit(store, settings, folder):
+    write_files(folder, {"rate.py": "X = 2"})
+    return control.wait(store, queue(store, settings, plugins=[str(folder / "p.py")]))
 
 
 MODULE = """from torch import nn
