@@ -4,6 +4,7 @@ import difflib
 import traceback
 import unicodedata
 from collections.abc import Iterable
+from pathlib import PurePath
 
 
 class AgptError(Exception):
@@ -53,6 +54,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 USER_PATHS: dict[str, str] = {}
 """For the working copy of each plugin file in this process, the path that its author knows."""
+KEEP_A_FILE = 'A run keeps a file that its code names, as in Path(__file__).parent / "words.txt".'
+KEEP_A_MODULE = (
+    "A run keeps a module of yours that an import statement names, if it is beside the plugin or "
+    "on PYTHONPATH."
+)
 
 
 def with_user_paths(text: str) -> str:
@@ -84,8 +90,10 @@ def explained(error: BaseException, place: str) -> AgptError:
         kind = InputError if isinstance(error, InputError) else RunError
         return kind(f"{place}: {error.message.removeprefix(f'{place}: ')}", error.hint)
     hint = "Fix the error above."
-    if isinstance(error, FileNotFoundError) and "agpt_plugin_" in str(error.filename):
-        hint = 'A run keeps a file that its code names, as in Path(__file__).parent / "words.txt".'
+    if isinstance(error, FileNotFoundError) and (file := str(error.filename or "")):
+        hint = KEEP_A_FILE if "agpt_plugin_" in file or not PurePath(file).is_absolute() else hint
+    elif isinstance(error, ModuleNotFoundError):
+        hint = f"Install it, if it is a package. {KEEP_A_MODULE}"
     said = error.msg if isinstance(error, SyntaxError) else str(error)
     cause = with_user_paths(f"{type(error).__name__}: {said}").rstrip(". :")
     return RunError(f"{place}: {cause}.", hint)

@@ -7,13 +7,14 @@ Under `kept/`, `SHA256/source` is a file, stored once however many versions have
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 
-from agpt_core.base.errors import InputError
+from agpt_core.base.errors import AgptWarning, InputError
 from agpt_core.base.files import write_atomically
 from agpt_core.base.kept import kept_folder
 from agpt_core.base.paths import home_dir
@@ -154,6 +155,10 @@ def _read_kept(home: Path, version: str) -> Code | None:
 
 def _unchanged(path: str, version: str) -> Code:
     if Path(path).is_file() and (code := read_code(path)).matches(version):
+        if code.version != version:
+            others = ", ".join(name for name in code.files if name != code.entry)
+            said = f"This run recorded {path} alone, so these are used as they are today: {others}."
+            warnings.warn(said, AgptWarning, stacklevel=1)
         return code
     state = "has changed since" if Path(path).exists() else "is missing"
     raise InputError(

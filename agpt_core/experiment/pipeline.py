@@ -1,5 +1,6 @@
 """Runs a config's stages in order, and sums their settings, memory and code over them."""
 
+import bdb
 import errno
 import importlib
 import json
@@ -46,6 +47,8 @@ def run_pipeline(
     try:
         _run_stages(stored, workspace, as_queued or stored)
     except Exception as error:
+        if any(isinstance(each, bdb.BdbQuit) for each in (error, error.__cause__)):
+            raise bdb.BdbQuit from None  # `quit` in the debugger is no failure of the user's code
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         if is_full or isinstance(error, sqlite3.Error) or not (place := user_line(error)):
             raise

@@ -1,11 +1,13 @@
 """Finding the local files that a plugin imports or reads, by parsing it. Nothing is run."""
 
 import ast
+import functools
 import glob
 import importlib.machinery
 import importlib.util
 import os
 import sys
+import sysconfig
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -249,9 +251,25 @@ def _matches(pattern: str) -> list[Path]:
     return [Path(path) for path in sorted(found) if "__pycache__" not in path]
 
 
+@functools.cache
+def is_local_source(file: str) -> bool:
+    """Whether a module's file is of the kind that a run keeps."""
+    path = Path(file)
+    is_standard = path.is_relative_to(sysconfig.get_path("stdlib"))
+    if is_standard or path.suffix != ".py" or not path.is_file():
+        return False
+    packages = [folder for folder in path.parents if (folder / "__init__.py").is_file()]
+    top = packages[-1] if packages else path.with_suffix("")
+    is_installed = any(map(_holds_installs, path.parents))
+    return not is_installed and top.name not in ("agpt_core", "agpt_tui") and _is_local(top)
+
+
+def _holds_installs(folder: Path) -> bool:
+    return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
+
+
 def _is_local(module: Path) -> bool:
     """Whether it is the user's source, as with an editable install, and not an installed copy."""
-    folder = module.parent
-    if folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info")):
+    if _holds_installs(module.parent):
         return False
     return not any(module.rglob(f"*{importlib.machinery.EXTENSION_SUFFIXES[0]}"))

@@ -4,6 +4,7 @@ Each version is imported into a package of its own, so several can be open at on
 hold the components of one set of plugins at a time: those last given to `use_plugins`.
 """
 
+import _imp
 import builtins
 import hashlib
 import importlib
@@ -26,6 +27,7 @@ from agpt_core.evaluation.evaluators import Evaluator, evaluators_in
 from agpt_core.experiment.config import REGISTRIES
 from agpt_core.experiment.kept_code import Code, find_code, pinned
 from agpt_core.experiment.plugin_files import imported_names
+from agpt_core.experiment.plugin_guard import guard_plugins, refuse_if_local
 from agpt_core.experiment.presets import absolute_plugin
 from agpt_core.experiment.settings import Settings, pin, split_pin
 from agpt_core.models.kinds import MODELS, torch_is_missing
@@ -116,6 +118,30 @@ def installed_versions(plugins: Iterable[str]) -> dict[str, str]:
     return versions
 
 
+@contextmanager
+def at_user_paths(plugins: Iterable[str]) -> Iterator[None]:
+    """Let a debugger's breakpoints in the user's own files fire, where those are unchanged."""
+    versions = {_open(plugin): split_pin(plugin)[0] for plugin in plugins}
+    try:
+        for version, path in versions.items():
+            own = {name: version.code.user_path(name, path) for name in version.code.files}
+            same = {n: file for n, file in own.items() if _holds(file, version.code.files[n])}
+            USER_PATHS.update({file: file for file in same.values()})
+            version.show_as(same)
+        yield
+    finally:
+        for version in versions:
+            for file in version.shown_as.values():
+                USER_PATHS.pop(file, None)
+            version.show_as({})
+
+
+def _holds(file: str, content: bytes) -> bool:
+    with suppress(OSError):
+        return Path(file).read_bytes() == content
+    return False
+
+
 def _registered() -> dict[Choice, Any]:
     return {(key, found.name): found for key, listed in REGISTRIES.items() for found in listed}
 
@@ -136,6 +162,8 @@ def _open(plugin: str) -> "_Version":
     path = split_pin(plugin)[0]
     identity = hashlib.sha256(os.fsencode(code.version + code.entry)).hexdigest()[:16]
     version = _versions.get(identity) or _Version(code, identity)
+    if not version.folder.exists():  # AGPT_KERNELS is safe to delete
+        code.write_to(version.folder)
     for name in code.files:
         USER_PATHS[str(version.folder / name)] = code.user_path(name, path)
     if identity not in _versions:
@@ -155,6 +183,8 @@ class _Version:
         self.components: dict[Choice, Any] = {}
         self.owners: dict[Choice, str] = {}
         """The checksum of the file that registered each. Empty if an installed package did."""
+        self.shown_as: dict[str, str] = {}
+        self._compiled: dict[str, types.CodeType] = {}
         self._is_running = False
         self._builtins = vars(builtins) | {"__import__": self._import}
         self._importlib = types.ModuleType("importlib")
@@ -176,8 +206,10 @@ class _Version:
     def run(self, path: str) -> None:
         """Import the plugin, and take what it registers out of the registries."""
         (entry,) = (module for module, name in self._files.items() if name == self.code.entry)
+        guard_plugins()
         sys.meta_path.insert(0, self)
         self._is_running = True
+        imported_before = set(sys.modules)
         try:
             self.module = importlib.import_module(entry)
         except (Exception, SystemExit) as error:  # a plugin may raise anything
@@ -195,6 +227,20 @@ class _Version:
             _remove(self.components)
             # A plugin that puts its folder there must not lend its files to a later version.
             sys.path[:] = [p for p in sys.path if not Path(p).is_relative_to(self.folder.parent)]
+            for name in sys.modules.keys() - imported_before - self._files.keys():
+                if self._has_file_of(sys.modules[name]):
+                    del sys.modules[name]
+
+    def _has_file_of(self, module: object) -> bool:
+        file = getattr(module, "__dict__", {}).get("__file__")
+        return isinstance(file, str) and self.package in file
+
+    def show_as(self, paths: dict[str, str]) -> None:
+        """Rename files in frames, and only once they have run: numba caches by the first name."""
+        self.shown_as = paths
+        for name, compiled in self._compiled.items():
+            path = paths.get(name, str(self.folder / name))
+            _imp._fix_co_filename(compiled, path)  # type: ignore[attr-defined]
 
     def forget(self) -> None:
         sys.meta_path.remove(self)
@@ -228,8 +274,11 @@ class _Version:
         if file := self._files[module.__name__]:
             source = self.code.files[file]
             vars(module)["__builtins__"] = self._builtins
+            compiled = compile(source, self.folder / file, "exec")
             with self._registering_for(hashlib.sha256(source).hexdigest()):
-                exec(compile(source, self.folder / file, "exec"), vars(module))
+                exec(compiled, vars(module))
+            self._compiled[file] = compiled
+            self.show_as(self.shown_as)
 
     def _own_name(self, name: str) -> str | None:
         top, dot, rest = name.partition(".")
@@ -247,11 +296,19 @@ class _Version:
             return __import__(name, globals, locals, fromlist, level)
         with self._registering_for(""):
             module = __import__(name, globals, locals, fromlist)
+        self._check_is_kept(sys.modules.get(name))
         return self._importlib if module is importlib else module
 
     def _import_module(self, name: str, package: str | None = None) -> types.ModuleType:
         own_package = self._own_name(package or "") or package
-        return importlib.import_module(self._own_name(name) or name, own_package)
+        module = importlib.import_module(self._own_name(name) or name, own_package)
+        self._check_is_kept(module)
+        return module
+
+    def _check_is_kept(self, module: object) -> None:
+        """The guard sees a module run. This sees one that the process had imported already."""
+        if not self._has_file_of(module):
+            refuse_if_local(getattr(module, "__file__", None))
 
 
 def _unpacked(code: Code, name: str) -> Path:

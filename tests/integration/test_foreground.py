@@ -1,5 +1,6 @@
 """`--foreground`: runs in the process that launched them."""
 
+import bdb
 import os
 import pstats
 import signal
@@ -87,7 +88,7 @@ def test_a_run_at_a_debuggers_prompt_is_alive_and_is_not_interrupted_by_a_stop(s
     time.sleep(1.5)  # longer than a run that has nothing to save is given to stop
     assert state_of(store, run) == "running"
     assert store.run(run.id).revision > revision
-    assert "(Pdb) 42" in command.communicate("p seed\nquit\n")[0]
+    assert "(Pdb) 42" in command.communicate("p 6 * 7\nquit\n")[0]
     assert (command.returncode, store.run(run.id).state) == (130, "stopped")
 
 
@@ -97,3 +98,29 @@ def test_stop_interrupts_code_that_never_checks_for_it(store, corpus):
     (run,) = control.wait(store, control.stop(store, [run]))
     command.communicate()
     assert (command.returncode, run.state, run.error) == (1, "stopped", None)
+
+
+def test_a_breakpoint_in_the_users_own_file_fires_unless_it_was_edited(store, corpus, tmp_path):
+    plugin = tmp_path / "slow.py"
+    plugin.write_text(PLUGIN.format("pass"), encoding="utf-8")
+    settings = {"corpus.source": str(corpus), "model.kind": "slow", "train.steps": 1}
+    plan = make_plan(Preset(name="test", settings=settings, plugins=[str(plugin)]))
+    stops = []
+
+    class Debugger(bdb.Bdb):
+        def stop_here(self, _):
+            return False
+
+        def user_line(self, frame):
+            stops.append(frame.f_lineno)
+
+    debugger = Debugger()
+    debugger.set_break(str(plugin), 8)
+    try:
+        for expected in ({8}, set()):
+            stops.clear()
+            (run,) = debugger.runcall(control.launch, store, plan, foreground=True)
+            assert (run.state, set(stops)) == ("done", expected)
+            plugin.write_text(PLUGIN.format("pass  # edited"), encoding="utf-8")
+    finally:
+        debugger.clear_all_breaks()

@@ -54,8 +54,11 @@ class ForegroundExecution(Execution):
                 self.finish(outcome)
 
     def _run_pipeline(self, config: StoredConfig, as_queued: StoredConfig | None) -> None:
+        from agpt_core.experiment.plugins import at_user_paths
+
         try:
-            super()._run_pipeline(config, as_queued)
+            with at_user_paths(config.pinned_plugins):
+                super()._run_pipeline(config, as_queued)
         except (bdb.BdbQuit, KeyboardInterrupt):
             self.was_interrupted = True
             raise Stopped from None

@@ -1,16 +1,18 @@
 """Which files a plugin's version covers, and that each version imports only its own."""
 
+import hashlib
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from agpt_core.base.errors import InputError
+from agpt_core.base.errors import AgptWarning, InputError
 from agpt_core.base.kept import drop_unused
 from agpt_core.experiment import kept_code, plugin_files
 from agpt_core.experiment.kept_code import find_code, keep_code, pinned, read_code, with_their_files
 from agpt_core.experiment.plugins import installed_versions, use_plugins
-from agpt_core.experiment.settings import split_pin
+from agpt_core.experiment.settings import pin, split_pin
 from agpt_core.training.options import SCHEDULES
 from tests.support import write_files
 
@@ -183,3 +185,80 @@ def test_files_too_large_to_keep_are_refused(tmp_path, monkeypatch):
     write_files(tmp_path, {"p.py": HERE + "HERE / 'big.bin'", "big.bin": "x" * 1000})
     with pytest.raises(InputError, match=r"big\.bin.*too large"):
         read_code("p.py")
+
+
+UNSEEN = "import importlib.util, os, pkgutil, runpy, sys\nNAME = 'DIRECTORY'.lower()[:4]\n"
+FILE = "os.environ['LIB'] + '/dire.py'"
+UNSEEN_IMPORTS = {
+    "import_module": "importlib.import_module(NAME)",
+    "__import__": "__import__(NAME)",
+    "resolve_name": "pkgutil.resolve_name(NAME)",
+    "run_path": f"runpy.run_path({FILE})",
+    "from a file": f"spec = importlib.util.spec_from_file_location('x', {FILE}); "
+    "spec.loader.exec_module(importlib.util.module_from_spec(spec))",
+    "a computed folder": "sys.path.insert(0, os.environ['LIB'] + '/more'); import deeper",
+}
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("way", UNSEEN_IMPORTS)
+def test_a_local_module_that_is_not_kept_is_never_run(way, is_late, tmp_path, monkeypatch):
+    source = f"{UNSEEN}def value(): {UNSEEN_IMPORTS[way]}{REGISTER}{'' if is_late else 'value()'}"
+    ran = "open('ran', 'w')"
+    write_files(tmp_path, {"p.py": source, "lib/dire.py": ran, "lib/more/deeper.py": ran})
+    monkeypatch.setenv("LIB", str(tmp_path / "lib"))
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+
+    def run():
+        use_plugins(["p.py"])
+        SCHEDULES["mine"].load()(0)
+
+    with pytest.raises(InputError, match=r"lib.*\.py, which its run does not keep"):
+        run()
+    assert not Path("ran").exists()
+
+
+def test_nor_is_one_that_a_notebook_has_imported_already(tmp_path, monkeypatch):
+    write_files(tmp_path, {"p.py": UNSEEN + "__import__(NAME)  # again", "lib/dire.py": ""})
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    __import__("dire")
+    try:
+        with pytest.raises(InputError, match=r"p\.py, line 3: It loads"):
+            use_plugins(["p.py"])
+    finally:
+        del sys.modules["dire"]
+
+
+def test_modules_kept_by_a_glob_are_not_shared_between_versions(tmp_path):
+    source = HERE + (
+        "sys.path.insert(0, str(HERE))\n"
+        "(part,) = [__import__(file.stem) for file in HERE.glob('part_*.py')]\n"
+        "def value(): return part.X"
+    )
+    for value in (1, 2):
+        write_files(tmp_path, {"p.py": source + REGISTER, "part_a.py": f"X = {value}"})
+        use_plugins(["p.py"])
+        assert SCHEDULES["mine"].load()(0) == value
+
+
+@pytest.mark.parametrize("read", ["open('n.txt')", "Path('n.txt').read_text()", "loadtxt('n.txt')"])
+def test_a_file_in_the_current_folder_is_refused(tmp_path, read):
+    write_files(tmp_path, {"p.py": f"{HERE}from numpy import loadtxt\n{read}", "n.txt": "1"})
+    with pytest.raises(InputError, match=r"line 5: .*n\.txt.*Path\(__file__\)"):
+        use_plugins(["p.py"])
+
+
+def test_the_working_copy_is_made_again_if_deleted(tmp_path):
+    files = LAYOUTS["data by a pattern"]
+    write_files(tmp_path, {"p.py": files["p.py"] + REGISTER, "x.n": "7"})
+    use_plugins(["p.py"])
+    shutil.rmtree(SCHEDULES["mine"].load().__globals__["HERE"])
+    use_plugins(["p.py"])
+    assert SCHEDULES["mine"].load()(0) == 7
+
+
+def test_a_run_that_recorded_only_its_plugin_says_which_files_are_todays(tmp_path):
+    write_files(tmp_path, {"p.py": "import a  # of 0.2.0", "a.py": ""})
+    recorded = pin("p.py", hashlib.sha256(Path("p.py").read_bytes()).hexdigest())
+    with pytest.warns(AgptWarning, match=r"as they are today: a\.py"):
+        find_code(recorded)
