@@ -146,7 +146,11 @@ class ModuleModel(TorchModel):
         def build_and_run(seed: int) -> None:
             self.seed(seed)
             module = self.options.make_module(self.vocab_size).to(self.device).eval()
-            module(torch.zeros((1, min(2, self.context)), dtype=torch.long, device=self.device))
+            tokens = torch.zeros((1, min(2, self.context)), dtype=torch.long, device=self.device)
+            module(tokens)
+            # A teacher is read only in training, which may need longer windows, or gradients.
+            with contextlib.suppress(Exception):
+                module.train()(tokens)
 
         with self.explaining_errors():
             return loads_values(build_and_run)

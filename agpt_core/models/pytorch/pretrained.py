@@ -20,7 +20,7 @@ from agpt_core.models.base import MOST_CONSTANTS
 
 
 def loads_values(build_and_run: Callable[[int], object]) -> bool:
-    """`build_and_run` takes a seed, makes the module, and calls it once."""
+    """`build_and_run` takes a seed, makes the module, and calls it."""
 
     def outside_values(seed: int) -> dict[int, int]:
         with torch.no_grad(), _OutsideValues() as mode:

@@ -295,6 +295,21 @@ def test_a_module_that_loads_weights_is_never_unseen(corpus, tmp_path, source):
         assert saved.provenance.complete != is_pretrained
 
 
+def test_a_teacher_that_is_read_only_in_training_counts_as_loaded_weights():
+    teacher = nn.Linear(12, 12)
+
+    class Distilled(Bigram):
+        def mix(self, x):
+            return x + teacher(x) if self.training else x
+
+    class NeedsLongWindows(Bigram):
+        def mix(self, x):
+            return x + 0 * x[0, 2] if self.training else x
+
+    assert make(Distilled).is_pretrained()
+    assert not make(NeedsLongWindows).is_pretrained()
+
+
 def counting(self, x):
     self.calls = getattr(self, "calls", 0) + self.training
     return x * (1 + 1e-9 * self.calls)
