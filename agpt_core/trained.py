@@ -21,8 +21,7 @@ from agpt_core.models.generation import generate
 from agpt_core.models.huggingface import save_huggingface
 from agpt_core.runs.store.lookup import locate_model
 from agpt_core.text import spans
-from agpt_core.text.files import composed
-from agpt_core.text.symbols import END, SEPARATOR, code_points, from_code_points
+from agpt_core.text.symbols import code_points, from_code_points
 from agpt_core.text.tokenizers import Tokenizer
 
 if TYPE_CHECKING:
@@ -97,7 +96,7 @@ class TrainedModel:
 
     def encode(self, text: str) -> list[int]:
         """The token ids of `text`. Raises InputError if the vocabulary lacks a character."""
-        return self.tokenizer.encode(_normalize(text)).tolist()
+        return self.tokenizer.encode(self.tokenizer.normalize(text)).tolist()
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of these token ids."""
@@ -114,7 +113,7 @@ class TrainedModel:
             >>> scores.tokens[:3], scores.nll.shape
             (['T', 'h', 'e'], (7,))
         """
-        text = _normalize(text)
+        text = self.tokenizer.normalize(text)
         tokens = self.tokenizer.encode_known(text)
         starts, stops = self.tokenizer.bounds(text, tokens)
         is_oov = self.tokenizer.is_oov(text, tokens, starts, stops)
@@ -200,9 +199,3 @@ class TrainedModel:
         kind = self.checkpoint.description.model["kind"]
         vocabulary = f"{self.tokenizer.size} {self.tokenizer.kind} tokens"
         return f"TrainedModel({kind}, {vocabulary}, from {self.checkpoint.path})"
-
-
-def _normalize(text: str) -> str:
-    """As a corpus is read: composed accents, no byte order mark, and plain newlines."""
-    lines = composed(text).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return lines.replace(SEPARATOR, END)

@@ -13,7 +13,8 @@ from sentencepiece import SentencePieceProcessor
 from agpt_core.base.paths import home_dir
 from agpt_core.experiment.cache import Cache
 from agpt_core.text.long_text import PIECE
-from agpt_core.text.reading import read_source
+from agpt_core.text.options import CorpusOptions
+from agpt_core.text.reading import read_corpus
 from agpt_core.text.tokenizers import BpeTokenizer
 from benchmarks.texts import large_table
 from benchmarks.timing import AGPT, Row, agpt_json, race, shown
@@ -64,7 +65,7 @@ def _costs(path: Path) -> dict[str, _Cost]:
 
 
 def _bpe_beside_its_peer() -> Row:
-    text = read_source("gutenberg-5m")
+    text = str(read_corpus(CorpusOptions(source="gutenberg-5m")).texts["train"])
     tokenizer = BpeTokenizer.learn(text, 4096)
     peer = SentencePieceProcessor(model_proto=tokenizer.model)
     piece = text[:PIECE]

@@ -71,6 +71,7 @@ def _exposure(
         stop=region.characters.stop,
         sketch=tuple(stored),
         corpus=options,
+        has_separators=region.text.has_separators,
     )
 
 

@@ -59,10 +59,8 @@ from agpt_core.models.generation import generate
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.lookup import FoundModel, find_model
 from agpt_core.text.corpus import load_corpus
-from agpt_core.text.files import composed
 from agpt_core.text.inspection import inspect_corpus
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.symbols import END, SEPARATOR
 from agpt_core.text.tokenizers import Tokenizer
 
 if TYPE_CHECKING:
@@ -102,6 +100,7 @@ class TrieAnswers:
 
         corpus = load_corpus(options, self.workspace)
         trie = build_trie(corpus.tokens, depth, self.workspace)
+        corpus.tokenizer.reads_separator = corpus.split.text.has_separators
         return Source(trie, corpus.tokenizer, self.workspace)
 
     def _source(self, settings: Settings) -> "Source":
@@ -127,7 +126,7 @@ class TrieAnswers:
             edge = decode(node.path[known:])
             return TrieNode(decode(node.path), edge, len(node.ranks), node.entropy, node.is_cap)
 
-        prefix = source.tokenizer.encode(composed(request.prefix).replace(SEPARATOR, END))
+        prefix = source.tokenizer.encode(source.tokenizer.normalize(request.prefix))
         node = find(source.trie, prefix)
         if not node:
             yield Branches(None, [])

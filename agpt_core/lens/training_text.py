@@ -93,7 +93,7 @@ class TrainingText:
     def copies_in(self, text: str) -> list[Copy]:
         """Verbatim spans of the training text, by greedy longest match from the left."""
         tokenizer = self.corpus.tokenizer
-        readable = text.replace(SEPARATOR, END)
+        readable = text.replace(SEPARATOR, END) if tokenizer.reads_separator else text
         tokens = tokenizer.encode_known(readable)
         bounds = np.append(tokenizer.starts(readable, tokens), len(readable)).tolist()
         copies = []

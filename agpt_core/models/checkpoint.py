@@ -110,6 +110,7 @@ class Checkpoint:
                     f"It has {size:,} tokens, and this vocabulary {tokenizer.size:,}.",
                     "Name the corpus it was trained on: --vocab.",
                 )
+        tokenizer.reads_separator = self.description.provenance.may_have_separators
         return tokenizer
 
     def load_into(self, model: LanguageModel) -> None:

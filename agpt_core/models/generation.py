@@ -9,8 +9,6 @@ import numpy as np
 from agpt_core.base.arrays import TOKEN
 from agpt_core.base.errors import InputError
 from agpt_core.models.base import LanguageModel
-from agpt_core.text.files import composed
-from agpt_core.text.symbols import END, SEPARATOR
 from agpt_core.text.tokenizers import Tokenizer
 
 
@@ -48,7 +46,7 @@ def generate(
     """
     if not 0 <= temperature < math.inf:
         raise InputError(f"A temperature of {temperature} is impossible.", "Give 0 or more.")
-    prompt = composed(prompt).replace("\r\n", "\n").replace(SEPARATOR, END)
+    prompt = tokenizer.normalize(prompt)
     try:
         new_tokens = tokenizer.encode(prompt) if prompt else tokenizer.opening()
     except InputError as error:

@@ -60,7 +60,14 @@ def check_can_continue(store: Store, runs: Sequence[Run]) -> None:
         checkpoint = run.folder / CHECKPOINT_FILE
         if checkpoint.is_file():
             config = restore_config(located_config(run))
-            check_same_training_text(checkpoint, config, read_sources(config, workspace_of(store)))
+            try:
+                sources = read_sources(config, workspace_of(store))
+            except InputError as error:
+                raise InputError(
+                    f"{run.id} cannot be trained further. {error.message}",
+                    f"A new run can start from its weights, with --init {run.id}. {error.hint}",
+                ) from None
+            check_same_training_text(checkpoint, config, sources)
 
 
 def check_search_can_continue(store: Store, runs: Sequence[Run]) -> None:

@@ -35,7 +35,7 @@ class FileChoice(BaseModel):
 
 _MAIN_SHARE = 0.8
 """Of a folder's bytes, what its tables or its other files must hold to be the corpus alone."""
-_MENTION = re.compile(f"[ \"'`]{re.escape(SEPARATOR)}[ \"'`.,)]")
+_MENTION = re.compile(rf"""[ "'`“‘(\[*_=]{re.escape(SEPARATOR)}[ "'`”’)\]*_.,:;]""")
 _MANY_MENTIONS = 20
 _ENOUGH_SEPARATORS = 1000
 
@@ -214,7 +214,7 @@ class FileChooser:
             return True
         if options.documents == "auto" and sizes["unclear"] > total_size(paths) / 2:
             raise SettingNeeded(
-                f"In {options.source}, {SEPARATOR} stands between spaces or quotes.",
+                f"In {options.source}, {SEPARATOR} stands between spaces, quotes or brackets.",
                 {
                     "if it ends documents": {"documents": "separator"},
                     "if it is only mentioned": {"documents": "none"},

@@ -34,6 +34,10 @@ _ROLES: dict[str, Role] = {
 }
 _EVALUATION = ("eval", "evaluation", "heldout", "holdout")
 """They name the test part or, beside one, the validation part."""
+_SCRIPT = re.compile(
+    r"\.(py|ipynb|sh|bat|ps1|[jt]sx?|c|cc|cpp|cu|h|rs|go|java|jl|r|m|lua|rb|ya?ml|toml|cfg|ini)"
+)
+"""With such a suffix, `train` and `test` say what a file does."""
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ABOUT = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|txt|rst|cff|bib))?"
@@ -155,11 +159,13 @@ def ready_made_roles(source: str, names: Sequence[str], every_file: bool) -> dic
         raise SettingNeeded(message, {"for the first": one, "to merge them": EVERY_FILE})
     members = list(found) if are_tables else [name for members in trained for name in members]
     if not trained or len(words(members)) == 1:
+        if not every_file:
+            _refuse_lone_evaluation(source, names)
         return {}
     suffixes = {suffix_of(Path(name)) for name in members}
     strays = [n for n in set(names) - set(members) if suffix_of(Path(n)) in suffixes]
     if strays := sorted(name for name in strays if not is_about_data(name)):
-        if every_file or not all(map(is_data, members)):  # such as train.py, test.py and model.py
+        if every_file or not all(map(is_data, members)):  # such as train.md, test.md and faq.md
             return {}
         choices = {"for the splits": including(members, set(names) - set(members))}
         message = f"{source} holds files that are named as splits, and {strays[0]}, which is not."
@@ -168,11 +174,23 @@ def ready_made_roles(source: str, names: Sequence[str], every_file: bool) -> dic
     return {name: _ROLES.get(found[name][1], evaluation) for name in members}
 
 
+def _refuse_lone_evaluation(source: str, names: Sequence[str]) -> None:
+    """`test.jsonl` beside `data.jsonl` is not trained on unasked."""
+    stems = {name.lower().partition(".")[0]: name for name in names}
+    roles = _ROLES | dict.fromkeys(_EVALUATION, "valid" if "test" in stems else "test")
+    lone = {roles[stem]: name for stem, name in stems.items() if stem in roles}
+    if "train" not in lone and 0 < len(lone) < len(names) and all(map(is_data, names)):
+        given: Choice = {role: str(Path(source, name)) for role, name in lone.items()}
+        message = f"{source} holds {min(lone.values())}, but no file that is named for training."
+        raise SettingNeeded(message, {"to hold it out": given, "to train on it": EVERY_FILE})
+
+
 def _split_word(name: str) -> tuple[str, str] | None:
     """The path up to the first word that names a split, and that word."""
-    for word in _WORD.finditer(name):
-        if word[0].lower() in (*_ROLES, *_EVALUATION):
-            return name[: word.start()].lower(), word[0].lower()
+    is_script = _SCRIPT.fullmatch(suffix_of(Path(name)))
+    for found in _WORD.finditer(posixpath.dirname(name) if is_script else name):
+        if (word := found[0].lower().removesuffix("set")) in (*_ROLES, *_EVALUATION):
+            return name[: found.start()].lower(), word
     return None
 
 

@@ -1,6 +1,8 @@
 """Telling a list, with one item on a line, from running text."""
 
+import re
 import unicodedata
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Literal
 
@@ -13,6 +15,9 @@ _MIN_INITIALS = 5
 _MAX_WORDS = 5
 _MAX_COLUMNS = 48
 _MIN_WRAP = 40
+_STANZAS, _DOUBLE_SPACED = 0.02, 0.4
+"""The shares of blank lines that show each."""
+_NUMBER_OR_TIME = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?|\W?\d+([-/:.]\d+){2}.*")
 _ENDS_CLAUSE = tuple(".,;:!?{}。，；：！？、")
 
 
@@ -20,6 +25,7 @@ def line_kind(text: LongText) -> LineKind:
     """A list has one word on a line, or is in alphabetical order.
 
     Lines of a few words may be titles, which must be shuffled, or verse, which must not.
+    Numbers may be a time series.
     """
     excerpts = text.excerpts(range(len(text)), count=16, length=8192)
     if len(excerpts) == 1:
@@ -29,20 +35,21 @@ def line_kind(text: LongText) -> LineKind:
     items = [line.strip() for line in lines if line.strip()]
     if len(set(items)) < _MIN_ITEMS or _is_wrapped(items):
         return "running"
-    if _is_sorted(items):
-        # A log is sorted too, by the time or the label with which each line begins.
-        initials = {item[0].casefold() for item in items if item[0].isalpha()}
-        if len(initials) >= _MIN_INITIALS:
-            return "list"
-        if sum(map(_is_word, items)) < 0.9 * len(items):
-            return "running"
-    if sum(map(_is_word, items)) >= 0.9 * len(items):
-        # A text with a token on each line repeats its words.
-        return "list" if len(set(items)) >= len(items) / 2 else "unclear"
-    has_stanzas = len(lines) - len(items) >= len(lines) / 50
-    if not has_stanzas and sum(map(is_short_item, items)) >= 0.9 * len(items):
-        return "unclear"
-    return "running"
+
+    def most(test: Callable[[str], object]) -> bool:
+        return sum(map(bool, map(test, items))) >= 0.9 * len(items)
+
+    is_sorted = _is_sorted(items)
+    # A log is sorted too, by the time or the label with which each line begins.
+    initials = {item[0].casefold() for item in items if item[0].isalpha()}
+    if is_sorted and len(initials) >= _MIN_INITIALS:
+        return "list"
+    blank = 1 - len(items) / len(lines)
+    if most(_is_word):
+        # A text with a token on each line repeats its words, or parts its sentences.
+        runs_on = len(set(items)) < len(items) / 2 or _STANZAS <= blank < _DOUBLE_SPACED
+        return "unclear" if runs_on or most(_NUMBER_OR_TIME.fullmatch) else "list"
+    return "unclear" if not is_sorted and blank < _STANZAS and most(is_short_item) else "running"
 
 
 def is_short_item(line: str) -> bool:

@@ -72,6 +72,11 @@ class LongText:
         first, last = np.searchsorted(self.document_ends, (characters.start, characters.stop))
         return self.document_ends[first:last]
 
+    @property
+    def has_separators(self) -> bool:
+        """Whether `END` closes its documents. A list's are closed by newlines."""
+        return any(self.read(range(end, end + 1)) == END for end in self.document_ends[:1].tolist())
+
     def __len__(self) -> int:
         return int(self.block_starts[-1])
 

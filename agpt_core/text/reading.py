@@ -3,7 +3,6 @@
 import hashlib
 import unicodedata
 from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,10 +21,10 @@ from agpt_core.text.file_choice import (
     total_size,
 )
 from agpt_core.text.files import TextFile, check_size, checksum, composed
-from agpt_core.text.folders import EVERY_FILE, Role, stamps, unchanged
+from agpt_core.text.folders import Role, stamps, unchanged
 from agpt_core.text.lists import LineKind, line_kind
 from agpt_core.text.long_text import PIECE, LongText
-from agpt_core.text.options import CorpusOptions, Format, SettingNeeded
+from agpt_core.text.options import CorpusOptions, Format
 from agpt_core.text.sources import NAMED
 from agpt_core.text.symbols import END, SEPARATOR
 from agpt_core.text.tables import BLANK, Table
@@ -242,37 +241,10 @@ class RawCorpus:
 
 
 def read_corpus(options: CorpusOptions, workspace: Workspace | None = None) -> RawCorpus:
-    """Read the files that `options` name. A named corpus is downloaded if it is missing.
-
-    A pinned checksum settles what the files leave open: the reading that has it is the one meant.
-    """
+    """Read the files that `options` name. A named corpus is downloaded if it is missing."""
     workspace = workspace or Workspace()
     for name in NAMED.keys() & options.sources():
         NAMED[name].fetch(lambda done: workspace.progress(done, "fetching the corpus"))
-    failure: InputError
-    try:
-        raw = _read(options, workspace)
-        if options.sha256 in (None, raw.facts.checksum):
-            return raw
-        choices = [EVERY_FILE] if raw.facts.skipped and not options.include else []
-        failure = InputError(
-            f"{options.source} has changed since its checksum was recorded, from "
-            f"{str(options.sha256)[:12]} to {raw.facts.checksum[:12]}, or this agpt reads it "
-            "differently.",
-            "Put the old text back, or start a new run. A preset pins the text in corpus.sha256.",
-        )
-    except SettingNeeded as error:
-        choices = [*error.choices, EVERY_FILE] if options.sha256 else []
-        failure = error
-    for choice in choices:
-        with suppress(InputError):
-            raw = _read(options.with_choice(choice), workspace)
-            if raw.facts.checksum == options.sha256:
-                return raw
-    raise failure
-
-
-def _read(options: CorpusOptions, workspace: Workspace) -> RawCorpus:
     sources = options.sources()
     before = stamps(sources)
     inputs = options.model_dump(mode="json", include=_KEYS) | {"stamps": before}
@@ -292,11 +264,12 @@ def _read(options: CorpusOptions, workspace: Workspace) -> RawCorpus:
     inputs["files_are_documents"] = options.documents == "files"
     arrays = workspace.cached("text", inputs, read)
     facts = SourceFacts(**json_value(arrays["facts"]), **choice.model_dump())
+    if options.sha256 not in (None, facts.checksum):
+        raise InputError(
+            f"{options.source} has changed since its checksum was recorded, from "
+            f"{str(options.sha256)[:12]} to {facts.checksum[:12]}, or this agpt reads it "
+            "differently.",
+            "Put the old text back, or start a new run. A preset pins the text in corpus.sha256.",
+        )
     texts = {role: LongText.from_arrays(arrays, role) for role in facts.checksums}
     return RawCorpus(texts, {role: arrays[f"{role}.bytes"] for role in texts}, facts)
-
-
-def read_source(source: str, encoding: str = "utf-8") -> str:
-    """A corpus as one string, for those that are small."""
-    texts = read_corpus(CorpusOptions(source=source, encoding=encoding)).texts
-    return "".join(map(str, texts.values())).replace(END, SEPARATOR)

@@ -58,6 +58,8 @@ class Exposure(BaseModel):
     """It was trained on as `synth.path`, with no split."""
     accounted_for: bool = False
     """It is a sample, whose sources are among the other exposures."""
+    has_separators: bool = True
+    """If not, any `<|endoftext|>` in it was learned as text."""
 
 
 class Provenance(BaseModel):
@@ -68,6 +70,11 @@ class Provenance(BaseModel):
     exposures: tuple[Exposure, ...] = ()
     complete: bool = True
     """False once something of unknown origin went in."""
+
+    @property
+    def may_have_separators(self) -> bool:
+        is_known = self.complete and self.exposures
+        return not is_known or any(exposure.has_separators for exposure in self.exposures)
 
     def joined(self, other: "Provenance") -> "Provenance":
         exposures = tuple(dict.fromkeys(self.exposures + other.exposures))

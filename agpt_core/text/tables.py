@@ -109,9 +109,10 @@ class Table:
         readable = [place for place in wordy if None not in map(_as_text, values[place])]
         chats = [place for place in wordy if any(map(_is_chat, values[place]))]
         if not self.field and lacking:
-            if len(chats) == 1:
+            texts = [place for place in wordy if not _is_key(columns[place], values[place])]
+            if len(chats) == 1 and (texts == chats or any(map(_has_reply, values[chats[0]]))):
                 return chats[0]
-            if len(wordy) == 1 and not _IDENTIFIER.search(columns[wordy[0]]):
+            if len(wordy) == 1 and texts:
                 return wordy[0]
         listed = ", ".join(repr(column[:40]) for column in columns[:30]) or "none"
         if self.field and lacking:
@@ -123,7 +124,10 @@ class Table:
         message = f"{self.file.path} {problem}. Its columns are {listed}."
         if not readable:
             raise NotATable(message, "Give a table with text in it.")
-        longest = max(readable, key=lambda place: len(str(values[place])))
+        longest = max(readable if self.field else wordy, key=lambda place: len(str(values[place])))
+        if longest not in readable:
+            message += f" The longest, {columns[longest]!r}, is neither text nor a chat's turns."
+            raise InputError(message, "Save its texts as JSONL, with the key `text`.")
         is_plain = _places(columns, columns[longest]) == [longest] and columns[longest].strip()
         choice = {"field": columns[longest].strip() if is_plain else str(longest + 1)}
         error = _OtherColumns if self.field and lacking else SettingNeeded
@@ -165,6 +169,17 @@ def _holds_strings(value: Any) -> bool:
 
 def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and _turn(value[0]) is not None
+
+
+def _has_reply(value: Any) -> bool:
+    """A chat that ends with the user's turn is a prompt, whose reply is in another column."""
+    return _is_chat(value) and not (_turn(value[-1]) or "").lower().startswith(("user", "human"))
+
+
+def _is_key(column: str, cells: list[Any]) -> bool:
+    """Named as an id, or all numbers and dates."""
+    filled = map(str, filter(None, cells))
+    return bool(_IDENTIFIER.search(column)) or all(map(_NOT_TEXT.fullmatch, filled))
 
 
 def _as_text(value: Any) -> str | None:
@@ -276,7 +291,7 @@ def _check_header(file: TextFile, layout: _CsvLayout, has_header: bool | None) -
     wordy = [place for place in range(len(header)) if layout.holds_text(place)]
     numeric = [place for place in range(len(header)) if place not in wordy and layout.cells(place)]
     is_data = any(header[p].strip() and _NOT_TEXT.fullmatch(header[p]) for p in numeric)
-    is_data |= not all(_is_name(header[place]) for place in wordy)
+    is_data |= any(not _is_name(header[p]) or header[p] in layout.cells(p) for p in wordy)
     if numeric and not is_data:
         return
     choices: dict[str, Choice] = {}

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from agpt_core.base.arrays import TOKEN, Longs, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_VOCABULARY
-from agpt_core.text.files import checksum
+from agpt_core.text.files import checksum, composed
 from agpt_core.text.long_text import PIECE, begins_character
 from agpt_core.text.symbols import (
     CODE_POINTS,
@@ -51,6 +51,8 @@ class Tokenizer(ABC):
     is_learned = False
     """Whether its tokens rest on the training part's statistics, and not only on its symbols."""
     is_lossless = True
+    reads_separator = True
+    """Whether a typed `<|endoftext|>` ends a document. Not for a model that saw none end."""
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.size = len(pieces)
@@ -72,6 +74,11 @@ class Tokenizer(ABC):
     @cached_property
     def checksum(self) -> str:
         return checksum(json.dumps(self.describe(), sort_keys=True))
+
+    def normalize(self, typed: str) -> str:
+        """A prompt as a corpus is read: composed accents, no BOM, and plain newlines."""
+        text = composed(typed).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        return text.replace(SEPARATOR, END) if self.reads_separator else text
 
     def lacks(self, text: str) -> NDArray[np.bool_]:
         """For each character, whether no token stands for it."""

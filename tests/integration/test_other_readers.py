@@ -27,7 +27,7 @@ from agpt_core.runs.extension import add_steps
 from agpt_core.runs.launching import check_search_can_continue
 from agpt_core.runs.store.records import NewExperiment, NewRun
 from agpt_core.text import split, vocabulary
-from tests.support import TINY, run_here
+from tests.support import TINY, prose, run_here
 from tests.support.texts import as_jsonl, save, sentences, separated
 
 ROWS = sentences(0)
@@ -92,6 +92,20 @@ def test_a_run_of_another_split_says_why_it_cannot_go_on(store, other_reader, se
         run_here(settings, stopped.folder)
     assert [run.state for run in store.runs()] == ["stopped", "done"]
     assert (stopped.folder / CHECKPOINT_FILE).read_bytes() == before
+
+
+def test_a_run_whose_corpus_is_refused_today_can_be_started_from(store, home, monkeypatch):
+    books = [prose(size, seed) for seed, size in enumerate([9000, 8000, 7000, 6000])]
+    settings = TINY | {"corpus.source": save("books.txt", separated(books))}
+    with monkeypatch.context() as patch:
+        patch.setattr(split, "_TOLERANCE", 100)
+        patch.setattr(split, "_shares", lambda *_: (0.25, 0))
+        run = stored_run(store, settings, "stopped")
+    forget_cache(home)
+    with pytest.raises(InputError, match=f"too uneven.*--init {run.id}.*corpus.documents=none"):
+        control.resume(store, [run])
+    advice = {"model.init": str(run.folder / CHECKPOINT_FILE), "corpus.documents": "none"}
+    assert run_here(settings | advice, Path("tuned")).metrics.seen != "unseen"
 
 
 def test_a_run_of_another_vocabulary_says_so(store, home, monkeypatch, settings):

@@ -14,9 +14,11 @@ from agpt_core.evaluation import protocols
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.evaluation.scoring import Probe, token_losses
 from agpt_core.experiment.from_files import scoring_settings, training_settings
+from agpt_core.lens.training_text import training_text
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.text.corpus import load_corpus
 from agpt_core.text.options import CorpusOptions
+from agpt_core.text.symbols import END, SEPARATOR
 from tests.support import TINY, prose, run_here
 from tests.support.texts import as_csv, as_jsonl, lines, names, save, sentences, separated
 
@@ -254,3 +256,21 @@ def test_a_word_score_is_ranked_only_beside_the_same_words():
         {"corpus.tokenizer": "word", "corpus.vocab_size": 300},
     ]
     assert len({Trained("a.txt", NGRAM | arm).metrics.scored_sha256 for arm in arms}) == 3
+
+
+@pytest.mark.parametrize("tokenizer", ["char", "byte", "word"])
+@pytest.mark.parametrize("ends_documents", [True, False])
+def test_a_typed_separator_is_what_the_model_learned_it_as(tmp_path, tokenizer, ends_documents):
+    mark = f"\n{SEPARATOR}\n" if ends_documents else f" {SEPARATOR} zebra "
+    text = mark.join(prose(500, seed) for seed in range(15))
+    settings = {"corpus.source": save("a.txt", text), "corpus.tokenizer": tokenizer}
+    run_here(settings | {"model.kind": "ngram", "model.order": 4}, tmp_path / "run")
+    model = agpt_core.load(tmp_path / "run" / "model.safetensors")
+    as_learned = END if ends_documents else SEPARATOR
+    assert model.encode(SEPARATOR) == model.tokenizer.encode(as_learned).tolist()
+    assert model.score(SEPARATOR).left_out == 0
+    if not ends_documents:
+        assert model.generate(SEPARATOR, 6, temperature=0).startswith(" zebra")
+        training = training_text(model.checkpoint, model.tokenizer, Workspace())
+        passage = text[text.index(SEPARATOR) - 60 :][:140].split(" ", 1)[1].rsplit(" ", 1)[0]
+        assert [(c.start, c.stop) for c in training.copies_in(passage)] == [(0, len(passage))]

@@ -130,6 +130,7 @@ def test_one_odd_cell_stops_nothing_and_is_noted(value, read, note):
     [
         ("names.csv", lines(names(count=99)), names(count=99)),
         ("labels.tsv", lines(f"{n % 2}\t{row}" for n, row in enumerate(ROWS)), ROWS),
+        ("sms.tsv", lines(f"ham\t{row}" for row in ["See you", *ROWS]), ["See you", *ROWS]),
         ("rows.csv", as_csv(ROWS).partition("\n")[2], ROWS),
         ("jokes.csv", "joke\n" + lines(f"an eel, {n}" for n in range(99)), None),
         ("wiki_00", as_jsonl(ROWS), ROWS),
@@ -280,6 +281,8 @@ def test_a_file_beside_splits_is_neither_dropped_nor_mixed_in_unasked():
         "the-night-train.txt the-driving-test.txt winter.txt",
         "train.py tests/test_model.py tests/test_data.py model.py README.md",
         "train.py test.py model.py",
+        "train.py test.py",
+        "scripts/train.sh scripts/eval.sh model.py README.md",
     ],
 )
 def test_a_train_in_a_name_makes_no_split(files):
@@ -328,12 +331,82 @@ def test_what_is_not_text_is_named_for_what_it_is(name, content, source, cause):
         split_of(source)
 
 
-def test_a_pinned_checksum_settles_what_the_files_leave_open():
+def test_a_pinned_checksum_checks_a_reading_and_never_chooses_one():
     save("names.csv", lines(["name", *names()]))
     save("set/a.txt", prose(2000))
     save("set/README.md", prose(200, 1))
-    for source, setting in [("names.csv", {"header": True}), ("set", {"include": "*"})]:
+    for source, setting, cause in [
+        ("names.csv", {"header": True}, "may have no header"),
+        ("set", {"include": "*"}, "reads it differently"),
+    ]:
         meant = split_of(source, **setting)
-        assert split_of(source, sha256=meant.options.sha256).checksum == meant.checksum
-        with pytest.raises(InputError):
-            split_of(source, sha256="0" * 64)
+        assert split_of(source, sha256=meant.options.sha256, **setting).checksum == meant.checksum
+        with pytest.raises(InputError, match=cause):
+            split_of(source, sha256=meant.options.sha256)
+
+
+def test_a_prompt_in_turns_is_not_taken_without_its_reply():
+    jsonl("a.jsonl", [{"prompt": turns(pair)[:1], "completion": pair[1]} for pair in PAIRS])
+    advised("a.jsonl", "several columns")
+    expected = [f"user: {question}\n\n{reply}" for question, reply in PAIRS]
+    assert holds(split_of("a.jsonl", field="prompt,completion"), expected)
+
+
+def test_dates_and_titles_do_not_stand_in_for_a_text_that_cannot_be_read():
+    jsonl("a.jsonl", [{"day": f"2024-01-01 10:{n:02}", "tokens": [n]} for n in range(50)])
+    advised("a.jsonl", "no column of text")
+    jsonl("b.jsonl", [{"title": "Weir", "parts": [{"context": row}]} for row in ROWS])
+    with pytest.raises(InputError, match="'parts', is neither text"):
+        split_of("b.jsonl")
+
+
+def test_the_advice_for_one_object_or_a_missing_column_works():
+    content = json.dumps({"first": ROWS[0], "second": ROWS[1]})
+    (split,) = advised(save("a.json", content), "one object")
+    assert str(split.text) == content
+    for source in (save("a.jsonl", as_jsonl(ROWS, "body")), save("a.csv", as_csv(ROWS))):
+        assert holds(*advised(source, "no column 'title'", field="title"), ROWS)
+
+
+def test_the_advice_for_a_wrong_encoding_or_an_empty_column_works():
+    (split,) = advised(save("a.txt", lines(ROWS)), "not ascii", encoding="ascii")
+    assert str(split.text) == lines(ROWS)
+    jsonl("a.jsonl", [{"text": "", "body": row} for row in ROWS])
+    with pytest.raises(InputError, match=r"No row.*corpus\.field"):
+        split_of("a.jsonl")
+    assert holds(split_of("a.jsonl", field="body"), ROWS)
+
+
+@pytest.mark.parametrize("mention", [f"({SEPARATOR})", f"**{SEPARATOR}**", f"eos={SEPARATOR},"])
+def test_a_mention_in_brackets_or_markup_ends_no_document(mention):
+    book = "".join(f"{prose(900, seed)}See {mention} here.\n" for seed in range(15))
+    assert "".join(parts_of(save("book.md", book))) == book
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines(f"2024-03-01T10:{n // 60:02}:{n % 60:02},{n % 7},ok" for n in range(200)),
+        lines(round(np.sin(n) + n / 50, 3) for n in range(200)),
+        lines(name + "\n" * (n % 4 == 3) for n, name in enumerate(names(count=200))),
+    ],
+    ids=["log", "series", "stanzas"],
+)
+def test_lines_without_spaces_that_may_run_on_are_not_shuffled_unasked(text):
+    _, in_order = advised(save("a.txt", text), "may be a list")
+    assert str(in_order.text) == text
+
+
+def test_a_test_file_is_not_trained_on_for_lack_of_one_named_train():
+    for seed, name in enumerate(("data", "dev", "test")):
+        save(f"set/{name}.jsonl", as_jsonl(sentences(seed, 100 - 30 * seed)))
+    held, merged = advised("set", "named for training")
+    assert [part.documents for part in held.parts()] == [100, 70, 40]
+    assert merged.documents == 210 and list(merged.facts.files) == ["train"]
+
+
+@pytest.mark.parametrize("files", ["trainset.txt testset.txt", "train/a.py test/b.py"])
+def test_other_usual_names_make_splits(files):
+    for number, name in enumerate(files.split()):
+        save(f"folder/{name}", code(number))
+    assert parts_of("folder") == (code(0), "", code(1))

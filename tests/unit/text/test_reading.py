@@ -23,7 +23,7 @@ from agpt_core.text.corpus import load_corpus
 from agpt_core.text.files import checksum, composed, read_file
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.reading import read_corpus, read_source
+from agpt_core.text.reading import read_corpus
 from agpt_core.text.sources import locate
 from agpt_core.text.symbols import END, SEPARATOR
 from tests.support import prose
@@ -31,6 +31,10 @@ from tests.support.texts import advised, as_jsonl, lines, parts_of, save, senten
 
 CLEAN = "  Café  olé \n\n\t三国 😀 \n"
 PDF = b"%PDF-1.7\n%\xb5\xed\xae\xfb\n3 0 obj\n"
+
+
+def read_source(source, encoding="utf-8"):
+    return str(read_corpus(CorpusOptions(source=source, encoding=encoding)).texts["train"])
 
 
 @pytest.mark.parametrize(
