@@ -247,8 +247,9 @@ def _record(store: Store, history: History, tried: Try) -> Try:
         is_alike = old.series == tried.series or not (old.series and tried.series)
         return old.experiment == tried.experiment and old.against == tried.against and is_alike
 
-    if tried in history.tries and tried.series == history.series:
-        return tried
+    for old in history.tries:
+        if old == replace(tried, number=old.number) and old.series in (history.series, ""):
+            return old
     others = [
         old
         for old in history.tries

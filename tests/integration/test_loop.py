@@ -34,8 +34,7 @@ SCHEDULE = """from agpt_core.plugins import schedule
 def flat(progress):
     return {}
 """
-SCORE = """from agpt_core.evaluation.evaluators import Score
-from agpt_core.plugins import evaluator
+SCORE = """from agpt_core.evaluation.evaluators import Score, evaluator
 
 @evaluator
 def surprise(evaluation):
@@ -114,13 +113,16 @@ def test_a_version_that_comes_again_runs_nothing(store, preset):
     back = attempt(store, preset, SLOW, note="back")
     assert attempt(store, preset, SLOW) == back
     assert attempt(store, preset, QUICK) == kept
+    attempt(store, preset, {"train.lr": 2e-4})
+    assert attempt(store, preset, SLOW) == back
     assert decisions(store, preset) == [
         ("mine-1", "first"),
         ("mine-2", "keep"),
         ("mine-1", "discard"),
+        ("mine-3", "discard"),
     ]
-    assert [experiment.remark for experiment in store.experiments()] == ["start\nback", "faster"]
-    assert store.count() == 6
+    assert [experiment.remark for experiment in store.experiments()[:2]] == ["start\nback", "faster"]
+    assert store.count() == 9
 
 
 def test_code_is_part_of_a_version_and_its_failures_are_recorded(store, tmp_path, tiny):
