@@ -51,7 +51,7 @@ from agpt_core.runs.comparison.history import (
 from agpt_core.runs.comparison.labels import identity, identity_key
 from agpt_core.runs.launching import checked_runs, workspace_of
 from agpt_core.runs.notes import appended, checked_remark
-from agpt_core.runs.queue.processes import queueing
+from agpt_core.runs.queue.processes import check_queue, queueing
 from agpt_core.runs.reports.history import changes_between
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config
@@ -116,6 +116,7 @@ def _turn(store: Store, key: str, progress: Progress) -> Iterator[None]:
     if is_held(store.home, name):
         progress.say("Waiting for another try of this preset to end.")
     with process_lock(store.home, name):
+        check_queue(store)  # so that the runs of a try that was killed are known to need resuming
         yield
 
 

@@ -76,8 +76,8 @@ def try_(
         print_facts(try_facts(past, tried))
         if tried.decision == "keep" and sets:
             say("The next try reads the preset, so write the values of --set into it.", "dim")
-        elif tried.against and not tried.became_best:
-            say(f"To see what to undo: agpt diff {tried.against} {tried.experiment}", "dim")
+        elif tried.against and not (tried.became_best or sets):
+            say(f"To see the change: agpt diff {tried.against} {tried.experiment}", "dim")
     raise typer.Exit(1 if tried.failure else _EXIT_STATUS[str(tried.decision)])
 
 

@@ -13,10 +13,11 @@ from agpt_core.base.printable import counted
 from agpt_core.experiment.metrics import LossMetric, ScoreMetric, default_score, named_score
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.comparison.groups import Comparison, Group, Need, Verdict, differing_score
-from agpt_core.runs.comparison.statistics import SEED_COUNTS
 from agpt_core.runs.store.records import Experiment, Run
 
 FIRST_SEEDS = 3
+_LOOKS = (FIRST_SEEDS, 5, 8, 12, 20, 30, 50)
+"""Counts of seeds. One seed at a time would leave cores idle."""
 CONFIRMING_SEEDS = 5
 FIRST_ARM = "first"
 BEST_ARM = "best"
@@ -108,7 +109,7 @@ def decide(
     `runs_at(n)` gives the first n seeds of the version and of the best, once they have ended. No
     look reads further seeds, so the decision does not depend on what was run before.
     """
-    for count in [*(n for n in SEED_COUNTS if FIRST_SEEDS <= n < max_seeds), max_seeds]:
+    for count in [*(n for n in _LOOKS if n < max_seeds), max_seeds]:
         own, best = runs_at(count)
         experiment = own[0].experiment
         if failed := failure_of(experiment, own):
