@@ -19,6 +19,7 @@ PARTS = (
     "large",
     "startup",
     "comparing",
+    "loop",
     "lens",
     "tui",
 )
