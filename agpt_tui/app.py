@@ -50,6 +50,7 @@ class AgptApp(Shell):
         ),
         Binding("question_mark", "help", "help", tooltip="Explain this screen and its keys"),
         Binding("t", "toggle_theme", "theme", show=False, tooltip="Switch between light and dark"),
+        Binding("h", "history", "tries", show=False, tooltip="Try a change, and see past tries"),
         Binding("i", "import", "import", show=False, tooltip="Import a bundle of runs"),
         Binding("b", "bench", "bench", show=False, tooltip="Time the attention modes"),
         Binding("q", "quit", "quit", tooltip="Leave. Runs keep going"),
@@ -106,7 +107,8 @@ class AgptApp(Shell):
             self.screen.sync()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action not in ("open", "bench", "import") or not isinstance(self.screen, ModalScreen)
+        opens_screen = action in ("open", "bench", "import", "history")
+        return not (opens_screen and isinstance(self.screen, ModalScreen))
 
     async def action_quit(self) -> None:
         self._is_quitting = True
@@ -130,6 +132,11 @@ class AgptApp(Shell):
         from agpt_tui.screens.bench import Bench
 
         self.push_screen(Bench())
+
+    def action_history(self) -> None:
+        from agpt_tui.screens.history import open_history
+
+        open_history(self)
 
     def action_import(self) -> None:
         from agpt_tui.screens.run_actions import import_bundle

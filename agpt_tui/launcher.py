@@ -2,9 +2,11 @@
 
 import json
 import shlex
-import subprocess
+import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_RUNS_PER_EXPERIMENT
@@ -15,6 +17,7 @@ from agpt_core.experiment.settings import format_value
 from agpt_core.runs.queue.processes import start_module
 
 _DEFAULT_SEARCH = "train.lr=1e-3..1e-1:log"
+_ERROR_LINES = 12
 
 
 def whole_number(name: str, typed: str, maximum: int = 10**9) -> int | None:
@@ -25,7 +28,7 @@ def whole_number(name: str, typed: str, maximum: int = 10**9) -> int | None:
     return int(typed) if typed else None
 
 
-def _parts(typed: str) -> list[str]:
+def split_parts(typed: str) -> list[str]:
     return [part.strip() for part in typed.split(";") if part.strip()]
 
 
@@ -47,7 +50,7 @@ class LaunchOptions:
     current_code: bool = False
 
     def search_space(self) -> list[str]:
-        return _parts(self.search)
+        return split_parts(self.search)
 
     def as_search(self, preset: Preset) -> "LaunchOptions":
         """A search of one arm, over the preset's space or sweep, or else the learning rate."""
@@ -67,7 +70,7 @@ class LaunchOptions:
         settings = {key: parse_value(key, text) for key, text in self.settings.items()}
         return Overrides(
             anchored(settings, Path.cwd()),
-            parse_sweep(_parts(self.sweep), Path.cwd()),
+            parse_sweep(split_parts(self.sweep), Path.cwd()),
             self.arms,
             parse_seeds(self.seeds) if self.seeds else (),
         )
@@ -78,7 +81,7 @@ class LaunchOptions:
         for key, text in self.settings.items():
             is_corpus = key == "corpus.source"
             options.append(("--corpus", text) if is_corpus else ("--set", f"{key}={text}"))
-        options += [("--sweep", sweep) for sweep in _parts(self.sweep)]
+        options += [("--sweep", sweep) for sweep in split_parts(self.sweep)]
         options += [("--space", dimension) for dimension in self.search_space()]
         options += [("--trials", self.trials), ("--name", self.name)]
         options += [("--jobs", self.jobs), ("--scheduler", self.scheduler)]
@@ -90,19 +93,23 @@ class LaunchOptions:
         return shlex.join(["agpt", *self.arguments()])
 
 
-def run_command(arguments: list[str]) -> bytes:
-    """Run `agpt` and return its stdout. A subprocess keeps plugins and corpora out of the app."""
-    child = start_module(
-        "agpt_tui",
-        *arguments,
-        environment={"NO_COLOR": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-    )
-    out, errors = child.communicate()
-    if child.returncode:
-        raise InputError(errors.decode(errors="replace").strip())
-    return out
+def run_command(arguments: list[str], answers: Collection[int] = (0,)) -> bytes:
+    """Run `agpt` and return its stdout, if it has any with a status among `answers`.
+
+    A subprocess keeps plugins and corpora out of the app. It writes to files, since a pipe would
+    end it when the app quits.
+    """
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+        options: dict[str, Any] = {"stdout": out, "stderr": errors}
+        status = start_module(
+            "agpt_tui", *arguments, environment={"NO_COLOR": "1"}, **options
+        ).wait()
+        if status not in answers or (status and not out.tell()):
+            errors.seek(0)
+            lines = errors.read().decode(errors="replace").strip().splitlines()
+            raise InputError("\n".join(lines[-_ERROR_LINES:]))
+        out.seek(0)
+        return out.read()
 
 
 def run_detached(arguments: list[str]) -> str:

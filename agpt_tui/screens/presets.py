@@ -45,6 +45,7 @@ class PresetsScreen(LabScreen):
             "e", "edit", "edit, or use your text", tooltip="Change its corpus or settings first"
         ),
         Binding("u", "tune", "tune", tooltip="Search for better settings, and confirm them"),
+        Binding("y", "try", "try", tooltip="Test each edit of it against its best so far"),
         Binding("v", "file", "its file", tooltip="Read its file"),
         Binding("f", "fetch", "fetch", show=False, tooltip="Download its corpus"),
     ]
@@ -151,6 +152,12 @@ class PresetsScreen(LabScreen):
         if (listing := self.listing) and listing.preset:
             request = LaunchOptions(listing.name).as_search(listing.preset)
             self.app.push_screen(FormScreen(listing.preset, request))
+
+    def action_try(self) -> None:
+        from agpt_tui.screens.history import open_history
+
+        if listing := self.listing:
+            open_history(self.app, listing.name)
 
     def action_file(self) -> None:
         if listing := self.listing:

@@ -121,7 +121,10 @@ def test_a_version_that_comes_again_runs_nothing(store, preset):
         ("mine-1", "discard"),
         ("mine-3", "discard"),
     ]
-    assert [experiment.remark for experiment in store.experiments()[:2]] == ["start\nback", "faster"]
+    assert [experiment.remark for experiment in store.experiments()[:2]] == [
+        "start\nback",
+        "faster",
+    ]
     assert store.count() == 9
 
 

@@ -1,0 +1,34 @@
+import pytest
+
+from agpt_tui.app import AgptApp
+from tests.support.pilot import AWKWARD, SHOWN, fill, see, settle, write_preset
+
+
+@pytest.mark.slow
+async def test_try_a_preset_twice_and_read_its_history(store, corpus, tmp_path):
+    write_preset(tmp_path, corpus)
+    app = AgptApp(store)
+    async with app.run_test(size=(80, 24)) as pilot:
+        await see(app, "agpt run quickstart")
+        await pilot.press("y")
+        await see(app, "Tries of quickstart.toml", "keep: better beyond the noise", "[t] try")
+        for lr, decision in ((1e-4, "first ★"), (0.02, "keep ★")):
+            await pilot.press("t")
+            await fill(pilot, "note", AWKWARD)
+            await fill(pilot, "set", f"train.lr={lr}")
+            await pilot.press("enter")
+            await see(app, decision)
+        app.clear_notifications()
+        await see(app, "train.lr 0.0001→0.02", SHOWN, "No run has scored the held-out text.")
+        await pilot.press("v")
+        await see(app, "best so far")
+        await pilot.press("v", "e")
+        await see(app, "quickstart-history.png")
+        app.screen.query_one("Input").value = "tries.md"
+        await pilot.press("enter")
+        await settle(app, (tmp_path / "tries.md").exists)
+        await pilot.press("enter")
+        await settle(app, lambda: app.current_mode == "monitor")
+        assert app.experiment == "quickstart-2"
+        await pilot.press("h")
+        await see(app, "keep ★")
