@@ -86,7 +86,7 @@ class WordCounts(Counts):
         prior = self.prior.predict_sparse(contexts, positions, batch.text.trained, summary)
         own_count = self.shortlist + (shared is not None)
         first = 0 if shared is None else len(shared)
-        columns = np.zeros((first + own_count) // LANES * LANES + 2 * LANES, np.int32)
+        columns = np.zeros(first + own_count + LANES, np.int32)
         if shared is not None:
             columns[:first] = shared
         own = tape.buffer("words.own", rows, own_count).view(np.int32)
@@ -99,13 +99,13 @@ class WordCounts(Counts):
             positions,
             batch.length,
             *self._cache_state(tape),
-            self._integers(tape, "is_proposed", self.vocab_size),
+            self._integers(tape, "is_proposed", self.vocab_size).view(np.uint8),
             self._integers(tape, "candidates", self.vocab_size + 1),
             tape.buffer("words.scores", 2, self.vocab_size),
             first,
             columns,
-            self._integers(tape, "column_of", self.vocab_size),
-            tape.buffer("words.by_column", 6, len(columns)),
+            self._integers(tape, "slots", self.vocab_size).view(np.uint16),
+            tape.buffer("words.by_slot", 7, words.SPARE + len(columns) + self.vocab_size + LANES),
             own,
             features,
             input_weights,

@@ -17,9 +17,20 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from agpt_core.base.arrays import Floats, Ints, IntsOut, Longs, Matrix, MatrixOut, Tokens
+from agpt_core.base.arrays import (
+    BytesOut,
+    Floats,
+    Ints,
+    IntsOut,
+    Longs,
+    Matrix,
+    MatrixOut,
+    Tokens,
+    TokensOut,
+)
 from agpt_core.kernels import emit
 from agpt_core.kernels.counts import log_of_square
 from agpt_core.kernels.emit import FLOATS, INDEX, INT, INTS, LANES, POINTER
@@ -34,6 +45,7 @@ from agpt_core.kernels.vector import (
     load,
     maximum,
     pointer,
+    primitive,
     splat,
     store,
     total,
@@ -48,7 +60,9 @@ NEAR_AGE = 50
 MIN_CANDIDATE = 0.002
 """A context's follower is a candidate for the shortlist if it adds this much to the prior."""
 
-_PRIOR, _NEAR, _FAR, _ONE, _TWO = range(5)
+SPARE = 32
+
+_PRIOR, _NEAR, _FAR, _ONE, _TWO, _UNIGRAM, _LOG_UNIGRAM = range(7)
 _CACHE_BLEND = np.float32(0.3)  # the weight of `one` and `two` in the shortlist's score
 _MIN_PROB = 1e-30
 
@@ -71,6 +85,13 @@ def _gather(_: Any, values: Any, index: Any, start: Any) -> Any:
         return emit.call(builder, name, FLOATS, pointers, INT(4), every_lane, emit.constant(0))
 
     return VECTOR(ADDRESS, index, types.intp), generate
+
+
+@primitive(types.intp, VECTOR, types.float32)
+def _lanes_above(builder: ir.IRBuilder, values: Any, threshold: Any) -> Any:
+    """A bit for each lane that exceeds the threshold."""
+    above = builder.fcmp_ordered(">", values, emit.splat(builder, threshold))
+    return builder.zext(builder.bitcast(above, ir.IntType(LANES)), INDEX)
 
 
 @routine
@@ -113,26 +134,6 @@ def _shares_of(
     at = lists[3 * entry + 2]
     shares = pointer(precomputed) + at if at >= 0 else pointer(computed) + (-1 - at)
     return lists[3 * entry], lists[3 * entry + 1], shares
-
-
-@routine
-def _add_followers(
-    symbols: Tokens, first: int, count: int, shares: Pointer, scale: float, probs: Pointer
-) -> None:
-    for k in range(count):
-        probs[symbols[np.uintp(first + k)]] += scale * shares[k]
-
-
-@routine
-def _clear_followers(symbols: Tokens, lists: Longs, entry: int, work: MatrixOut) -> None:
-    """`entry` is the context of one token, whose followers include those of the longer ones."""
-    first, count = lists[3 * entry], lists[3 * entry + 1]
-    if count * LANES > work.shape[1]:
-        for j in range(0, work.shape[1], LANES):
-            store(pointer(work) + j, work.shape[1] - j, splat(0.0))
-    else:
-        for k in range(first, first + count):
-            pointer(work)[symbols[np.uintp(k)]] = np.float32(0)
 
 
 # The cache. A segment of positions from t0 on reads the tokens from origin = t0 − recent on.
@@ -223,18 +224,19 @@ def _unmatch(followers: IntsOut, count: int, work: MatrixOut) -> None:
         work[_ONE, followers[k]] = work[_TWO, followers[k]] = 0
 
 
+# The shortlist. A row needs p only for the shared tokens and its candidates, so it keeps their
+# values by slot, where they stay in the L1 cache and need no gather. `slots[w]` is 0 for any other
+# token. The slots are `SPARE` that take what no one needs, the columns, and then other candidates.
+
+
 @routine
-def _copy_counts(word: int, column_of: IntsOut, work: MatrixOut, by_column: MatrixOut) -> None:
-    """A word with no column has `column_of` 0, and is copied to the spare last one."""
+def _copy_counts(word: int, slots: TokensOut, work: MatrixOut, by_slot: MatrixOut) -> None:
     for kind in range(_NEAR, _TWO + 1):
-        by_column[kind, column_of[word] - 1] = work[kind, word]
-
-
-# The shortlist.
+        by_slot[kind, slots[word]] = work[kind, word]
 
 
 @routine
-def _propose(word: int, candidates: IntsOut, count: int, is_proposed: IntsOut) -> int:
+def _propose(word: int, candidates: IntsOut, count: int, is_proposed: BytesOut) -> int:
     candidates[count] = word
     count += 1 - is_proposed[word]
     is_proposed[word] = 1
@@ -278,13 +280,13 @@ def describe(
     work: MatrixOut,
     latest: IntsOut,
     earlier: IntsOut,
-    is_proposed: IntsOut,
+    is_proposed: BytesOut,
     candidates: IntsOut,
     scores: MatrixOut,
     shared: int,
     columns: IntsOut,
-    column_of: IntsOut,
-    by_column: MatrixOut,
+    slots: TokensOut,
+    by_slot: MatrixOut,
     own: TokenRowsOut,
     features: MatrixOut,
     input_weights: MatrixOut,
@@ -302,17 +304,19 @@ def describe(
     order = scales.shape[1]
     size = commonest.shape[1]
     width = shared + own.shape[1]
-    probs = pointer(work)
     listed = columns[shared:]
-    # Gathers are slow, so `by_column` keeps the columns' u, four counts and log u from row to row.
-    stride = by_column.shape[1]
-    us = pointer(by_column)
-    log_us = us + 5 * stride
+    probs = pointer(by_slot)
+    stride = by_slot.shape[1]
+    by_column = probs + SPARE
+    first_other = SPARE + len(columns)
     for k in range(shared):
-        column_of[columns[k]] = k + 1
+        slots[columns[k]] = SPARE + k
     for row in range(len(positions)):
         at = positions[row]
         offset = row % length % SEGMENT
+        unigram = pointer(unigrams) + folds[row] * vocab_size
+        backoff = scales[row, 0]
+
         near_scale = far_scale = 0.0
         matched = twos = 0
         if recent:
@@ -320,6 +324,7 @@ def describe(
             matched, ones, twos = _match(tokens, at, offset, growth, work, earlier, candidates)
             summary[row, summary.shape[1] - 2] = np.log(np.float32(1 + ones)) / 2
             summary[row, summary.shape[1] - 1] = np.log(np.float32(1 + twos))
+
         count = matched
         for k in range(matched):
             is_proposed[candidates[k]] = 1
@@ -328,49 +333,73 @@ def describe(
         for level in range(order - 1, 0, -1):
             first, followers, shares = _shares_of(precomputed, computed, lists, row * order + level)
             scale = scales[row, level]
-            _add_followers(symbols, first, followers, shares, scale, probs)
             for j in range(0, followers, LANES):
-                if scale * highest(load(shares + j, followers - j)) > MIN_CANDIDATE:
-                    for k in range(j, min(j + LANES, followers)):
-                        if scale * shares[k] > MIN_CANDIDATE:
-                            count = _propose(symbols[first + k], candidates, count, is_proposed)
-        unigram = pointer(unigrams) + folds[row] * vocab_size
-        backoff = scales[row, 0]
+                found = _lanes_above(load(shares + j, followers - j) * splat(scale), MIN_CANDIDATE)
+                while found:
+                    word = symbols[np.uintp(first + j + trailing_zeros(found))]
+                    count = _propose(word, candidates, count, is_proposed)
+                    found &= found - 1
+
+        wanted = count
+        if own.shape[1] > size:  # the target needs a slot too, but is no candidate
+            listed[size] = candidates[count] = tokens[at]
+            wanted += 1
+        free = first_other
+        for k in range(wanted):
+            word = candidates[k]
+            is_proposed[word] = 0
+            is_new = slots[word] == 0
+            slots[word] = free if is_new else slots[word]
+            free += is_new
+        for j in range(0, free, LANES):
+            store(probs + j, LANES, splat(0.0))
+        for level in range(order - 1, 0, -1):
+            first, followers, shares = _shares_of(precomputed, computed, lists, row * order + level)
+            scale = scales[row, level]
+            for k in range(followers):  # spread over the spare slots, no sum waits for the last
+                slot = max(np.intp(slots[symbols[np.uintp(first + k)]]), k & (SPARE - 1))
+                probs[slot] += scale * shares[k]
+
         for k in range(count):
             word = candidates[k]
-            cached = _CACHE_BLEND * (work[_ONE, word] + work[_TWO, word])
-            scores[0, k] = probs[word] + backoff * unigram[word] + cached
-            is_proposed[word] = 0
+            cached = _CACHE_BLEND * (work[_ONE, word] + work[_TWO, word]) if k < matched else 0
+            scores[0, k] = probs[slots[word]] + backoff * unigram[word] + cached
         _choose(pointer(scores), candidates, count, listed, size)
-        if own.shape[1] > size:
-            listed[size] = tokens[at]
         for k in range(own.shape[1]):
             own[row, k] = listed[k]
-        out = pointer(features) + row * features.shape[1]
+            by_column[shared + k] = probs[slots[listed[k]]]
+        for k in range(wanted):
+            slot = slots[candidates[k]]
+            slots[candidates[k]] = slot if slot < first_other else 0
+
+        # From row to row, few of the shared tokens' values change.
         kept = shared - shared % LANES if offset and folds[row] == folds[row - 1] else 0
         for j in range(kept, width, LANES):
             u = _gather(unigram, columns, j)
-            store(us + j, LANES, u)
-            store(log_us + j, LANES, _log(u))
+            store(by_column + (_UNIGRAM * stride + j), LANES, u)
+            store(by_column + (_LOG_UNIGRAM * stride + j), LANES, _log(u))
             for kind in range(_NEAR, _TWO + 1 if recent else 0):
-                counts = _gather(probs + kind * vocab_size, columns, j)
-                store(us + (kind * stride + j), LANES, counts)
+                counts = _gather(pointer(work) + kind * vocab_size, columns, j)
+                store(by_column + (kind * stride + j), LANES, counts)
         if recent:
-            _copy_counts(tokens[at - 1], column_of, work, by_column)
-            _copy_counts(tokens[max(0, at - recent - 1)], column_of, work, by_column)
+            _copy_counts(tokens[at - 1], slots, work, by_slot)
+            _copy_counts(tokens[max(0, at - recent - 1)], slots, work, by_slot)
             for k in range(matched):
-                _copy_counts(candidates[k], column_of, work, by_column)
+                _copy_counts(candidates[k], slots, work, by_slot)
+
+        out = pointer(features) + row * features.shape[1]
         for j in range(0, width, LANES):
             left = width - j
-            u = load(us + j, LANES)
-            p = _prior(_gather(probs, columns, j), backoff, u)
+            values = by_column + j
+            u = load(values + _UNIGRAM * stride, LANES)
+            p = _prior(load(values, LANES), backoff, u)
             store(out + j, left, _log(p))
-            store(out + (width + j), left, load(log_us + j, LANES))
+            store(out + (width + j), left, load(values + _LOG_UNIGRAM * stride, LANES))
             if recent:
-                near = load(us + (_NEAR * stride + j), LANES) * splat(near_scale)
-                far = load(us + (_FAR * stride + j), LANES) * splat(far_scale)
-                one = load(us + (_ONE * stride + j), LANES)
-                two = load(us + (_TWO * stride + j), LANES)
+                near = load(values + _NEAR * stride, LANES) * splat(near_scale)
+                far = load(values + _FAR * stride, LANES) * splat(far_scale)
+                one = load(values + _ONE * stride, LANES)
+                two = load(values + _TWO * stride, LANES)
                 near_to_u, far_to_u, far_to_p = _recency_features(p, u, near, far)
                 store(out + (2 * width + j), left, near_to_u)
                 store(out + (3 * width + j), left, far_to_u)
@@ -378,18 +407,17 @@ def describe(
                 store(out + (5 * width + j), left, _follower_feature(p, one))
                 store(out + (6 * width + j), left, _follower_feature(p, two) if twos else two)
         for k in range(size):
-            input_weights[row, k] = np.sqrt(probs[listed[k]] + backoff * unigram[listed[k]])
+            input_weights[row, k] = np.sqrt(by_column[shared + k] + backoff * unigram[listed[k]])
             if recent:
                 input_weights[row, k] += out[3 * width + shared + k] / 8
+
         _unmatch(candidates, matched, work)
         for k in range(matched):
-            _copy_counts(candidates[k], column_of, work, by_column)
-        if order > 1:
-            _clear_followers(symbols, lists, row * order + 1, work)
+            _copy_counts(candidates[k], slots, work, by_slot)
         if recent and (offset == SEGMENT - 1 or row % length == length - 1):
             _forget(tokens, at - recent, at, work, latest)
     for k in range(shared):
-        column_of[columns[k]] = 0
+        slots[columns[k]] = 0
 
 
 @kernel
@@ -433,7 +461,9 @@ def add_all_features(
             matched, _, _ = _match(tokens, at, offset, growth, work, earlier, followers)
         for level in range(order - 1, 0, -1):
             first, count, shares = _shares_of(precomputed, computed, lists, row * order + level)
-            _add_followers(symbols, first, count, shares, scales[row, level], probs)
+            scale = scales[row, level]
+            for k in range(count):
+                probs[symbols[np.uintp(first + k)]] += scale * shares[k]
         out = pointer(logits) + i * vocab_size
         gate = pointer(gates) + i * gates.shape[1]
         for j in range(0, vocab_size, LANES):
