@@ -10,6 +10,7 @@ PARTS = (
     "switches",
     "counts",
     "vocabularies",
+    "growth",
     "gpu",
     "scoring",
     "corpora",
@@ -24,7 +25,7 @@ PARTS = (
     "tui",
 )
 # Any other part is the `measure` of the module of its name.
-_ELSEWHERE = {"large": "scaling:measure_large"}
+_ELSEWHERE = {"large": "scaling:measure_large", "growth": "vocabularies:measure_growth"}
 
 
 def main() -> None:

@@ -1,15 +1,19 @@
 """A training step on a large vocabulary, with a sampled softmax, beside a step on characters."""
 
+import os
 from collections.abc import Iterator
 
+from agpt_core.base.paths import home_dir
 from agpt_core.base.workspace import Workspace
+from agpt_core.experiment.cache import Cache
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.models.transformer import Transformer
 from agpt_core.text.corpus import Corpus, load_corpus
 from agpt_core.text.options import CorpusOptions
 from agpt_core.training.options import TrainOptions
 from agpt_core.training.trainer import Trainer
-from benchmarks.timing import Row, race, shown
+from benchmarks.texts import large_text
+from benchmarks.timing import Row, agpt_json, race, shown
 
 SHAPE = {"d_model": 128, "n_layers": 2, "n_heads": 4, "seq_len": 64}
 VOCABULARIES = {
@@ -51,3 +55,25 @@ def measure() -> Iterator[Row]:
                     f"characters, {shown(times['characters'])}",
                     f"{times[name] / times['characters']:.2f}× its time",
                 )
+
+
+def measure_growth() -> Iterator[Row]:
+    """A whole run of the word model from an empty cache, on a text and on ten times as much."""
+    keys = ["corpus.tokenizer=bpe", "corpus.vocab_size=32000", "model.contexts=words"]
+    keys += ["train.steps=100", "train.threads=1", "eval.max_positions=10000"]
+    found = {}
+    for millions in (20, 200):
+        text = large_text(millions)
+        Cache(home_dir()).clear()
+        before = sum(os.times()[2:4])
+        run = agpt_json("train", text, "--foreground", *(f"--set={key}" for key in keys))
+        seconds = sum(os.times()[2:4]) - before
+        memory = run["metrics"]["peak_rss_mb"]
+        found[millions] = seconds, memory
+        step = shown(run["metrics"]["ms_per_step"] / 1e3)
+        yield (
+            f"The word model on {millions} MB: CPU time, peak memory and a step",
+            f"{shown(seconds)}, {memory:,.0f} MB, {step}",
+            "20 MB",
+            f"{seconds / found[20][0]:.1f}× time, {memory / found[20][1]:.1f}× memory",
+        )
