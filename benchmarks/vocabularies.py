@@ -22,8 +22,9 @@ VOCABULARIES = {
 }
 MODELS = {
     "plain, whole softmax": ("basic", 0),
-    "plain, sampled": ("basic", 256),
-    "counted, sampled": ("words", 256),
+    "plain, 256 sampled": ("basic", 256),
+    "counted, 128 sampled": ("words", 128),
+    "counted, 256 sampled": ("words", 256),
 }
 """Each is `model.contexts` and `train.sampled`."""
 
@@ -47,7 +48,7 @@ def measure() -> Iterator[Row]:
             for trainer in trainers.values():
                 trainer.engine.threads = threads
             steps = {name: trainer.advance for name, trainer in trainers.items()}
-            times = race(steps, rounds=6, seconds=0.25)
+            times = race(steps, rounds=8, seconds=0.2)
             for name in MODELS:
                 yield (
                     f"Step on {corpus.tokenizer.size:,} {unit}, {name}, {label}",

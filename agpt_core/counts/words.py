@@ -39,7 +39,7 @@ class WordFeatures(NamedTuple):
     own: TokenRows
     """[rows, shortlist], and in training the target as a last column."""
     features: Matrix
-    """[rows, features × (shared + own)]"""
+    """[rows, features × pitch]: of the shared tokens, then the row's own, then padding."""
     input_weights: Matrix
     """[rows, shortlist]"""
     summary: Matrix
@@ -58,7 +58,7 @@ class WordCounts(Counts):
         self.shortlist = min(SHORTLIST, vocab_size)
         self.feature_count = words.FEATURES if recent else words.PRIOR_FEATURES
         self.summary_size = 2 * order - 1 + (2 if recent else 0)
-        ages = np.array([[words.NEAR_AGE], [words.far_age.py_func(recent)]])  # type: ignore[attr-defined]
+        ages = np.array([[words.NEAR_AGE], [words.far_age(recent)]])
         exponents = np.arange(-recent, words.SEGMENT) / ages
         self._growth = np.where(exponents > _NEGLIGIBLE, np.exp(exponents), 0).astype(np.float32)
         self._derived: tuple[Prior, TokenRows, Matrix] | None = None
@@ -90,7 +90,8 @@ class WordCounts(Counts):
         if shared is not None:
             columns[:first] = shared
         own = tape.buffer("words.own", rows, own_count).view(np.int32)
-        features = tape.buffer("words.features", rows, self.feature_count * (first + own_count))
+        pitch = math.ceil((first + own_count) / LANES) * LANES
+        features = tape.buffer("words.features", rows, self.feature_count * pitch)
         input_weights = tape.buffer("words.input_weights", rows, self.shortlist)
         words.describe(
             *prior,

@@ -8,8 +8,9 @@ A word w has the prior p, the unigram prior u, and four decayed counts from the 
 Its features are log p and log u and then, with a cache, five terms log(1 + a share / a prior).
 
 The kernels go through a window's positions in order. `work` is [5, vocabulary], and holds the
-current position's values: p without its unigram term, and the four counts. Only the entries that
-change are written, so a position's cost does not follow the vocabulary. It starts and ends as 0.
+current position's values: in scoring p without its unigram term, and the four counts. Only the
+entries that change are written, so a position's cost in training does not follow the vocabulary.
+It starts and ends as 0.
 """
 
 from typing import Any
@@ -61,6 +62,7 @@ MIN_CANDIDATE = 0.002
 """A context's follower is a candidate for the shortlist if it adds this much to the prior."""
 
 SPARE = 32
+"""Slots that take the sums which no one needs."""
 
 _PRIOR, _NEAR, _FAR, _ONE, _TWO, _UNIGRAM, _LOG_UNIGRAM = range(7)
 _CACHE_BLEND = np.float32(0.3)  # the weight of `one` and `two` in the shortlist's score
@@ -142,6 +144,11 @@ def _shares_of(
 # origin]` chain each word's occurrences, as j − origin + 1, with 0 for none.
 
 
+@kernel
+def far_age(recent: int) -> float:
+    return max(recent / 4, NEAR_AGE)
+
+
 @routine
 def _advance(
     tokens: Tokens,
@@ -170,11 +177,6 @@ def _advance(
         latest[word] = j - origin + 1
     newest = recent + offset - 1
     return 1 / (NEAR_AGE * growth[0, newest]), 1 / (far_age(recent) * growth[1, newest])
-
-
-@routine
-def far_age(recent: int) -> float:
-    return max(recent / 4, NEAR_AGE)
 
 
 @routine
@@ -226,7 +228,7 @@ def _unmatch(followers: IntsOut, count: int, work: MatrixOut) -> None:
 
 # The shortlist. A row needs p only for the shared tokens and its candidates, so it keeps their
 # values by slot, where they stay in the L1 cache and need no gather. `slots[w]` is 0 for any other
-# token. The slots are `SPARE` that take what no one needs, the columns, and then other candidates.
+# token. The slots are the spare ones, the columns, and then a row's other candidates.
 
 
 @routine
@@ -295,7 +297,8 @@ def describe(
     """Choose each row's shortlist, and describe it and the `shared` first tokens of `columns`.
 
     `own` gets the shortlist. If it has a column more, that gets the target, which is read only
-    then and has no say in any other column. `features` is [rows, features × (shared + own)].
+    then and has no say in any other column. `features` is [rows, features × pitch], and
+    the pitch is shared + own, rounded up to whole vectors.
     `input_weights` gets the shortlist's √p plus, with a cache, log(1 + far / u) / 16. The last two
     columns of `summary` then get log(1 + n) / 2 and log(1 + n) of the matches.
     """
@@ -304,6 +307,7 @@ def describe(
     order = scales.shape[1]
     size = commonest.shape[1]
     width = shared + own.shape[1]
+    pitch = features.shape[1] // (FEATURES if recent else PRIOR_FEATURES)
     listed = columns[shared:]
     probs = pointer(by_slot)
     stride = by_slot.shape[1]
@@ -389,27 +393,26 @@ def describe(
 
         out = pointer(features) + row * features.shape[1]
         for j in range(0, width, LANES):
-            left = width - j
             values = by_column + j
             u = load(values + _UNIGRAM * stride, LANES)
             p = _prior(load(values, LANES), backoff, u)
-            store(out + j, left, _log(p))
-            store(out + (width + j), left, load(values + _LOG_UNIGRAM * stride, LANES))
+            store(out + j, LANES, _log(p))
+            store(out + (pitch + j), LANES, load(values + _LOG_UNIGRAM * stride, LANES))
             if recent:
                 near = load(values + _NEAR * stride, LANES) * splat(near_scale)
                 far = load(values + _FAR * stride, LANES) * splat(far_scale)
                 one = load(values + _ONE * stride, LANES)
                 two = load(values + _TWO * stride, LANES)
                 near_to_u, far_to_u, far_to_p = _recency_features(p, u, near, far)
-                store(out + (2 * width + j), left, near_to_u)
-                store(out + (3 * width + j), left, far_to_u)
-                store(out + (4 * width + j), left, far_to_p)
-                store(out + (5 * width + j), left, _follower_feature(p, one))
-                store(out + (6 * width + j), left, _follower_feature(p, two) if twos else two)
+                store(out + (2 * pitch + j), LANES, near_to_u)
+                store(out + (3 * pitch + j), LANES, far_to_u)
+                store(out + (4 * pitch + j), LANES, far_to_p)
+                store(out + (5 * pitch + j), LANES, _follower_feature(p, one))
+                store(out + (6 * pitch + j), LANES, _follower_feature(p, two) if twos else two)
         for k in range(size):
             input_weights[row, k] = np.sqrt(by_column[shared + k] + backoff * unigram[listed[k]])
             if recent:
-                input_weights[row, k] += out[3 * width + shared + k] / 8
+                input_weights[row, k] += out[3 * pitch + shared + k] / 8
 
         _unmatch(candidates, matched, work)
         for k in range(matched):
@@ -494,12 +497,13 @@ def add_all_features(
 def add_features(features: Matrix, gates: Matrix, logits: MatrixOut) -> None:
     """logits[i] += Σ_k gates[i, k]·features[i, k]"""
     width = logits.shape[1]
+    pitch = features.shape[1] // gates.shape[1]
     for i in range(len(logits)):
         for j in range(0, width, LANES):
             left = width - j
             sums = load(pointer(logits) + (i * width + j), left)
             for k in range(gates.shape[1]):
-                at = i * features.shape[1] + k * width + j
+                at = (i * gates.shape[1] + k) * pitch + j
                 sums += splat(gates[i, k]) * load(pointer(features) + at, left)
             store(pointer(logits) + (i * width + j), left, sums)
 
@@ -508,9 +512,10 @@ def add_features(features: Matrix, gates: Matrix, logits: MatrixOut) -> None:
 def add_features_backward(features: Matrix, d_logits: Matrix, d_gates: MatrixOut) -> None:
     """d_gates[i, k] = d_logits[i]·features[i, k]"""
     width = d_logits.shape[1]
+    pitch = features.shape[1] // d_gates.shape[1]
     for i in range(len(d_logits)):
         for k in range(d_gates.shape[1]):
-            feature = pointer(features) + (i * features.shape[1] + k * width)
+            feature = pointer(features) + (i * d_gates.shape[1] + k) * pitch
             sums = splat(0.0)
             for j in range(0, width, LANES):
                 left = width - j

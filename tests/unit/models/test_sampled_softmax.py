@@ -160,8 +160,13 @@ def test_no_token_has_a_say_in_its_own_shortlist_or_in_any_feature_before_it(nam
         model, _ = make(name, tokens[:CUT])
         batch = Batch(model.read(tokens), np.array([start]), CONTEXT)
         found = model.counts.describe(batch, shared, Tape({}))
-        features = found.features.reshape(CONTEXT, model.counts.feature_count, -1)[..., :-1]
-        return found.own[:, :-1], features, found.input_weights, found.summary
+        features = found.features.reshape(CONTEXT, model.counts.feature_count, -1)
+        return (
+            found.own[:, :-1],
+            features[..., : VOCABULARY + 16],
+            found.input_weights,
+            found.summary,
+        )
 
     before = described(TOKENS)
     for row in (0, 5, CONTEXT - 2):
