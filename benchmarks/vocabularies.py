@@ -22,9 +22,8 @@ VOCABULARIES = {
 }
 MODELS = {
     "plain, whole softmax": ("basic", 0),
-    "plain, 256 sampled": ("basic", 256),
-    "counted, 128 sampled": ("words", 128),
-    "counted, 256 sampled": ("words", 256),
+    "plain, sampled": ("basic", 256),
+    "counted, sampled": ("words", 256),
 }
 """Each is `model.contexts` and `train.sampled`."""
 
