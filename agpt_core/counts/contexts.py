@@ -1,7 +1,7 @@
-"""The contexts of the n-gram cache, and memory estimates for counts. This loads no numba."""
+"""The contexts of the n-gram cache, and what they cost. This loads no numba."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -52,6 +52,12 @@ class CacheSpec:
     contexts: tuple[Context, ...]
     weighted: bool
     """Whether a follower's count is also weighted by its age, and compared with the prior."""
+    copies: Context | None = None
+    """A match is a copy, and does not count, if this context of the token after its follower has
+    occurred before, with a follower no older than the oldest match read. Counting copies makes each
+    repeat of a phrase likelier than the last, until a generation loops."""
+    short_histories: float = 0.0
+    """The share of training windows that are read as if the text began shortly before them."""
 
     @property
     def strengths(self) -> int:
@@ -86,52 +92,29 @@ class CacheSpec:
         return 4 * len(self.contexts) * indexed + 28 * rows * self.max_followers(vocab_size)
 
 
+_LAST_12 = Context(ContextKind.TOKENS, 12, max_matches=8)
+_RICH_V1 = CacheSpec(
+    (
+        *(Context(ContextKind.TOKENS, size, max_matches=64) for size in (1, 2, 3, 4, 5, 6, 8)),
+        _LAST_12,
+        Context(ContextKind.TOKENS, 20, max_matches=4),
+        Context(ContextKind.WORDS, 0b1, max_matches=128),
+        Context(ContextKind.WORDS, 0b11, max_matches=64),
+        Context(ContextKind.WORDS, 0b101, max_matches=64),
+        Context(ContextKind.WORDS, 0b111, max_matches=8),
+        Context(ContextKind.COLUMN, 2, max_matches=32),
+        Context(ContextKind.OPENING, 1, max_matches=8),
+        Context(ContextKind.OPENING, 2, max_matches=8),
+    ),
+    weighted=True,
+)
 CACHE_SPECS = {
     "basic": CacheSpec(
         tuple(Context(ContextKind.TOKENS, size, max_matches=8) for size in (2, 4, 6, 10)),
         weighted=False,
     ),
-    "rich": CacheSpec(
-        (
-            *(Context(ContextKind.TOKENS, size, max_matches=64) for size in (1, 2, 3, 4, 5, 6, 8)),
-            Context(ContextKind.TOKENS, 12, max_matches=8),
-            Context(ContextKind.TOKENS, 20, max_matches=4),
-            Context(ContextKind.WORDS, 0b1, max_matches=128),
-            Context(ContextKind.WORDS, 0b11, max_matches=64),
-            Context(ContextKind.WORDS, 0b101, max_matches=64),
-            Context(ContextKind.WORDS, 0b111, max_matches=8),
-            Context(ContextKind.COLUMN, 2, max_matches=32),
-            Context(ContextKind.OPENING, 1, max_matches=8),
-            Context(ContextKind.OPENING, 2, max_matches=8),
-        ),
-        weighted=True,
-    ),
+    "rich": replace(_RICH_V1, copies=_LAST_12, short_histories=0.35),
+    "rich-v1": _RICH_V1,
 }
-
-
-_BYTES_PER_NGRAM = 40  # in the tables, in their parts while they are joined, and in a checkpoint
-_BYTES_PER_TOKEN = 20  # the trie, and the n-gram at each position for two sizes at a time
-_SMALL_VOCABULARY = 65
-
-
-def table_bytes(order: int, vocab_size: int, tokens: int) -> int:
-    """The estimated peak size of the n-gram tables of a text of `tokens` tokens."""
-    sizes = range(1, order + 1)
-    return _BYTES_PER_NGRAM * sum(_distinct_ngrams(size, vocab_size, tokens) for size in sizes)
-
-
-def counting_bytes(tokens: int) -> int:
-    """The temporary memory of counting, beside the tables."""
-    return _BYTES_PER_TOKEN * tokens
-
-
-def _distinct_ngrams(size: int, vocab_size: int, tokens: int) -> int:
-    """An empirical estimate that fits English and Chinese prose, in characters and in BPE.
-
-    It grows as the square root of the text's length, like Heaps's law for words. A token of a
-    larger vocabulary counts as several characters.
-    """
-    chars_per_token = max(1, math.log(vocab_size, _SMALL_VOCABULARY)) ** 1.5
-    return min(
-        tokens, vocab_size**size, round(math.sqrt(tokens) * (size * chars_per_token) ** 4 / 4)
-    )
+COUNTING_BYTES = 20
+"""For each token, beside the tables: the trie, and its n-gram of two sizes at a time."""

@@ -220,6 +220,8 @@ class Prior:
         tree = self.tree
         tokens = batch.text.tokens
         _find_contexts(tree.children, tree.symbols, tokens, batch.starts, batch.length, contexts)
+        if batch.histories is not None:
+            contexts[(np.arange(self.order)[:, None] > batch.readable().ravel()).ravel()] = -1
         return contexts
 
 

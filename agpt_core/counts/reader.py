@@ -1,12 +1,13 @@
 """A model's prior and n-gram cache, and the features that they give for a batch."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from agpt_core.base.arrays import Matrix, Tokens
+from agpt_core.base.arrays import Longs, Matrix, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Arrays, Workspace, digest
 from agpt_core.counts.contexts import CacheSpec
@@ -47,6 +48,14 @@ class IndexedText(Text):
     gaps: Gaps
 
 
+class _Index(NamedTuple):
+    origin: int
+    tokens: Tokens
+    """A copy of the text from `origin` on."""
+    gaps: Gaps
+    traits: TokenTraits
+
+
 class Counts:
     """A prior of `order`, and an n-gram cache over the last `recent` tokens. 0 turns either off."""
 
@@ -59,10 +68,10 @@ class Counts:
         self.summary_size = order + len(self.contexts) * cache_spec.summary_width
         self.lookback = max(1, order - 1, recent + cache_spec.span if recent else 0)
         """The most tokens before a position that its features depend on."""
-        self._cache = NgramCache(cache_spec, recent, vocab_size)
+        self._cache = NgramCache(cache_spec, vocab_size)
         self._prior: Prior | None = None
         self._traits: TokenTraits | None = None
-        self._built_gaps: dict[str, Gaps] = {}
+        self._indexes: deque[_Index] = deque(maxlen=3)  # training, validation and scoring
 
     @property
     def prior(self) -> Prior:
@@ -90,18 +99,37 @@ class Counts:
         check_tokens(tokens, self.vocab_size)
         if self.order:
             self._prior = count_prior(tokens, self.order, self.vocab_size, workspace, self._prior)
-        if self.recent:
-            checksum = digest(tokens)
-            inputs = {
-                "tokens": checksum,
-                "contexts": [[int(kind), size] for kind, size, _ in self.contexts],
-                "spelling": [digest(table) for table in self.traits],
-                "reach": min(self.recent, len(tokens)),
-            }
-            cached = workspace.cached(
-                "followers", inputs, lambda: {"gaps": self._gaps(tokens, workspace)}
-            )
-            self._built_gaps = {checksum: cached["gaps"]}
+        self.index(tokens, range(len(tokens)), workspace)
+
+    def index(self, tokens: Tokens, span: range, workspace: Workspace) -> None:
+        """Keep the index for windows within `span`, so that `read` need not make it."""
+        origin = max(0, span.start - self.lookback)
+        reached = np.ascontiguousarray(tokens[origin : span.stop])
+        if not self.recent or self._kept_index(reached, origin):
+            return
+        check_tokens(reached, self.vocab_size)
+        inputs = {
+            "tokens": digest(reached),
+            "contexts": [[int(kind), size] for kind, size, _ in self.contexts],
+            "spelling": [digest(table) for table in self.traits],
+            "reach": min(self.recent, len(reached)),
+        }
+
+        def build() -> Arrays:
+            return {"tokens": reached.copy(), "gaps": self._gaps(reached, workspace)}
+
+        cached = workspace.cached("followers", inputs, build)
+        self._indexes.append(_Index(origin, cached["tokens"], cached["gaps"], self.traits))
+
+    def _kept_index(self, reached: Tokens, origin: int) -> _Index | None:
+        """One whose text has the tokens `reached` from `origin` on. No others have a say."""
+        for index in self._indexes:
+            same = index.tokens[origin - index.origin :][: len(reached)]
+            is_alike = index.origin <= origin and np.array_equal(same, reached)
+            traits = zip(index.traits, self.traits, strict=True)
+            if is_alike and all(np.array_equal(kept, own) for kept, own in traits):
+                return index
+        return None
 
     def _gaps(self, tokens: Tokens, workspace: Workspace) -> Gaps:
         return find_gaps(tokens, self.contexts, self.traits, self.recent, workspace)
@@ -122,8 +150,9 @@ class Counts:
                 "The model's prior was counted from another text, so it cannot be cross-fitted.",
                 _NOT_BUILT,
             )
-        gaps = self._built_gaps.get(digest(reached)) if training else None
-        if gaps is None:
+        if index := self._kept_index(reached, origin):
+            origin, gaps = index.origin, index.gaps
+        else:
             gaps = self._gaps(reached, Workspace())
         trained = len(tokens) if training else counted
         return IndexedText(tokens, trained, span=span, origin=origin, gaps=gaps)
@@ -137,7 +166,7 @@ class Counts:
         listed = starts.tolist()  # faster than numpy on a few values
         if min(listed) < text.span.start or max(listed) + batch.length > text.span.stop:
             raise InputError("A window lies outside the part of the text that was read.")
-        return Batch(text, starts, batch.length)
+        return Batch(text, starts, batch.length, batch.histories)
 
     def features(self, batch: Batch, tape: Tape | None = None) -> Features:
         """With a `tape`, the arrays are its buffers, and are valid until its next pass."""
@@ -155,8 +184,14 @@ class Counts:
         if self.recent:
             tokens = text.tokens[text.origin :]
             places = positions - text.origin if text.origin else positions
-            followers = self._cache.lookup(tokens, text.gaps, places, sqrt_probs, summary, tape)
+            followers = self._cache.lookup(
+                tokens, text.gaps, places, self._reaches(batch), sqrt_probs, summary, tape
+            )
         return Features(sqrt_probs if self.order else None, summary, followers)
+
+    def _reaches(self, batch: Batch) -> Longs:
+        """[rows]: the greatest age of a match. A history's first token follows nothing."""
+        return np.minimum(batch.readable() - 1, self.recent, dtype=np.int64).reshape(-1)
 
     def generated_text(self, window: int) -> "GeneratedText":
         """An empty text, for windows of at most `window` tokens."""

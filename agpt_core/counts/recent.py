@@ -314,9 +314,9 @@ class Followers(NamedTuple):
 class NgramCache:
     """Looks followers up. Its constants are computed once, to hold the GIL less in each batch."""
 
-    def __init__(self, cache_spec: CacheSpec, reach: int, vocab_size: int) -> None:
-        self.reach = reach
+    def __init__(self, cache_spec: CacheSpec, vocab_size: int) -> None:
         self.vocab_size = vocab_size
+        self.copies = cache_spec.contexts.index(cache_spec.copies) if cache_spec.copies else -1
         self.strengths = cache_spec.strengths
         self.max_matches = np.array(
             [context.max_matches for context in cache_spec.contexts], np.int32
@@ -329,11 +329,12 @@ class NgramCache:
         tokens: Tokens,
         gaps: Gaps,
         positions: Longs,
+        reaches: Longs,
         sqrt_probs: Matrix,
         summary: Matrix,
         tape: Tape,
     ) -> Followers:
-        """The followers for a row at each of `positions`.
+        """The followers for a row at each of `positions`, at most its `reaches` back.
 
         Each context also gets some of the last columns of `summary`: log(1 + n) and, if weighted,
         the latest match's recency and the followers' agreement with the prior, `sqrt_probs`.
@@ -346,7 +347,7 @@ class NgramCache:
         active = np.empty(len(positions), np.int32)
         ages = tape.buffer("followers.ages", len(positions) * self.most_matches).view(np.int32)
         scratch = active, ages, np.zeros(self.vocab_size, np.int64)
-        text = tokens, gaps, self.max_matches, self.reach
+        text = tokens, gaps, self.max_matches, reaches, self.copies
         n_entries = _lookup(*text, positions, sqrt_probs, *scratch, *entries, summary)
         return Followers(*[column[:n_entries] for column in entries])
 
@@ -357,7 +358,7 @@ def _find_matches(
     gaps: Gaps,
     context: int,
     max_matches: int,
-    reach: int,
+    reaches: Longs,
     positions: Longs,
     active: IntsOut,
     ages: IntsOut,
@@ -378,7 +379,7 @@ def _find_matches(
             age = ages[cell - np.uintp(1)] if depth else 0
             position = positions[np.uintp(row)]
             gap = gaps[np.uintp(context), np.uintp(position - age)]
-            found = (gap > 0) & (age + gap <= reach)
+            found = (gap > 0) & (age + gap <= reaches[np.uintp(row)])
             age += gap
             ages[cell] = age if found else 0
             prefetch(gaps, context * gaps.shape[1] + position - age)
@@ -393,7 +394,8 @@ def _lookup(
     tokens: Tokens,
     gaps: Gaps,
     max_matches: Ints,
-    reach: int,
+    reaches: Longs,
+    copies: int,
     positions: Longs,
     sqrt_probs: Matrix,
     active: IntsOut,
@@ -406,20 +408,31 @@ def _lookup(
     strengths: MatrixOut,
     summary: MatrixOut,
 ) -> int:
-    """Returns how many entries there are. `tallies` starts and ends as zeros."""
+    """Returns how many entries there are. `tallies` starts and ends as zeros.
+
+    `copies` is the row of `gaps` that tells which matches are copies, or -1.
+    """
     weighted = strengths.shape[1] > 1
     columns = 3 if weighted else 1
     entries = 0
     for context in range(len(max_matches)):
-        _find_matches(tokens, gaps, context, max_matches[context], reach, positions, active, ages)
+        _find_matches(tokens, gaps, context, max_matches[context], reaches, positions, active, ages)
         column = summary.shape[1] - (len(max_matches) - context) * columns
         for row in range(len(positions)):
             first = row * max_matches[context]
+            stop = first
+            while stop < first + max_matches[context] and ages[np.uintp(stop)]:
+                stop += 1
             matches = 0
             distinct = 0
-            while matches < max_matches[context] and ages[np.uintp(first + matches)]:
-                age = ages[np.uintp(first + matches)]
-                symbol = np.uintp(tokens[np.uintp(positions[row] - age)])
+            for cell in range(first, stop):
+                age = ages[np.uintp(cell)]
+                at = positions[row] - age
+                if copies >= 0:
+                    gap = gaps[np.uintp(copies), np.uintp(at + 1)]
+                    if gap > 0 and age + gap <= ages[np.uintp(stop - 1)]:
+                        continue
+                symbol = np.uintp(tokens[np.uintp(at)])
                 # Only a token's first match moves `distinct` on, and that takes no branch.
                 symbols[np.uintp(entries + distinct)] = symbol
                 distinct += tallies[symbol] == 0

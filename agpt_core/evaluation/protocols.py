@@ -15,7 +15,7 @@ from agpt_core.base.errors import RunError
 from agpt_core.base.mapped import release
 from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.options import EvalOptions
-from agpt_core.evaluation.scoring import Probe, token_losses
+from agpt_core.evaluation.scoring import Probe, span_of, token_losses
 from agpt_core.evaluation.selection import Selection, select
 from agpt_core.models.base import LanguageModel
 from agpt_core.text import spans
@@ -145,6 +145,7 @@ def score_selection(
     workspace: Workspace,
 ) -> Likelihood:
     stride = 1 if options.protocol == "published" else None
+    index_selection(model, corpus, selection, workspace)
     parts = selected_losses(model, corpus, selection, workspace.threads, stride, workspace.progress)
     return likelihood_of(parts, corpus, selection)
 
@@ -186,6 +187,14 @@ def scored_in_context(
     text = np.concatenate((before, corpus.tokens[tokens.start : tokens.stop]))
     release(corpus.tokens)
     return text, range(len(before), len(text)), skipped + (len(before) - tokens.start)
+
+
+def index_selection(
+    model: LanguageModel, corpus: Corpus, selection: Selection, workspace: Workspace
+) -> None:
+    """Let the model prepare all that scoring a selection will read."""
+    text, tokens, _ = scored_in_context(model, corpus, selection)
+    model.index(text, span_of(tokens, model.context), workspace)
 
 
 def probe_of(model: LanguageModel, corpus: Corpus, selection: Selection, positions: int) -> Probe:

@@ -48,7 +48,7 @@ def token_losses(
         >>> token_losses(model, np.uint16([3, 1, 4, 1]), range(1, 4), model.vocab_size).shape
         (3,)
     """
-    text = model.read(tokens, _span(scored, model.context))
+    text = model.read(tokens, span_of(scored, model.context))
     return _losses(model, text, _plan_windows(model, scored, stride), symbols, threads, progress)
 
 
@@ -80,7 +80,7 @@ def _losses(
     return np.concatenate(parallel_map(nll, groups, threads if model.thread_safe else 1, progress))
 
 
-def _span(scored: range, context: int) -> range:
+def span_of(scored: range, context: int) -> range:
     """The tokens that the windows which score a range may hold."""
     return range(max(0, scored.start - context - 1), scored.stop)
 
@@ -126,7 +126,7 @@ class Probe:
         targets = self._windows.starts[:, None] + np.arange(length - last + 1, length + 1)
         self._is_scored = ~holds(skipped, targets).reshape(-1)
         self._tokens = tokens
-        self._span = _span(scored, context)
+        self._span = span_of(scored, context)
         self._texts: dict[LanguageModel, Text] = {}
 
     @property

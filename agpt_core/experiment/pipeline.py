@@ -78,7 +78,7 @@ def is_random(config: RunConfig) -> bool:
 def estimate_memory(config: RunConfig, sizes: Sizes) -> int:
     """The run's peak, in bytes."""
     stages = sum(stage.memory(config, sizes) for stage in stages_of(config))
-    return _INTERPRETER_BYTES + engine_bytes(config.train) + stages
+    return _INTERPRETER_BYTES + engine_bytes(config.train) + sizes.table_bytes + stages
 
 
 def estimate_device_memory(config: RunConfig, sizes: Sizes) -> int:

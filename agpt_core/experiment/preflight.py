@@ -1,12 +1,15 @@
 """What is checked before a run is queued, so that bad input is refused at once."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from agpt_core.base.arrays import Bytes, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.paths import home_dir
 from agpt_core.base.workspace import Workspace
+from agpt_core.counts.memory import bpe_stand_in, distinct_ngrams, table_bytes
 from agpt_core.evaluation.selection import select
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.config import (
@@ -28,8 +31,6 @@ from agpt_core.experiment.workspaces import CachingWorkspace
 from agpt_core.text.inspection import reading_notes
 from agpt_core.text.records import read_record
 from agpt_core.text.sources import NAMED, NamedCorpus
-
-_BYTES_PER_PIECE = 3  # of BPE, in English and in Chinese alike
 
 
 @dataclass(frozen=True)
@@ -93,34 +94,56 @@ def _check_alike(configs: list[RunConfig], workspace: Workspace) -> list[Checked
     if any(config.task is Task.TRAIN and config.model.cross_fits for config in configs):
         _check_not_sampled(sources)
     # BPE is slow to learn, so a worker does that, with progress, and makes these checks.
+    tokens: Tokens | Bytes
+    train_tokens: Tokens | Bytes
     if learns_bpe(configs[0], sources):
         vocab_size = configs[0].corpus.vocab_size
-        tokens = len(sources.split.text.utf8) // _BYTES_PER_PIECE
+        tokens = train_tokens = bpe_stand_in(sources.split.text.utf8, vocab_size)
+        if sources.file:
+            train_tokens = bpe_stand_in(sources.file.text.utf8, vocab_size)
     else:
         inputs = prepare_inputs(configs[0], sources, workspace)
         vocab_size = inputs.vocab_size
-        tokens = len(inputs.corpus.tokens)
+        tokens = inputs.corpus.tokens
+        train_tokens = tokens if inputs.file_tokens is None else inputs.file_tokens
         for config in configs:
             _check_lengths(config, inputs)
         for scoring, seq_len in {(c.eval, c.model.seq_len) for c in configs if c.until == "eval"}:
             select(inputs.scored, scoring, seq_len, workspace)
     file_tokens = len(sources.file.text) if sources.file else 0
-    sizes = Sizes(len(sources.split.text), tokens, file_tokens, vocab_size)
+    sizes = Sizes(len(sources.split.text), len(tokens), file_tokens, vocab_size)
     by_source = {split.options.source: split for split in (sources.scored, sources.split)}
     readings = [split.summary() for split in reversed(by_source.values())]
     notes = list(dict.fromkeys(reading_notes(sources.split) + reading_notes(sources.scored)))
     if configs[0].corpus.tokenizer == "char" and not any(c.train.sampled for c in configs):
         notes += filter(None, {large_vocabulary_note(config, vocab_size) for config in configs})
+
+    @functools.cache
+    def distinct(order: int) -> list[int]:
+        return distinct_ngrams(train_tokens, order, workspace).tolist()
+
     return [
         CheckedRun(
             _pinned(config, sources),
-            estimate_memory(config, sizes),
+            estimate_memory(config, _with_tables(config, sizes, distinct)),
             estimate_device_memory(config, sizes),
             readings,
             notes,
         )
         for config in configs
     ]
+
+
+def _with_tables(config: RunConfig, sizes: Sizes, distinct: Callable[[int], list[int]]) -> Sizes:
+    order = config.model.table_order
+    if not order or config.task is Task.SAMPLE:
+        return sizes
+    counts = [] if config.task is Task.SCORE else distinct(order)
+    if isinstance(config.text, WalkedText):  # its joins bring new n-grams
+        growth = max(1, config.text.options.tokens / sizes.corpus_tokens)
+        counts = [round(growth * count) for count in counts]
+    stored = Path(config.init).stat().st_size if config.init else 0
+    return replace(sizes, table_bytes=table_bytes(counts, sizes.vocab_size, stored))
 
 
 def _pinned(config: RunConfig, sources: Sources) -> RunConfig:

@@ -134,7 +134,17 @@ def without_rules(settings: Settings) -> Settings:
     return kept | {"corpus.format": "text"} if settings.get("corpus.rules") == 1 else kept
 
 
-MIGRATIONS: list[Callable[[Settings], Settings]] = [_keep_first_corpus_rules, without_rules]
+def _keep_first_rich(settings: Settings) -> Settings:
+    """Until format 3, `rich` counted copies, and was trained on whole histories only."""
+    is_rich = settings.get("model.contexts") == "rich"
+    return settings | {"model.contexts": "rich-v1"} if is_rich else settings
+
+
+MIGRATIONS: list[Callable[[Settings], Settings]] = [
+    _keep_first_corpus_rules,
+    without_rules,
+    _keep_first_rich,
+]
 """Entry n turns format n + 1 into format n + 2. Append to this, and never edit a released entry.
 
 A key that a stored run lacks takes its default. So a new key needs an entry only if its default

@@ -92,6 +92,9 @@ class LanguageModel(ABC):
     def build(self, tokens: Tokens, workspace: Workspace) -> None:  # noqa: B027
         """Derive fixed structure, such as a graph or counts, from the real training text."""
 
+    def index(self, tokens: Tokens, span: range, workspace: Workspace) -> None:  # noqa: B027
+        """Do once, in the cache, any slow work that each `read` within `span` would repeat."""
+
     def read(self, tokens: Tokens, span: range | None = None, *, training: bool = False) -> Text:
         """Prepare a text, once, for batches that lie within `span` of it (unset: anywhere).
 
@@ -206,6 +209,11 @@ class GradientModel(LanguageModel):
     @property
     @abstractmethod
     def parameter_count(self) -> int: ...
+
+    @property
+    def short_histories(self) -> float:
+        """The share of its training windows whose `Batch.histories` is short."""
+        return 0.0
 
     @abstractmethod
     def initialize(self, seed: int, scheme: str) -> None:

@@ -36,7 +36,16 @@ MGPT_SUFFIXES = (".model", ".mgpt")
 
 Header = dict[str, Any]
 
-MIGRATIONS: list[Callable[[Header, Arrays], tuple[Header, Arrays]]] = []
+
+def _keep_first_rich(header: Header, tensors: Arrays) -> tuple[Header, Arrays]:
+    """In format 1, `rich` counted copies."""
+    match header:
+        case {"model": {"contexts": "rich"} as model}:
+            header = header | {"model": model | {"contexts": "rich-v1"}}
+    return header, tensors
+
+
+MIGRATIONS: list[Callable[[Header, Arrays], tuple[Header, Arrays]]] = [_keep_first_rich]
 """Entry n turns format n + 1 into format n + 2. Append to this, and never edit it."""
 
 

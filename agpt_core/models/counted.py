@@ -11,6 +11,8 @@ from agpt_core.nn.batch import Text
 if TYPE_CHECKING:
     from agpt_core.counts.reader import Counts
 
+_LONG_RECENT = 1 << 16  # a shorter one is indexed piece by piece, in bounded memory
+
 
 class CountedModel(GradientModel):
     """A mixin that builds, indexes and stores `counts`. It goes before the engine's base class."""
@@ -23,6 +25,10 @@ class CountedModel(GradientModel):
             return self.context
         return self.context - 1 + self.counts.lookback  # through its window's first position
 
+    @property
+    def short_histories(self) -> float:
+        return self.counts.cache_spec.short_histories if self.counts and self.counts.recent else 0.0
+
     def set_token_bytes(self, pieces: Sequence[bytes]) -> None:
         if self.counts:
             self.counts.set_token_bytes(pieces)
@@ -30,6 +36,10 @@ class CountedModel(GradientModel):
     def build(self, tokens: Tokens, workspace: Workspace) -> None:
         if self.counts:
             self.counts.build(tokens, workspace)
+
+    def index(self, tokens: Tokens, span: range, workspace: Workspace) -> None:
+        if self.counts and self.counts.recent >= _LONG_RECENT:
+            self.counts.index(tokens, span, workspace)
 
     def read(self, tokens: Tokens, span: range | None = None, *, training: bool = False) -> Text:
         if not self.counts:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_CONTEXT, MAX_DEPTH
 from agpt_core.base.options import Component, Options, Registry
-from agpt_core.counts.contexts import CACHE_SPECS, SHORTLIST, CacheSpec, counting_bytes, table_bytes
+from agpt_core.counts.contexts import CACHE_SPECS, COUNTING_BYTES, SHORTLIST, CacheSpec
 
 EngineName = Literal["numba", "torch"]
 
@@ -66,6 +66,11 @@ class ModelOptions(Options):
     def cross_fits(self) -> bool:
         """Whether each part of the training text is predicted from the other parts' counts."""
         return False
+
+    @property
+    def table_order(self) -> int:
+        """The order of its n-gram tables, or 0. Their memory is measured on the text."""
+        return 0
 
     @property
     def more_code(self) -> list[str]:
@@ -198,11 +203,12 @@ class TransformerOptions(ModelOptions):
         le=_MAX_RECENT,
         description="How many tokens back it looks for what followed the same context, or 0.",
     )
-    contexts: Literal["basic", "rich", "words"] = Field(
+    contexts: Literal["basic", "rich", "words", "rich-v1"] = Field(
         "basic",
         description="Which contexts recent looks for. basic has four lengths. rich has sixteen "
         "contexts of tokens, words and lines, and needs a prior. words is the counted model for "
-        "large vocabularies: unless set, it has prior = 5, recent = 2000 and train.sampled = 256.",
+        "large vocabularies: unless set, it has prior = 5, recent = 2000 and train.sampled = 256. "
+        "rich-v1 is the rich of 0.2.0's runs.",
     )
 
     @model_validator(mode="before")
@@ -271,6 +277,10 @@ class TransformerOptions(ModelOptions):
     @property
     def cross_fits(self) -> bool:
         return bool(self.prior)
+
+    @property
+    def table_order(self) -> int:
+        return self.prior
 
     @property
     def more_code(self) -> list[str]:
@@ -366,8 +376,7 @@ class TransformerOptions(ModelOptions):
             followers = self.cache_spec.working_bytes(self.recent, vocab_size, rows, tokens)
         if not self.prior:
             return followers
-        prior = 4 * rows * vocab_size + table_bytes(self.prior, vocab_size, tokens)
-        return prior + max(counting_bytes(tokens), followers)  # counting ends before indexing
+        return 4 * rows * vocab_size + COUNTING_BYTES * tokens + followers
 
 
 class NgramOptions(ModelOptions):
@@ -380,7 +389,11 @@ class NgramOptions(ModelOptions):
         return self.order * tokens
 
     def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
-        return table_bytes(self.order, vocab_size, tokens) + counting_bytes(tokens)
+        return COUNTING_BYTES * tokens
+
+    @property
+    def table_order(self) -> int:
+        return self.order
 
 
 class TrigramOptions(ModelOptions):

@@ -25,6 +25,8 @@ class Batch:
         text: What the model's `read` returned.
         starts: [batch], the position of each window's first token.
         length: How many tokens a window reads. It predicts the token after each.
+        histories: [batch], the most tokens before each window that counts may read, as if the
+            text began there. Unset, they have all of it.
 
     Example:
         >>> batch = Batch(Text(np.uint16([5, 6, 7, 8, 9])), np.array([0, 2]), length=2)
@@ -35,12 +37,14 @@ class Batch:
     text: Text
     starts: Longs
     length: int
+    histories: Longs | None = None
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def part(self, rows: slice) -> "Batch":
-        return Batch(self.text, self.starts[rows], self.length)
+        histories = None if self.histories is None else self.histories[rows]
+        return Batch(self.text, self.starts[rows], self.length, histories)
 
     def inputs(self) -> Windows:
         """[batch, length]: the tokens that are read."""
@@ -53,6 +57,11 @@ class Batch:
     def positions(self) -> Longs:
         """[batch, length]: where the predicted tokens stand in the text."""
         return self.starts[:, None] + np.arange(1, self.length + 1)
+
+    def readable(self) -> Longs:
+        """[batch, length]: how many tokens before each of them may be read."""
+        before = self.starts if self.histories is None else self.histories
+        return before[:, None] + np.arange(1, self.length + 1)
 
     def _tokens(self, count: int) -> Windows:
         return np.asarray(self.text.tokens).take(self.starts[:, None] + np.arange(count))

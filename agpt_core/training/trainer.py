@@ -22,6 +22,7 @@ from agpt_core.training.options import SCHEDULES, TrainOptions
 
 # A longer text may be mapped from disk, and is not read whole: each batch is checked in its turn.
 _CHECKED_AT_ONCE = 16_000_000
+_LOG2_SHORT_HISTORY = 4, 12
 
 
 class Step(NamedTuple):
@@ -128,6 +129,7 @@ class Trainer:
             shuffled=options.order == "random",
             aligned=aligned,
             skipped=skipped_batches,
+            short_histories=model.short_histories,
         )
         self.tokens_per_step = options.windows_per_step * model.context
         if options.epochs:
@@ -237,7 +239,8 @@ def _check_finite(loss: float, step: int) -> None:
 class Batches:
     """Each step's windows. They follow from the seed and the step, so a resume replays none.
 
-    An epoch tiles the text with windows. Shuffled, the tiling shifts too, unless `aligned`.
+    An epoch tiles the text with windows. Shuffled, the tiling shifts too, unless `aligned`. A share
+    `short_histories` of the windows is read as if the text began at or shortly before them.
     """
 
     def __init__(
@@ -250,6 +253,7 @@ class Batches:
         shuffled: bool,
         aligned: bool,
         skipped: int = 0,
+        short_histories: float = 0.0,
     ) -> None:
         total = len(text.tokens)
         if total <= length:
@@ -262,6 +266,7 @@ class Batches:
         self.size = size
         self.seed = seed
         self.skipped = skipped
+        self.short_histories = short_histories
         self.shuffled = shuffled
         self.shifts = shuffled and not aligned
         room = length if self.shifts else 1
@@ -280,7 +285,18 @@ class Batches:
             parts.append(self._starts_of(epoch)[first : first + stop - at])
             at += len(parts[-1])
         starts = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return Batch(self.text, starts, self.length)
+        return Batch(self.text, starts, self.length, self._histories(step))
+
+    def _histories(self, step: int) -> Longs | None:
+        """Half of the short ones are empty, and the rest have a log-uniform length."""
+        if not self.short_histories:
+            return None
+        rng = np.random.default_rng([self.seed, self.skipped + step, 2])
+        draws = rng.random(self.size)
+        histories = (2 ** rng.uniform(*_LOG2_SHORT_HISTORY, self.size)).astype(np.int64)
+        histories[draws < self.short_histories / 2] = 0
+        histories[draws >= self.short_histories] = len(self.text.tokens)
+        return histories
 
     def _starts_of(self, epoch: int) -> Longs:
         if epoch != self._epoch:

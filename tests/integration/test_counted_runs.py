@@ -2,9 +2,14 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 from agpt_core.base.errors import InputError
+from agpt_core.base.workspace import Workspace
+from agpt_core.counts import reader
+from agpt_core.counts.recent import find_gaps
+from agpt_core.evaluation.scoring import token_losses
 from agpt_core.experiment.config import resolve
 from agpt_core.experiment.outcome import SAMPLE_FILE
 from agpt_core.experiment.pipeline import used_settings
@@ -12,10 +17,17 @@ from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import Preset, load_preset
 from agpt_core.experiment.workspaces import RunWorkspace, Stopped
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
+from agpt_core.models.counted import CountedModel
 from agpt_core.models.generation import generate
+from agpt_core.models.kinds import TransformerOptions
+from agpt_core.models.transformer import Transformer
 from agpt_core.runs import control
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.reports.comparisons import REACH_NOTE, score_tables
+from agpt_core.text.corpus import load_corpus
+from agpt_core.text.options import CorpusOptions
+from agpt_core.training.options import TrainOptions
+from agpt_core.training.trainer import Trainer
 from tests.support import prose, queue, run_here, weights
 
 COUNTED = {"model.prior": 5, "model.recent": 500}
@@ -34,6 +46,64 @@ def test_shakespeare_scores_as_an_independent_implementation_does(corpora, tmp_p
     short = {"corpus.source": str(corpora / "tinyshakespeare.txt"), "train.steps": 150}
     settings = preset.settings | preset.arms[arm].settings | short
     assert run_here(settings, tmp_path).metrics.nll == pytest.approx(nll, abs=0.015)
+
+
+@pytest.fixture(scope="module")
+def on_shakespeare(corpora):
+    """The corpus, and models of the shape of `fast` with the prior alone and with `rich`."""
+    options = CorpusOptions(source=str(corpora / "tinyshakespeare.txt"), validation=True)
+    corpus = load_corpus(options)
+    models = {}
+    for name, keys in {"prior": {}, "rich": {"recent": 10**6, "contexts": "rich"}}.items():
+        shape = TransformerOptions(d_model=64, n_layers=3, seq_len=64, prior=7, **keys)
+        model = models[name] = Transformer(shape, corpus.tokenizer.size)
+        model.set_token_bytes(corpus.tokenizer.pieces)
+        model.build(corpus.train_tokens, Workspace())
+        model.initialize(1, "scaled")
+        recipe = TrainOptions(steps=300, batch_size=16, lr=0.01)
+        Trainer(model, corpus.train_tokens, recipe, 1).run()
+    return corpus, models
+
+
+@pytest.mark.slow
+def test_rich_does_not_loop(on_shakespeare):
+    corpus, models = on_shakespeare
+    for seed in range(6):
+        end = "".join(generate(models["rich"], corpus.tokenizer, tokens=4000, seed=seed))[-1000:]
+        passages = [end[at : at + 20] for at in range(981)]
+        assert len(set(passages)) >= 0.9 * len(passages), end
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [10, 60, 300, 3000])
+def test_rich_is_no_worse_than_the_prior_alone_on_a_short_text(on_shakespeare, length):
+    corpus, models = on_shakespeare
+    starts = corpus.validation[: -length : 4 * max(length, 40)]
+    pieces = [corpus.tokens[start : start + length + 1] for start in starts]
+    scored = range(1, length + 1)
+    prior, rich = (
+        np.mean([token_losses(model, piece, scored, model.vocab_size) for piece in pieces])
+        for model in models.values()
+    )
+    assert rich <= prior
+
+
+@pytest.mark.parametrize("scoring", [{}, {"train.patience": 5}, {"eval.protocol": "validation"}])
+def test_a_long_history_is_indexed_once_in_the_cache(tiny, scoring, tmp_path, monkeypatch):
+    workspaces = []
+
+    def noted(*arguments):
+        workspaces.append(arguments[-1])
+        return find_gaps(*arguments)
+
+    monkeypatch.setattr(reader, "find_gaps", noted)
+    settings = tiny | RICH | {"model.recent": 10**6} | scoring
+    first = run_here(settings, tmp_path / "run")
+    (tmp_path / "run" / CHECKPOINT_FILE).unlink()
+    run_here(settings, tmp_path / "run")
+    assert workspaces == [first], "the run's own workspace shows its progress"
+    monkeypatch.setattr(CountedModel, "index", lambda *_: None)
+    assert run_here(settings, tmp_path / "piecewise").metrics.nll == first.metrics.nll
 
 
 @pytest.mark.parametrize("counts", [COUNTED, RICH, WORDS], ids=["basic", "rich", "words"])

@@ -1,6 +1,8 @@
 """What the commands say of a corpus, and the files that they write of one."""
 
+import base64
 import json
+import random
 import subprocess
 from pathlib import Path
 
@@ -75,12 +77,17 @@ def test_a_disk_that_fills_leaves_a_sample_and_its_record_both_old(store, corpus
     assert json.loads(record.read_bytes())["corpus"]["source"] == str(corpus)
 
 
-@pytest.mark.parametrize("case", ["bpe", "bridge"])
+@pytest.mark.parametrize("case", ["bpe", "bridge", "ids"])
 def test_the_memory_estimate_lies_between_the_peak_and_twice_that(store, case):
     if case == "bpe":
         one_line = "".join(prose(400_000).split()) * 8
         settings = TINY | {"corpus.tokenizer": "bpe", "eval.protocol": "published"}
         settings["corpus.source"] = save("a.txt", one_line)
+    elif case == "ids":  # nearly all of their n-grams are distinct
+        draw = random.Random(0)
+        ids = (base64.b64encode(draw.randbytes(33)).decode() for _ in range(30_000))
+        source = save("a.log", lines(f"GET /{one} 200" for one in ids))
+        settings = TINY | {"model.prior": 7, "corpus.source": source, "eval.max_positions": 1000}
     else:
         symbols = "".join(map(chr, range(0x20000, 0x20000 + 20_000)))
         settings = {"until": "sample", "synth.method": "attention-bridge", "synth.tokens": 100}

@@ -12,10 +12,13 @@ from contextlib import closing
 import pytest
 
 from agpt_core.base.workspace import Workspace
+from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.from_files import scoring_settings, training_settings
+from agpt_core.experiment.pipeline import run_pipeline
 from agpt_core.experiment.plugins import use_plugins
 from agpt_core.experiment.presets import load_preset
 from agpt_core.experiment.settings import merge
+from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.models.generation import generate
 from tests.support import ROOT, TINY, agpt, agpt_json, losses, run_here
@@ -153,6 +156,14 @@ def test_its_bpe_model_trains_on_with_the_same_vocabulary():
     parent = RUNS[MODELS["bpe"]]["metrics"]
     *_, run = agpt_json("extend", MODELS["bpe"], "--steps", 5)
     assert (run["metrics"]["steps"], run["metrics"]["positions"]) == (25, parent["positions"])
+
+
+def test_its_rich_run_trains_as_it_did(store, tmp_path):
+    run = store.run(MODELS["rich"])
+    assert run.config.settings["model.contexts"] == "rich-v1"
+    workspace = RunWorkspace(tmp_path, Cache(tmp_path), lambda _: None)
+    run_pipeline(run.config, workspace)
+    assert_same_score(workspace.metrics, RUNS[run.id]["metrics"])
 
 
 def test_a_stopped_run_resumes_to_where_its_unbroken_twin_ended(store):

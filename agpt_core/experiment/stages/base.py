@@ -55,6 +55,8 @@ class Sizes:
     corpus_tokens: int
     file_tokens: int
     vocab_size: int
+    table_bytes: int = 0
+    """The peak size of its model's n-gram tables."""
 
 
 class Stage(ABC):

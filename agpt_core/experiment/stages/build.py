@@ -83,6 +83,7 @@ class BuildStage(Stage):
             products = replace(products, router=_build_trie(job, corpus))
         if _builds_model(job.config):
             model = current_model(job, products)
+            model.index(corpus.tokens, range(len(corpus.tokens)), job.workspace)
             model.build(corpus.train_tokens, job.workspace)
             products = replace(products, model=model)
         return products

@@ -10,7 +10,7 @@ import numpy as np
 from agpt_core.base.errors import RunError
 from agpt_core.base.limits import MAX_CURVES
 from agpt_core.base.mapped import release
-from agpt_core.evaluation.protocols import probe_of
+from agpt_core.evaluation.protocols import index_selection, probe_of
 from agpt_core.evaluation.selection import select
 from agpt_core.experiment.inputs import Inputs
 from agpt_core.experiment.outcome import (
@@ -175,6 +175,7 @@ class Prober(Callback):
         self.every = max(10, math.ceil(trainer.total_steps / _PROBES))
         model = trainer.model
         scored = select(self.corpus, job.config.eval, model.seq_len, job.workspace)
+        index_selection(model, self.corpus, scored, job.workspace)
         self.probe = probe_of(model, self.corpus, scored, _PROBED_POSITIONS)
         self.loss: float | None = None
         """After the latest step, if it was probed."""

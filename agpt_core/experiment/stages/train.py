@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from agpt_core.base.arrays import Tokens
 from agpt_core.evaluation.options import EvalOptions
-from agpt_core.evaluation.protocols import selected_losses
+from agpt_core.evaluation.protocols import index_selection, selected_losses
 from agpt_core.evaluation.selection import select
 from agpt_core.experiment.config import RealText, RunConfig, Task, WalkedText
 from agpt_core.experiment.inputs import Inputs
@@ -147,6 +147,7 @@ def _train(
         if not inputs.init:
             model.initialize(job.config.seed, options.initialization)
 
+    model.index(tokens, range(len(tokens)), workspace)
     initialize()
     is_finished, state = checkpoint.restore()
     if is_finished:
@@ -173,6 +174,7 @@ def _validation_loss(job: Job, inputs: Inputs, model: GradientModel) -> Callable
         return None
     options = EvalOptions(protocol="validation", repeats=job.config.eval.repeats)
     selection = select(inputs.corpus, options, model.seq_len, job.workspace)
+    index_selection(model, inputs.corpus, selection, job.workspace)
 
     def mean_loss() -> float:
         parts = selected_losses(model, inputs.corpus, selection, job.workspace.threads)

@@ -111,14 +111,24 @@ class Dense(NamedTuple):
         return Dense(*(table[positions] for table in self))
 
 
-def features(text, counted, options, symbols, earlier=()):
-    """For every position of `text`, and the one after it."""
+def without_copies(text, places, size):
+    """Less those whose passage, up to the follower, also ends between the oldest and them."""
+
+    def is_copy(place):
+        passage = text[max(0, place + 1 - size) : place + 1]
+        return len(passage) == size and passage in text[max(0, places[-1] + 1 - size) : place]
+
+    return [place for place in places if not is_copy(place)]
+
+
+def features(text, counted, options, symbols, earlier=(), begins=0):
+    """For every position of `text`, and the one after it, with a history from `begins` on."""
     rows = len(text) + 1
     prior = np.ones((rows, len(symbols)))
     summary = [[] for _ in range(rows)]
     if options.prior:
         for at, model in enumerate(cross_fitted(text, counted, options.prior, symbols, earlier)):
-            prior[at], totals = model.predict(text[:at])
+            prior[at], totals = model.predict(text[begins:at])
             summary[at] += [np.log1p(total) / 5 for total in totals]
     cache_spec = options.cache_spec
     contexts = cache_spec.contexts if options.recent else ()
@@ -126,6 +136,9 @@ def features(text, counted, options, symbols, earlier=()):
     strengths = np.zeros((*shares.shape, cache_spec.strengths))
     for k, context in enumerate(contexts):
         for at, places in enumerate(latest_places(text, context, options.recent)):
+            read = places = [place for place in places if place > begins]
+            if cache_spec.copies:
+                places = without_copies(text, read, cache_spec.copies.size)
             followers = [symbols.index(text[place]) for place in places]
             counts = np.bincount(followers, minlength=len(symbols))
             share = counts / (len(places) + 1)
@@ -138,7 +151,7 @@ def features(text, counted, options, symbols, earlier=()):
             strengths[at, :, k, 0] = np.log1p(share / prior[at]) / 2
             strengths[at, :, k, 1] = np.log1p(np.bincount(followers, weights, len(symbols)))
             strengths[at, :, k, 2] = 2 * share
-            summary[at].append((14 - np.log(at - places[0])) / 5 if places else 0)
+            summary[at].append((14 - np.log(at - read[0])) / 5 if places else 0)
             summary[at].append(2 * np.sqrt(prior[at, followers]).mean() if places else 0)
     return Dense(prior, np.array(summary), shares, strengths)
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
+from agpt_core.counts.memory import distinct_ngrams
 from agpt_core.counts.reader import Counts
 from agpt_core.counts.recent import TokenTraits
 from agpt_core.models.kinds import TransformerOptions
@@ -63,13 +64,55 @@ def test_basic_followers_match_their_definition(text, reach):
     assert_close(whole(unbuilt(options, tokenizer), tokenizer, text), expected.at(np.s_[1:]))
 
 
-def test_rich_followers_match_their_definition():
+@pytest.mark.parametrize("contexts", ["rich", "rich-v1"])
+def test_rich_followers_match_their_definition(contexts):
     text = play(900) + prose(1100) + play(700, seed=1)
-    options = RICH.model_copy(update={"recent": 2000})
+    options = RICH.model_copy(update={"recent": 2000, "contexts": contexts})
     tokenizer = CharTokenizer(text)
     found = whole(built(options, tokenizer, text[:2400]), tokenizer, text)
     assert_close(found, oracle.features(text, 2400, options, tokenizer.symbols).at(np.s_[1:]))
     assert found.shares.any(axis=(0, 1)).all(), "the text leaves a context untested"
+
+
+def test_a_phrase_that_repeats_gains_no_count():
+    phrase = "so it goes on, "
+    text = prose(300) + 40 * phrase
+    tokenizer = CharTokenizer(text)
+    shares = whole(built(RICH, tokenizer, text[:300]), tokenizer, text).shares[-len(phrase) :]
+    assert shares[:, :, 4:8].max() < 0.67, "two matches at most, where 39 would give 0.975"
+
+
+@pytest.mark.parametrize("history", [0, 1, 150])
+def test_a_short_history_hides_the_text_before_it(history):
+    text = play(600)
+    tokenizer = CharTokenizer(text)
+    counts = built(RICH, tokenizer, text)
+    read = counts.read(tokenizer.encode(text), None, training=True)
+    batch = Batch(read, np.array([100, 500]), 60, np.array([600, history])).part(slice(1, 2))
+    expected = oracle.features(text, 600, RICH, tokenizer.symbols, begins=500 - history)
+    assert_close(oracle.densified(counts, batch), expected.at(np.s_[501:561]))
+
+
+def test_a_kept_index_serves_only_its_own_text():
+    text = play(900)
+    tokenizer = CharTokenizer(text)
+    counts = built(RICH, tokenizer, text[:300])
+    tokens = tokenizer.encode(text).copy()
+    counts.index(tokens, range(900), Workspace())
+    tokens[400:] = tokenizer.encode(changed := text[:399:-1])
+    batch = Batch(counts.read(tokens, None, training=False), np.array([0]), 900)
+    expected = oracle.features(text[:400] + changed, 300, RICH, tokenizer.symbols)
+    assert_close(oracle.densified(counts, batch), expected.at(np.s_[1:]))
+
+
+@pytest.mark.parametrize("length", [0, 3, 5000, 300_000])
+@pytest.mark.parametrize("symbols", [2, 64])
+def test_distinct_ngrams_are_estimated_within_a_few_percent(length, symbols):
+    tokens = np.random.default_rng(0).integers(symbols, size=length).astype(np.uint16)
+    codes = np.zeros(length + 1, np.int64)
+    for size, found in enumerate(distinct_ngrams(tokens, 8, Workspace())):
+        codes = codes[:-1] * symbols + tokens[size:]
+        assert found == pytest.approx(len(np.unique(codes)), rel=0.03, abs=length / 2000)
 
 
 def test_no_training_positions_prior_counted_that_position():
@@ -93,7 +136,8 @@ def test_a_span_is_read_as_in_the_whole_text(options):
     expected = whole(counts, tokenizer, text)
     for start in (0, 5, 1900, 2990, 3000, 3970):
         read = counts.read(tokenizer.encode(text), range(start, start + 30), training=False)
-        assert read.gaps.shape[1] <= counts.lookback + 31
+        is_trained_on = start + 30 <= 3000  # that part's index is kept
+        assert is_trained_on or read.gaps.shape[1] <= counts.lookback + 31
         batch = Batch(read, np.array([start + 20, start]), 10)
         found = oracle.densified(counts, batch)
         for ours, theirs in zip(found, expected.at(batch.positions().ravel() - 1), strict=True):
