@@ -11,6 +11,7 @@ PARTS = (
     "counts",
     "vocabularies",
     "growth",
+    "treebank",
     "gpu",
     "scoring",
     "corpora",

@@ -3,15 +3,12 @@
 The plot is written to `counts.png`, in the current folder.
 """
 
-import os
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from agpt_core.base.paths import home_dir
 from agpt_core.base.workspace import Workspace
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.models.transformer import Transformer
@@ -20,7 +17,7 @@ from agpt_core.text.options import CorpusOptions
 from agpt_core.training.options import TrainOptions
 from agpt_core.training.trainer import Trainer
 from benchmarks import ppmd
-from benchmarks.timing import Row, agpt_json, race, shown
+from benchmarks.timing import Row, race, shown, timed_launch
 
 PICTURE = "counts.png"
 SHAPE = {"d_model": 64, "n_layers": 3, "seq_len": 64}
@@ -87,15 +84,8 @@ def _step_costs(name: str, corpus: Corpus) -> Iterator[Row]:
 
 
 def _launch(arm: str, *settings: str) -> Point:
-    """The whole command, in a home of its own: no process is waiting and no count is cached."""
-    home = home_dir()
-    os.environ["AGPT_HOME"] = str(home / f"launch-{time.monotonic_ns()}")
-    overrides = [word for setting in settings for word in ("--set", setting)]
-    began = time.perf_counter()
-    (run,) = agpt_json("run", "counts", "--arm", arm, "--seeds", 42, *overrides)
-    seconds = time.perf_counter() - began
-    os.environ["AGPT_HOME"] = str(home)
-    return Point(seconds, run["metrics"]["nll"])
+    seconds, metrics = timed_launch("counts", arm, settings)
+    return Point(seconds, metrics["nll"])
 
 
 def _ppmd() -> Point:

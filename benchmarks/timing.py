@@ -1,13 +1,15 @@
 """What the benchmarks share."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from agpt_core.base.paths import home_dir
 from agpt_core.text.corpus import Corpus, load_corpus
 from agpt_core.text.options import CorpusOptions
 
@@ -40,3 +42,15 @@ def whole(name: str) -> Corpus:
 def agpt_json(*arguments: object) -> Any:
     command = [*AGPT, *map(str, arguments), "--json"]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def timed_launch(preset: str, arm: str, settings: Iterable[str]) -> tuple[float, dict[str, Any]]:
+    """The whole command's seconds and its metrics, with no process waiting and nothing cached."""
+    home = home_dir()
+    os.environ["AGPT_HOME"] = str(home / f"launch-{time.monotonic_ns()}")
+    overrides = [word for setting in settings for word in ("--set", setting)]
+    began = time.perf_counter()
+    (run,) = agpt_json("run", preset, "--arm", arm, "--seeds", 42, *overrides)
+    seconds = time.perf_counter() - began
+    os.environ["AGPT_HOME"] = str(home)
+    return seconds, run["metrics"]
