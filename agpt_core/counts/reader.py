@@ -126,8 +126,7 @@ class Counts:
         for index in self._indexes:
             same = index.tokens[origin - index.origin :][: len(reached)]
             is_alike = index.origin <= origin and np.array_equal(same, reached)
-            traits = zip(index.traits, self.traits, strict=True)
-            if is_alike and all(np.array_equal(kept, own) for kept, own in traits):
+            if is_alike and np.array_equal(index.traits, self.traits):
                 return index
         return None
 
