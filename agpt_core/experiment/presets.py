@@ -185,6 +185,21 @@ def with_current_code(preset: Preset) -> Preset:
     return preset.model_copy(update={"plugins": [split_pin(p)[0] for p in preset.plugins]})
 
 
+def with_first_rich(preset: Preset) -> Preset:
+    """A stored preset whose runs are `rich-v1`. Unless it names that, its `rich` meant that."""
+    key = "model.contexts"
+    migrated = preset.model_copy(deep=True)
+    tables = [migrated.settings, *(arm.settings for arm in migrated.arms.values())]
+    swept = migrated.sweep.get(key, [])
+    if "rich-v1" in (*swept, *(table.get(key) for table in tables)):
+        return preset
+    swept[:] = ["rich-v1" if value == "rich" else value for value in swept]
+    for table in tables:
+        if table.get(key) == "rich":
+            table[key] = "rich-v1"
+    return migrated
+
+
 def _refuse_old_rules(table: dict[str, Any]) -> None:
     """Presets that 0.2.0 saved have `corpus.rules = 2`, which asks for nothing and is dropped."""
     for key, value in flatten(table).items():

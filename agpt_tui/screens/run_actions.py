@@ -56,9 +56,7 @@ def clone(app: Shell, experiment: Experiment, run: Run | None, *, tune: bool = F
     from agpt_core.experiment.presets import with_current_code
     from agpt_tui.screens.form import FormScreen
 
-    preset = experiment.load_preset()
-    if preset.plugins:
-        preset = experiment.pinned_preset(app.store.runs(experiment.id))
+    preset = experiment.pinned_preset(app.store.runs(experiment.id))
     request = LaunchOptions(experiment.id, scheduler=experiment.scheduler or "")
     if run:
         point = run.point

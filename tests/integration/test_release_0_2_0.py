@@ -146,6 +146,12 @@ def test_its_pinned_preset_and_its_stored_one_give_the_same_scores(preset):
         assert_same_score(now["metrics"], old["metrics"])
 
 
+def test_its_rich_experiment_is_launched_again_with_the_same_model(store):
+    arms = store.experiment("kinds-2").pinned_preset(store.runs("kinds-2")).arms
+    contexts = {name: arms[name].settings["model.contexts"] for name in ("basic", "rich")}
+    assert contexts == {"basic": "basic", "rich": "rich-v1"}
+
+
 def test_a_run_is_extended_as_it_was():
     agpt("rm", "study-4.2")
     *_, run = agpt_json("extend", "study-4", "--steps", 10)

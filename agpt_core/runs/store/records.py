@@ -117,8 +117,13 @@ class NewExperiment:
 
     def pinned_preset(self, runs: Iterable["NewRun"]) -> "Preset":
         """Its preset, with the code that it ran. Of a 0.2.0 experiment, only `runs` record that."""
-        checksums = {path: sha for run in runs for path, sha in run.config.checksums.items()}
+        from agpt_core.experiment.presets import with_first_rich
+
+        configs = [run.config for run in runs]
+        checksums = {path: sha for config in configs for path, sha in config.checksums.items()}
         preset = self.load_preset()
+        if any(config.settings.get("model.contexts") == "rich-v1" for config in configs):
+            preset = with_first_rich(preset)
         return preset.model_copy(update={"plugins": pinned_by(preset.plugins, checksums)})
 
 
