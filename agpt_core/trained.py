@@ -105,6 +105,8 @@ class TrainedModel:
     def score(self, text: str) -> TokenScores:
         """The loss of every token of a text. The first is predicted as after a line's end.
 
+        A pretrained model reads its start token before the text instead.
+
         Args:
             text: Of any length. Characters and words that the vocabulary lacks are left out.
 
@@ -130,6 +132,9 @@ class TrainedModel:
 
     def _losses(self, tokens: Tokens) -> Doubles:
         symbols = self.tokenizer.size
+        if self.tokenizer.start is not None:
+            text = np.concatenate((self.tokenizer.opening(), tokens))
+            return token_losses(self.model, text, range(1, len(text)), symbols)
         opened = np.concatenate((self.tokenizer.opening(), tokens[:1]))
         first = token_losses(self.model, opened, range(1, 2), symbols)
         if len(tokens) == 1:

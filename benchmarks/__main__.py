@@ -14,6 +14,7 @@ PARTS = (
     "treebank",
     "gpu",
     "scoring",
+    "pretrained",
     "corpora",
     "tries",
     "sampling",

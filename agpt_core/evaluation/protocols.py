@@ -179,11 +179,17 @@ def scored_in_context(
     """The text that a model reads to score a selection, with its range and skipped tokens there.
 
     Held-out text follows the training text as if a ready-made validation part were not there.
+    A pretrained model reads its start token before the text.
     """
     tokens, skipped, hidden = selection.tokens, selection.skipped, selection.hidden
-    if not hidden:
+    stop = hidden.start if hidden else tokens.start
+    first = max(0, stop - model.reach - model.context - 1)
+    has_start = corpus.tokenizer.start is not None and not first
+    if not (hidden or has_start):
         return corpus.tokens, tokens, skipped
-    before = corpus.tokens[max(0, hidden.start - model.reach - model.context - 1) : hidden.start]
+    before = corpus.tokens[first:stop]
+    if has_start:
+        before = np.concatenate((corpus.tokenizer.opening(), before))
     text = np.concatenate((before, corpus.tokens[tokens.start : tokens.stop]))
     release(corpus.tokens)
     return text, range(len(before), len(text)), skipped + (len(before) - tokens.start)

@@ -161,7 +161,7 @@ def _whole_characters(corpus: Corpus, tokens: range) -> range:
     """`tokens`, less the bytes at either end whose character is partly outside them."""
 
     def is_inside_character(token: int) -> bool:
-        return token < len(corpus.tokens) and not corpus.tokenizer.lengths[corpus.tokens[token]]
+        return token < len(corpus.tokens) and corpus.tokenizer.continues[corpus.tokens[token]]
 
     while tokens and is_inside_character(tokens.start):
         tokens = tokens[1:]
@@ -258,7 +258,7 @@ def _measure_text(corpus: Corpus, characters: range, left_out: Spans) -> Coverag
 
 
 def _checksum_of_words(corpus: Corpus, tokens: range, skipped: Spans) -> str:
-    """A model of words pays nothing for white space, so its text is never that of another kind."""
+    """A lossy tokenizer pays nothing for what it drops, so its text is never a lossless one's."""
     hasher = hashlib.sha256(corpus.tokenizer.kind.encode())
     for piece in piece_ranges(tokens):
         kept = corpus.tokens[piece.start : piece.stop][~spans.as_mask(skipped, piece)]

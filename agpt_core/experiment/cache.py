@@ -34,6 +34,7 @@ FORMAT = 2
 _MANIFEST = "manifest.json"
 _ENTRY_NAME = re.compile(r"[\w-]+-[0-9a-f]{24}")
 _leases: WeakValueDictionary[Path, FileLock] = WeakValueDictionary()
+_file_leases: set[FileLock] = set()
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,23 @@ class Cache:
             assert arrays is not None
         self._evict(cache_limit())
         return arrays, False
+
+    def file(self, name: str, file_name: str, write: Callable[[Path], None]) -> Path:
+        """An entry of one file, which `write` makes atomically. This process keeps its lease."""
+        path = self.folder / name / file_name
+        with self._lock(name):
+            if not path.is_file():
+                path.parent.mkdir(exist_ok=True)
+                try:
+                    write(path)
+                except BaseException:
+                    shutil.rmtree(path.parent, ignore_errors=True)
+                    raise
+            with suppress(OSError):
+                os.utime(path.parent)
+            _file_leases.add(self._lease(name))
+        self._evict(cache_limit())
+        return path
 
     def _lock(self, name: str) -> FileLock:
         return FileLock(self.folder / "locks" / name)

@@ -16,6 +16,7 @@ from agpt_core.experiment.config import Key, RunConfig, Task, WalkedText, schema
 from agpt_core.experiment.plan import Plan, make_plan
 from agpt_core.experiment.presets import Preset, find_preset, load_preset, preset_files, preset_text
 from agpt_core.experiment.settings import SECTIONS, format_value
+from agpt_core.models.kinds import HF_KIND
 from agpt_core.synthesis.methods import NO_METHOD
 from agpt_core.text.sources import NAMED, is_available, short_name
 from agpt_core.training.options import shard_count
@@ -48,9 +49,11 @@ def _flops_a_second() -> float:
 
 
 def estimated_seconds(plan: Plan) -> float | None:
-    """With every core free and the kernels compiled. None where a GPU or a plugin decides it."""
+    """With every core free and the kernels compiled. None where that is not known in advance."""
     configs = [run.config for run in plan.runs]
     if plan.preset.plugins or any(config.train.device != "cpu" for config in configs):
+        return None
+    if any(config.kind.name == HF_KIND for config in configs):
         return None
     cores = usable_cores()
     each = [_core_seconds(config) for config in configs]

@@ -17,6 +17,7 @@ from agpt_core.base.options import Options, Registry
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.experiment.settings import Settings, Until, format_value
 from agpt_core.models.kinds import (
+    HF_KIND,
     MODELS,
     ModelKind,
     ModelOptions,
@@ -66,7 +67,9 @@ class SynthChoice(Options):
 
 class ModelChoice(Options):
     kind: str = Field("transformer", description="The model.")
-    init: str | None = Field(None, description="A checkpoint to start from. It brings its sizes.")
+    init: str | None = Field(
+        None, description="A run, a checkpoint or hf:NAME to start from. It brings its sizes."
+    )
 
 
 @dataclass(frozen=True)
@@ -222,7 +225,10 @@ def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
     text = sections.training_text()
     kind = sections.model_kind(choice.kind)
     model = sections.read("model.", kind.options)
-    recipe = RECIPES.get(str(settings.get("train.recipe")), {})
+    if kind.name == HF_KIND and not choice.init:
+        hint = "Name one, as in model.init = hf:distilbert/distilgpt2."
+        raise InputError(f"model.kind = {HF_KIND} needs a pretrained model.", hint)
+    recipe = kind.train_defaults | RECIPES.get(str(settings.get("train.recipe")), {})
     recipe = recipe | {"sampled": model.default_sampled() or 0}
     train = sections.read("train.", sections.train_options(recipe), recipe)
     train = with_engine_for(kind, train, runs_model=until == "eval")

@@ -11,6 +11,7 @@ from agpt_core.experiment.config import FileText, RunConfig, Task, WalkedText
 from agpt_core.experiment.settings import StoredConfig, nest
 from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
 from agpt_core.text.corpus import Corpus, tokenize
+from agpt_core.text.hub import tokenizer_file
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.records import Provenance, read_record
@@ -115,6 +116,9 @@ def read_sources(config: RunConfig, workspace: Workspace) -> Sources:
     if config.init:
         init = read_checkpoint(Path(config.init))
         checksums[config.init] = file_checksum(config.init)
+    is_inherited = (init and init.description.tokenizer) or (file and file.record)
+    if options.has_outside_tokenizer and (vocabulary or not is_inherited):
+        checksums[options.tokenizer] = file_checksum(str(tokenizer_file(options.tokenizer)))
     check_unchanged(config.checksums, checksums)
     return Sources(split, scored, vocabulary, file, init, checksums)
 

@@ -307,9 +307,11 @@ def metrics_shown_in(place: Place) -> list[Metric[Any]]:
 
 
 def default_score(scored: Iterable[Metrics]) -> ScoreMetric:
-    """Perplexity, or bits per character if the runs' tokenizations differ."""
+    """Perplexity. Across tokenizations, bits per character, or per byte beside an outside one."""
     tokenizations = {(metrics.tokenizer, metrics.positions) for metrics in scored}
-    return Metrics.ppl if len(tokenizations) <= 1 else Metrics.bpc
+    if len(tokenizations) <= 1:
+        return Metrics.ppl
+    return Metrics.bpb if any(kind == "hf" for kind, _ in tokenizations) else Metrics.bpc
 
 
 def named_score(name: str, scored: Sequence[Metrics]) -> ScoreMetric:

@@ -2,7 +2,7 @@
 
 import bdb
 import errno
-import importlib
+import importlib.metadata
 import json
 import pkgutil
 import platform
@@ -33,6 +33,8 @@ from agpt_core.experiment.stages.sample import SampleStage
 from agpt_core.experiment.stages.train import TrainStage
 from agpt_core.experiment.workspaces import RunWorkspace, log
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
+from agpt_core.models.kinds import HF_KIND
+from agpt_core.text.hub import require
 from agpt_core.training.engine import engine_bytes
 
 STAGES: tuple[Stage, ...] = (CorpusStage(), BuildStage(), SampleStage(), TrainStage(), EvalStage())
@@ -173,6 +175,9 @@ def _machine(config: RunConfig) -> dict[str, str]:
     machine = {"agpt": VERSION, "python": platform.python_version()}
     for library in dict.fromkeys(["numpy", "numba", config.kind.engine]):
         machine[library] = str(importlib.import_module(library).__version__)
+    if config.kind.name == HF_KIND:
+        require("transformers", "hf", "A pretrained model")
+        machine["transformers"] = importlib.metadata.version("transformers")
     imported = installed_versions(config.plugins)
     machine |= {name: version for name, version in imported.items() if name not in machine}
     return machine | {"cpu": cpu_name()}

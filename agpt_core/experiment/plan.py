@@ -32,6 +32,7 @@ from agpt_core.experiment.presets import (
     anchored,
     anchored_sweep,
 )
+from agpt_core.experiment.pretrained import pretrained_checkpoint
 from agpt_core.experiment.settings import (
     CORPUS_KEYS,
     FILE_KEYS,
@@ -40,14 +41,17 @@ from agpt_core.experiment.settings import (
     merge,
 )
 from agpt_core.models.checkpoint import read_checkpoint
-from agpt_core.models.kinds import MODELS
-from agpt_core.text.sources import NAMED, is_available
+from agpt_core.models.kinds import HF_KIND, MODELS
+from agpt_core.text.hub import is_hf
+from agpt_core.text.sources import NAMED, absolute_path, is_available
 from agpt_core.training.options import OPTIMIZER_KEYS, RECIPES
 
 Sweep = dict[str, list[Any]]
 
 # The store is a layer above, and is opened only for a plan that names a run.
 _RUN_FILE_LOOKUP = "agpt_core.runs.store.lookup:locate_run_file"
+
+_HIGHEST_FINE_TUNING_LR = 1e-3
 
 RECIPE_KEYS = [f"train.{key}" for key in RECIPES["published"]]
 
@@ -126,13 +130,13 @@ def make_plan(
         preset: From `load_preset`.
         overrides: Changes to it.
         run_plugins: If true, the plan holds the plugins as they are at this call. If false, no
-            user code runs, and the plugins' keys go unchecked.
+            user code runs, no pretrained model is fetched, and their keys go unchecked.
 
     Example:
         plan = make_plan(load_preset("quickstart"), Overrides(arms=("real", "wrap")))
         print([(run.arm, run.config.seed) for run in plan.runs])
     """
-    planner = _Planner(*with_paths(preset, overrides or Overrides()), run_plugins)
+    planner = _Planner(*with_paths(preset, overrides or Overrides(), run_plugins), run_plugins)
     candidates = _with_common_split(planner.candidates())
     distinct = _distinct(candidates, preset.baseline)
     if not distinct:
@@ -142,23 +146,32 @@ def make_plan(
     return Plan(resolved, _for_each_seed(distinct, planner.seeds), planner.notes(distinct))
 
 
-def path_of(key: str, value: Any) -> Any:
-    """The absolute path of a file or of a run's file, if `key` takes one. Otherwise `value`."""
+def path_of(key: str, value: Any, fetch: bool = True) -> Any:
+    """The absolute path of a file or of a run's file, if `key` takes one. Otherwise `value`.
+
+    With `fetch`, a pretrained model becomes the path of its checkpoint.
+    """
     if not (isinstance(value, str) and Path(value).is_absolute()):
         value = anchored({key: value}, Path.cwd())[key]
+    if key == "model.init" and is_hf(value):
+        return absolute_path(str(pretrained_checkpoint(value)), Path.cwd()) if fetch else value
     if key in FILE_KEYS and isinstance(value, str) and value and not Path(value).is_absolute():
         return pkgutil.resolve_name(_RUN_FILE_LOOKUP)(key, value)
     return value
 
 
-def with_paths(preset: Preset, overrides: Overrides) -> tuple[Preset, Overrides]:
+def with_paths(
+    preset: Preset, overrides: Overrides, fetch: bool = True
+) -> tuple[Preset, Overrides]:
     """Both, with absolute paths in place of relative ones, and of runs' ids and names."""
 
     def located(settings: Settings) -> Settings:
-        return {key: path_of(key, value) for key, value in settings.items()}
+        return {key: path_of(key, value, fetch) for key, value in settings.items()}
 
     def swept(sweep: Sweep) -> Sweep:
-        return {key: [path_of(key, value) for value in values] for key, values in sweep.items()}
+        return {
+            key: [path_of(key, value, fetch) for value in values] for key, values in sweep.items()
+        }
 
     def unless_overridden(table: Settings) -> Settings:
         """A run that is not used need not exist."""
@@ -209,10 +222,13 @@ class _Planner:
 
     def config_of(self, *layers: Settings) -> RunConfig:
         settings = merge(self.preset.settings, *layers)
-        if isinstance(init := settings.get("model.init"), str):
+        init = settings.get("model.init")
+        if is_hf(init):  # it has not been fetched
+            settings = {"model.kind": HF_KIND} | settings
+        elif isinstance(init, str):
             settings = self.init_checkpoint(init).settings() | settings
         config = resolve(settings, unloaded_plugins=self.unloaded_plugins)
-        if config.init:
+        if config.init and not is_hf(init):
             self.init_checkpoint(config.init).check_fits(config)
         if plugin_keys(used_settings(config)) or (self.has_evaluators and config.until == "eval"):
             return replace(config, plugins=self.plugins)
@@ -253,6 +269,9 @@ class _Planner:
             own = merge(self.preset.settings, *(self.preset.arms[a].settings for a in self.arms))
             if fixed := [key for key in RECIPE_KEYS if key in own]:
                 notes.append(f"The preset's own {', '.join(fixed)} win over train.recipe.")
+        tuned = (run.config for run in runs if run.config.kind.name == HF_KIND)
+        if any(c.task is Task.TRAIN and c.train.lr > _HIGHEST_FINE_TUNING_LR for c in tuned):
+            notes.append("That train.lr will undo a model's pretraining. Fine-tune at about 5e-5.")
         # The size of a vocabulary of characters is known only once the text is read.
         configs = [run.config for run in runs if run.config.corpus.tokenizer in ("bpe", "word")]
         if not any(config.train.sampled for config in configs):
@@ -387,6 +406,9 @@ def without_recipe_defaults(preset: Preset) -> Preset:
             implied = {
                 k: v for k, v in implied.items() if k.partition(".")[2] not in OPTIMIZER_KEYS
             }
+        if kind := MODELS.components.get(arm.settings.get("model.kind", "")):  # and so may this
+            own = {f"train.{key}" for key in kind.train_defaults}
+            implied = {key: value for key, value in implied.items() if key not in own}
         kept = {
             key: value
             for key, value in arm.settings.items()
@@ -399,7 +421,7 @@ def without_recipe_defaults(preset: Preset) -> Preset:
 def input_paths(plan: Plan) -> set[Path]:
     used = (used_settings(run.config) for run in plan.runs)
     named = (settings.get(key) for settings in used for key in CORPUS_KEYS + FILE_KEYS)
-    return {Path(source) for source in named if source and source not in NAMED}
+    return {Path(name) for name in named if name and name not in NAMED and not is_hf(name)}
 
 
 def check_paths(plan: Plan) -> None:

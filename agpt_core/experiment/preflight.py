@@ -28,6 +28,7 @@ from agpt_core.experiment.presets import Preset
 from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS
 from agpt_core.experiment.stages.base import Sizes
 from agpt_core.experiment.workspaces import CachingWorkspace
+from agpt_core.text.hub import is_hf
 from agpt_core.text.inspection import reading_notes
 from agpt_core.text.records import read_record
 from agpt_core.text.sources import NAMED, NamedCorpus
@@ -68,7 +69,7 @@ def check_runs(configs: list[RunConfig], workspace: Workspace | None = None) -> 
 def pinned_preset(plan: Plan) -> Preset:
     """The plan's preset, with the checksum of each arm's corpus if that is available."""
     configs = [run.config for run in plan.runs]
-    if corpora_to_fetch(configs):
+    if corpora_to_fetch(configs) or any(is_hf(config.init) for config in configs):
         return plan.preset
     checksums: dict[str, set[str | None]] = {}
     for run, checked in zip(plan.runs, check_runs(configs), strict=True):

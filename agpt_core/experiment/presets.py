@@ -27,6 +27,7 @@ from agpt_core.experiment.settings import (
     without_rules,
 )
 from agpt_core.text.files import composed, read_file
+from agpt_core.text.hub import HF, TOKENIZER_FILE, is_hf, local_folder
 from agpt_core.text.sources import absolute_path, locate
 
 MAX_SEED = 2**63 - 1
@@ -233,6 +234,12 @@ def anchored(settings: Settings, folder: Path) -> Settings:
     """With each path made absolute, from `folder`. What may be a run's id or name stays."""
 
     def anchor(key: str, value: Any) -> Any:
+        if key in ("model.init", "corpus.tokenizer") and is_hf(value):
+            if not (found := local_folder(value, folder)):
+                return value
+            return f"{HF}{found}" if key == "model.init" else str(found / TOKENIZER_FILE)
+        if key == "corpus.tokenizer" and str(value).endswith(".json"):
+            return absolute_path(str(value), folder)
         if not (isinstance(value, str | Path) and value and key in CORPUS_KEYS + FILE_KEYS):
             return value
         if key in CORPUS_KEYS:

@@ -335,7 +335,7 @@ def plan_search(
 ) -> SearchPlan:
     """`workers` is how many runs could go at once. Without its plugins, less is checked."""
     check_overrides(preset, overrides)
-    preset, overrides = with_paths(preset, overrides)
+    preset, overrides = with_paths(preset, overrides, run_plugins)
     is_checkable = run_plugins or not preset.plugins
     if run_plugins:
         preset = preset.model_copy(update={"plugins": list(use_plugins(preset.plugins))})
@@ -355,7 +355,8 @@ def plan_search(
     _check_one_budget(space, overrides.settings)
     if is_checkable:
         for key in space.keys() & FILE_KEYS:
-            space[key] = written[key] = [path_of(key, value) for value in extremes(space[key])]
+            paths = [path_of(key, value, run_plugins) for value in extremes(space[key])]
+            space[key] = written[key] = paths
     trials = _count("trials", wanted.trials or preset.search.get("trials", _DEFAULT_TRIALS))
     default_parallel = max(1, min(workers, trials // _MIN_ROUNDS))
     parallel = _count("parallel", preset.search.get("parallel", default_parallel))

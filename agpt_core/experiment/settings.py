@@ -17,6 +17,8 @@ SECTIONS = ("corpus", "trie", "synth", "model", "train", "eval")
 CORPUS_KEYS = ("corpus.source", "corpus.valid", "corpus.test", "corpus.vocab", "eval.corpus")
 """Each holds a corpus's name or path."""
 FILE_KEYS = ("synth.path", "model.init")
+INPUT_KEYS = (*CORPUS_KEYS, *FILE_KEYS, "corpus.tokenizer")
+"""Each may name something that a run has the checksum of."""
 _FILE_SUFFIXES = (".safetensors", ".model", ".mgpt", ".txt")
 ELSEWHERE = "/elsewhere"
 """Stands for the folders of the machine that an imported run came from."""
@@ -199,7 +201,7 @@ class StoredConfig:
 
     def pointed_at(self, copies: Mapping[str, str]) -> "StoredConfig":
         """The same run, reading some of its inputs from elsewhere."""
-        named = {key: self.settings.get(key, "") for key in CORPUS_KEYS + FILE_KEYS}
+        named = {key: self.settings.get(key, "") for key in INPUT_KEYS}
         moved = {key: copies[source] for key, source in named.items() if source in copies}
         copies = {source: copy for source, copy in copies.items() if source not in self.plugins}
         return replace(

@@ -180,8 +180,8 @@ def _share_text(first: TokenScorer, other: TokenScorer) -> Spans:
     names = f"{first.subject.name} and {other.subject.name}"
     if first.corpus.tokenizer.is_lossless != other.corpus.tokenizer.is_lossless:
         raise InputError(
-            f"{names} are not comparable: a model of words pays nothing for white space or for "
-            "words that it lacks.",
+            f"{names} are not comparable: a model of words, or with a lossy tokenizer, pays "
+            "nothing for white space or for words that it lacks.",
             "Look at each alone.",
         )
     excluded = spans.NO_SPANS

@@ -26,6 +26,7 @@ from agpt_core.models.checkpoint import Checkpoint
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.lookup import find_model, select_one
 from agpt_core.text import spans
+from agpt_core.text.hub import is_hf
 from agpt_core.text.sources import absolute_path, locate
 from agpt_core.text.spans import Spans
 from agpt_core.text.tokenizers import Tokenizer
@@ -43,10 +44,10 @@ class Subject:
 
 
 def open_subject(store: Store, name: str, plugins: tuple[str, ...] = ()) -> Subject:
-    """`name` is a run's id or name, or a checkpoint's path."""
+    """`name` is a run's id or name, a checkpoint's path, or `hf:NAME`."""
     found = find_model(store, name)
     checkpoint = open_checkpoint(found.path, found.plugins, plugins)
-    if Path(absolute_path(name, Path.cwd())).is_file():
+    if is_hf(name) or Path(absolute_path(name, Path.cwd())).is_file():
         return Subject(name, checkpoint, StoredConfig.from_json(checkpoint.description.config))
     run = select_one(store, name)
     return Subject(name, checkpoint, run.config, run.metrics.scored_sha256)

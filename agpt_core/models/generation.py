@@ -53,6 +53,8 @@ def generate(
         raise InputError(
             f"The model cannot read this prompt. {error.message}", "Leave them out."
         ) from None
+    if prompt and tokenizer.start is not None:
+        new_tokens = np.concatenate((tokenizer.opening(), new_tokens))
 
     def continuation(new_tokens: np.ndarray) -> Iterator[str]:
         rng = np.random.default_rng(seed)

@@ -17,7 +17,7 @@ from agpt_core.base.workspace import Arrays
 from agpt_core.models.checkpoint import Checkpoint
 from agpt_core.models.kinds import TransformerOptions
 from agpt_core.text.symbols import SEPARATOR
-from agpt_core.text.tokenizers import BpeTokenizer, Tokenizer
+from agpt_core.text.tokenizers import BYTE_LEVEL, BpeTokenizer, HfTokenizer, Tokenizer
 
 _LLAMA_OPTIONS = {"norm": "rms", "mlp": "swiglu", "bias": False, "prior": 0, "recent": 0}
 _NORM_EPS = 1e-5
@@ -168,12 +168,16 @@ class _Pipeline(NamedTuple):
 
 def _eos_token(tokenizer: Tokenizer) -> int | None:
     """The token that ends a document, if the vocabulary has one."""
+    if isinstance(tokenizer, HfTokenizer):
+        return tokenizer.end
     separator = SEPARATOR.encode()
     return tokenizer.pieces.index(separator) if separator in tokenizer.pieces else None
 
 
 def tokenizer_json(tokenizer: Tokenizer) -> Json:
     """`tokenizer.json`, with the same token ids as `tokenizer`."""
+    if isinstance(tokenizer, HfTokenizer):
+        return tokenizer.parts()
     parts = _PIPELINES[tokenizer.kind](tokenizer)
     eos = _eos_token(tokenizer)
     # As a corpus is read: accents composed, and a newline for any line end.
@@ -194,8 +198,9 @@ def _tokenizer_config(tokenizer: Tokenizer, context: int) -> Json:
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    if _eos_token(tokenizer) is not None:
-        config["eos_token"] = SEPARATOR
+    if (eos := _eos_token(tokenizer)) is not None:
+        added = tokenizer_json(tokenizer)["added_tokens"]
+        config["eos_token"] = next(token["content"] for token in added if token["id"] == eos)
     return config
 
 
@@ -206,17 +211,13 @@ def _characters(tokenizer: Tokenizer) -> _Pipeline:
 
 
 def _bytes(tokenizer: Tokenizer) -> _Pipeline:
-    """`ByteLevel` writes a printable byte as its Latin-1 character, and the rest from U+0100 on."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    substitutes = iter(range(0x100, 0x200))
-    names = [chr(byte if byte in printable else next(substitutes)) for byte in range(256)]
     level = {
         "type": "ByteLevel",
         "add_prefix_space": False,
         "trim_offsets": False,
         "use_regex": False,
     }
-    return _Pipeline(level, _bpe_model(_with_separator(names, tokenizer)), level)
+    return _Pipeline(level, _bpe_model(_with_separator(BYTE_LEVEL, tokenizer)), level)
 
 
 def _byte_pairs(tokenizer: Tokenizer) -> _Pipeline:

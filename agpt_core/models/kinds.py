@@ -1,6 +1,6 @@
 """The values of `model.kind`: their registry, and the built-in ones' options. It loads no numba."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -151,6 +151,7 @@ class ModelKind(EngineComponent):
         engine: The engine that `code` runs on.
         torch_code: A lazy path to the same model on the torch engine, if `code` is for numba.
         unused_train_keys: Keys of `[train]` that have no effect on it.
+        train_defaults: Its own defaults for keys of `[train]`.
 
     Example:
         >>> code = "agpt_core.models.trigram:TrigramMlp"
@@ -163,6 +164,7 @@ class ModelKind(EngineComponent):
     options: type[ModelOptions] = ModelOptions
     neural: bool = True
     unused_train_keys: tuple[str, ...] = ()
+    train_defaults: dict[str, object] = field(default_factory=dict, compare=False)
 
 
 MODELS: Registry[ModelKind] = Registry("model.kind")
@@ -466,6 +468,37 @@ class GraphAttentionOptions(TrigramOptions):
         return super().working_bytes(vocab_size, rows, tokens) + 40 * tokens + 100_000_000
 
 
+HF_KIND = "hf"
+
+
+class HfOptions(ModelOptions):
+    """`model.init = "hf:NAME"` sets all of these, and fixes all but `seq_len`."""
+
+    seq_len: int = Field(
+        1024, ge=1, le=MAX_CONTEXT, description=ModelOptions.model_fields["seq_len"].description
+    )
+    pretrained: str | None = Field(
+        None, description="Its name and commit, or its folder and checksum. model.init sets it."
+    )
+    parameters: int | None = Field(None, ge=1, description="Its size. model.init sets it.")
+    max_seq_len: int | None = Field(
+        None, ge=1, description="The longest context that it can read. model.init sets it."
+    )
+
+    @model_validator(mode="after")
+    def _fits_its_positions(self) -> Self:
+        if self.max_seq_len and self.seq_len > self.max_seq_len:
+            raise ValueError(f"seq_len must be at most this model's own {self.max_seq_len:,}")
+        return self
+
+    def weight_count(self, vocab_size: int) -> int:
+        return self.parameters or 0
+
+    def working_bytes(self, vocab_size: int, rows: int, tokens: int) -> int:
+        """In GPT-2's shapes, a position has about parameters^(2/3) activations."""
+        return 4 * rows * (2 * vocab_size + round(self.weight_count(vocab_size) ** (2 / 3)))
+
+
 MODELS.register(
     ModelKind(
         name="transformer",
@@ -498,5 +531,22 @@ MODELS.register(
         summary="One head of attention over a token's neighbours and, by mode, its context.",
         options=GraphAttentionOptions,
         code="agpt_core.models.graph_attention:GraphAttention",
+    )
+)
+MODELS.register(
+    ModelKind(
+        name=HF_KIND,
+        summary="A pretrained model of transformers, from model.init = hf:NAME.",
+        options=HfOptions,
+        code="agpt_core.models.pytorch.hf:HfModel",
+        engine="torch",
+        unused_train_keys=("dropout", "initialization"),  # its config has its own dropout
+        # Muon at 0.02 would undo its pretraining in a few steps. A checkpoint is a gigabyte.
+        train_defaults={
+            "optimizer": "adamw",
+            "lr": 5e-5,
+            "batch_size": 1,
+            "checkpoint_seconds": 300,
+        },
     )
 )

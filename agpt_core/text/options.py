@@ -2,7 +2,7 @@
 
 import io
 import shlex
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,6 +12,7 @@ from agpt_core.base.options import Options
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Documents = Literal["auto", "lines", "files", "separator", "none"]
+_OutsideTokenizer = Annotated[str, Field(pattern=r"^hf:.|\.json$")]
 
 Choice = dict[str, Any]
 """Values for keys of `[corpus]`."""
@@ -76,8 +77,10 @@ class CorpusOptions(Options):
     valid: str | None = Field(None, description="A ready-made validation part, used whole.")
     test: str | None = Field(None, description="A ready-made held-out part, used whole.")
     encoding: str = Field("utf-8", description="The encoding of the corpus's files.")
-    tokenizer: Literal["char", "byte", "bpe", "word"] = Field(
-        "char", description="Characters, bytes, or pieces or words learned on the training part."
+    tokenizer: Literal["char", "byte", "bpe", "word"] | _OutsideTokenizer = Field(
+        "char",
+        description="Characters, bytes, or pieces or words learned on the training part. "
+        "Or else hf:NAME, or the path of a tokenizer.json.",
     )
     vocab_size: int = Field(
         4096,
@@ -129,6 +132,10 @@ class CorpusOptions(Options):
         except LookupError:
             raise ValueError("no such text encoding; try utf-8, latin-1 or cp1252") from None
         return name
+
+    @property
+    def has_outside_tokenizer(self) -> bool:
+        return self.tokenizer not in ("char", "byte", "bpe", "word")
 
     def unused(self) -> set[str]:
         unused = set() if self.tokenizer in ("bpe", "word") else {"vocab_size"}

@@ -1,4 +1,4 @@
-"""Tokenizers. Those for characters, bytes and byte-pair pieces lose nothing."""
+"""Tokenizers: characters, bytes, words, byte-pair pieces, and those of a `tokenizer.json`."""
 
 import base64
 import io
@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain, repeat
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from agpt_core.base.arrays import TOKEN, Longs, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_VOCABULARY
 from agpt_core.text.files import checksum, composed
+from agpt_core.text.hub import require
 from agpt_core.text.long_text import PIECE, begins_character
 from agpt_core.text.symbols import (
     CODE_POINTS,
@@ -53,11 +55,15 @@ class Tokenizer(ABC):
     is_lossless = True
     reads_separator = True
     """Whether a typed `<|endoftext|>` ends a document. Not for a model that saw none end."""
+    start: int | None = None
+    """The token that a pretrained model reads before every text, if this is its tokenizer."""
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.size = len(pieces)
         self.lengths = np.array([sum(b & 0xC0 != 0x80 for b in p) for p in pieces], np.int32)
         """The characters that begin in each token."""
+        self.continues = np.array([p[:1] != b"" and p[0] & 0xC0 == 0x80 for p in pieces], np.bool_)
+        """Whether each token begins inside a character."""
         self.pieces = [
             *(piece.replace(END.encode(), SEPARATOR.encode()) for piece in pieces),
             MARKER.encode(),
@@ -99,8 +105,7 @@ class Tokenizer(ABC):
     def bounds(self, text: str, tokens: Tokens) -> tuple[Longs, Longs]:
         """Where in `text` each token's characters start and stop. Bytes share their character."""
         starts = self.starts(text, tokens)
-        lengths = self.lengths[tokens]
-        return starts - (lengths == 0), starts + lengths
+        return starts - self.continues[tokens], starts + self.lengths[tokens]
 
     def extents(self, text: str, starts: Longs, stops: Longs) -> tuple[Longs, Longs]:
         """For tokens with these `bounds`, the characters that must all repeat to skip each."""
@@ -115,7 +120,9 @@ class Tokenizer(ABC):
         return len(text)
 
     def opening(self) -> Tokens:
-        """The context of an empty prompt: a newline, if there is a token for one."""
+        """The context of a text's first token: `start`, or a newline if it has a token."""
+        if self.start is not None:
+            return np.array([self.start], TOKEN)
         known = (self.pieces.index(piece) for piece in (b"\n", b" ") if piece in self.pieces)
         return np.array([next(known, 0)], TOKEN)
 
@@ -414,19 +421,7 @@ class BpeTokenizer(Tokenizer):
         return np.where(is_known, by_byte, self._byte_tokens.take(utf8))[begins | ~is_known]
 
     def extents(self, text: str, starts: Longs, stops: Longs) -> tuple[Longs, Longs]:
-        """Its whole word, less the spaces before it, so that every vocabulary skips the same."""
-        points = code_points(text)
-        is_space = points == ord(" ")
-        is_break = (points == ord("\n")) | (points == ord(END))
-        begins_word = np.r_[True, (is_space[1:] & ~is_space[:-1]) | is_break[1:] | is_break[:-1]]
-        edges = np.r_[np.flatnonzero(begins_word), len(points)]
-        word = np.cumsum(begins_word)[starts] - 1
-        word_starts, word_stops = edges[word], edges[word + 1]
-        letters = np.r_[np.flatnonzero(~is_space), len(points)]
-        firsts = letters[np.searchsorted(letters, word_starts)]
-        firsts = np.where(firsts < word_stops, firsts, word_starts)
-        is_word = word_stops - firsts <= _LONGEST_WORD
-        return np.where(is_word, firsts, starts), np.where(is_word, word_stops, stops)
+        return _word_extents(text, starts, stops)
 
     def safe_cut(self, text: str) -> int:
         return last_word_end(text)
@@ -435,10 +430,232 @@ class BpeTokenizer(Tokenizer):
         return {"kind": self.kind, "model": base64.b64encode(self.model).decode()}
 
 
+def _word_extents(text: str, starts: Longs, stops: Longs) -> tuple[Longs, Longs]:
+    """Each token's whole word, less the spaces before it, so that all vocabularies skip alike."""
+    points = code_points(text)
+    is_space = points == ord(" ")
+    is_break = (points == ord("\n")) | (points == ord(END))
+    begins_word = np.r_[True, (is_space[1:] & ~is_space[:-1]) | is_break[1:] | is_break[:-1]]
+    edges = np.r_[np.flatnonzero(begins_word), len(points)]
+    word = np.cumsum(begins_word)[starts] - 1
+    word_starts, word_stops = edges[word], edges[word + 1]
+    letters = np.r_[np.flatnonzero(~is_space), len(points)]
+    firsts = letters[np.searchsorted(letters, word_starts)]
+    firsts = np.where(firsts < word_stops, firsts, word_starts)
+    is_word = word_stops - firsts <= _LONGEST_WORD
+    return np.where(is_word, firsts, starts), np.where(is_word, word_stops, stops)
+
+
 def _sentences(text: str) -> Iterator[str]:
     for line in re.split(f"[{_BREAKS}]", text):
         for start in range(0, len(line), _SENTENCE_LENGTH):
             yield line[start : start + _SENTENCE_LENGTH]
+
+
+_END_TOKENS = (SEPARATOR, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_PROBE = f"A b  c\n\n\td. É ﬁ² 語🦩 \u00a0\u200b\x07{END} x "
+"""A tokenizer that gives this back is taken to be lossless, and is held to that for each text."""
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_SUBSTITUTES = iter(range(0x100, 0x200))
+BYTE_LEVEL = [chr(byte if byte in _PRINTABLE else next(_SUBSTITUTES)) for byte in range(256)]
+"""`ByteLevel` writes a printable byte as its Latin-1 character, and the rest from U+0100 on."""
+
+
+class HfTokenizer(Tokenizer):
+    """A `tokenizer.json`, run by the `tokenizers` library.
+
+    It encodes the text and nothing else: no special token or space is added, nothing is cut off,
+    and the name of a special token is ordinary text.
+
+    Args:
+        definition: The text of the file.
+        size: The model's vocabulary, if that is padded beyond the file's.
+        start: The token that the model reads before a text.
+        end: The token between documents. Unset, it is the special token of a usual name.
+
+    Example:
+        tokenizer = HfTokenizer(Path("tokenizer.json").read_text())
+        print(tokenizer.encode("The cat"), tokenizer.is_lossless)
+    """
+
+    kind = "hf"
+
+    def __init__(
+        self, definition: str, size: int = 0, start: int | None = None, end: int | None = None
+    ) -> None:
+        self.definition = definition
+        parts = self._open()
+        names = {token: name for name, token in self._backend.get_vocab().items()}
+        size = max(size, max(names, default=0) + 1)
+        if size > MAX_VOCABULARY:
+            raise InputError(
+                f"Its vocabulary has {size:,} tokens, past the limit of {MAX_VOCABULARY:,}.",
+                "Choose one with fewer, such as GPT-2's.",
+            )
+        added = self._backend.get_added_tokens_decoder()
+        special = {held.content: token for token, held in added.items() if held.special}
+        usual = (special[name] for name in _END_TOKENS if name in special)
+        self.end = end if end in added else next(usual, None)
+        model = parts["model"]
+        unknown = model.get("unk_token")
+        self._unknown = self._backend.token_to_id(unknown) if unknown else model.get("unk_id")
+        pieces = dict.fromkeys(range(size), "\ufffd".encode()) | self._pieces(parts, names)
+        pieces |= {token: held.content.encode() for token, held in added.items()}
+        if self.end is not None:
+            pieces[self.end] = END.encode()
+        if start is not None and start not in pieces:
+            raise ValueError("the start token is outside the vocabulary")
+        self._bytes = list(pieces.values())
+        super().__init__(self._bytes)
+        self.start = start
+        try:
+            self.is_lossless = self._spells(_PROBE, self._encode(_PROBE))
+        except InputError:
+            self.is_lossless = False
+        if not self.is_lossless:
+            self._open()
+
+    @classmethod
+    def of_model(cls, definition: str, size: int, bos: Any, eos: Any) -> "HfTokenizer":
+        """For a model with `size` tokens. `bos` and `eos` are as its config gives them."""
+        listed = [token[0] if token and isinstance(token, list) else token for token in (bos, eos)]
+        start, end = (token if token in range(size) else None for token in listed)
+        tokenizer = cls(definition, size, end if start is None else start, end)
+        if tokenizer.size > size:
+            raise InputError(
+                f"Its tokenizer has {tokenizer.size:,} tokens, and its model only {size:,}.",
+                "Save the model with its own tokenizer.",
+            )
+        if tokenizer.start is None:
+            tokenizer.start = tokenizer.end
+        return tokenizer
+
+    def parts(self) -> dict[str, Any]:
+        """The `tokenizer.json` that is in effect."""
+        parts = json.loads(self.definition)
+        if "dropout" in parts["model"]:
+            parts["model"]["dropout"] = None
+        if self.is_lossless:  # a lossy one may mark each word's start with that space
+            _drop_prefix_space(parts)
+        return parts | {"truncation": None, "padding": None, "post_processor": None}
+
+    def _open(self) -> dict[str, Any]:
+        require("tokenizers", "tokenizers", "A tokenizer.json")
+        import tokenizers
+
+        try:
+            parts = self.parts()
+            self._backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
+        except Exception as error:  # noqa: BLE001 (the library raises no narrower class)
+            hint = "Give a file that tokenizers or transformers saved."
+            raise InputError(f"That is no tokenizer.json: {str(error)[:200]}.", hint) from None
+        self._backend.encode_special_tokens = True
+        return parts
+
+    def _pieces(self, parts: dict[str, Any], names: dict[int, str]) -> dict[int, bytes]:
+        """Each token's bytes, as it reads in the middle of a text."""
+        if any(step["type"] == "ByteLevel" for step in _steps(parts)):
+            byte_of = {name: bytes([byte]) for byte, name in enumerate(BYTE_LEVEL)}
+            return {
+                token: b"".join(byte_of.get(symbol) or symbol.encode() for symbol in name)
+                for token, name in names.items()
+            }
+        decoder = self._backend.decoder
+        pieces = {
+            token: (decoder.decode(["a", name])[1:] if decoder else f" {name}").encode()
+            for token, name in names.items()
+        }
+        if parts["model"].get("byte_fallback"):
+            fallback = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+            pieces |= {token: fallback[name] for token, name in names.items() if name in fallback}
+        return pieces
+
+    def _documents(self, text: str) -> Iterator[tuple[str, Any]]:
+        """Each stretch between two `end` tokens, with its `Encoding`."""
+        for document in [text] if self.end is None else text.split(END):
+            try:
+                yield document, self._backend.encode(document, add_special_tokens=False)
+            except Exception as error:  # noqa: BLE001
+                hint = "Choose a tokenizer that has a token for every byte."
+                raise InputError(f"The tokenizer cannot encode this text: {error}.", hint) from None
+
+    def _encode(self, text: str) -> list[int]:
+        ended = ([*encoding.ids, self.end] for _, encoding in self._documents(text))
+        return list(chain.from_iterable(ended))[:-1]
+
+    def _spells(self, text: str, tokens: list[int]) -> bool:
+        return b"".join(map(self._bytes.__getitem__, tokens)) == text.encode()
+
+    def encode_known(self, text: str) -> Tokens:
+        tokens = self._encode(text)
+        if self.is_lossless and not self._spells(text, tokens):
+            spelled = b"".join(map(self._bytes.__getitem__, tokens)).decode(errors="replace")
+            differs = (at for at, (a, b) in enumerate(zip(text, spelled, strict=False)) if a != b)
+            place = next(differs, max(0, min(len(text) - 1, len(spelled))))
+            raise InputError(
+                f"The tokenizer changes the text at {text[place : place + 20]!r}, so a score "
+                "would not be of this text.",
+                "Remove that character, or choose another tokenizer.",
+            )
+        return np.array(tokens, TOKEN)
+
+    def starts(self, text: str, tokens: Tokens) -> Longs:
+        return super().starts(text, tokens) if self.is_lossless else self.bounds(text, tokens)[0]
+
+    def bounds(self, text: str, tokens: Tokens) -> tuple[Longs, Longs]:
+        if self.is_lossless:
+            return super().bounds(text, tokens)
+        found = []
+        first = 0
+        for document, encoding in self._documents(text):
+            found.append(first + np.array([*encoding.offsets, (len(document), len(document) + 1)]))
+            first += len(document) + 1
+        starts, stops = np.concatenate(found)[:-1].T
+        return starts, stops
+
+    def extents(self, text: str, starts: Longs, stops: Longs) -> tuple[Longs, Longs]:
+        return _word_extents(text, starts, stops) if self.is_lossless else (starts, stops)
+
+    def is_oov(self, text: str, tokens: Tokens, starts: Longs, stops: Longs) -> NDArray[np.bool_]:
+        if self.is_lossless or self._unknown is None:
+            return super().is_oov(text, tokens, starts, stops)
+        return tokens == self._unknown
+
+    def safe_cut(self, text: str) -> int:
+        return last_word_end(text)
+
+    def describe(self) -> dict[str, str]:
+        tokens = {"size": self.size, "start": self.start, "end": self.end}
+        return {"kind": self.kind, "json": self.definition, "tokens": json.dumps(tokens)}
+
+
+def read_tokenizer_json(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        reason = getattr(error, "strerror", "it is not UTF-8")
+        raise InputError(f"Cannot read {path}: {reason}.", "Check corpus.tokenizer.") from None
+
+
+def _steps(parts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The normalizers, pre-tokenizers and decoders of a `tokenizer.json`, at any depth."""
+    for stage in ("normalizer", "pre_tokenizer", "decoder"):
+        inner = parts.get(stage.replace("_", "") + "s") or [parts.get(stage)]
+        for step in filter(None, inner):
+            yield step
+            yield from _steps(step)
+
+
+def _drop_prefix_space(parts: dict[str, Any]) -> None:
+    """A space in front of each piece of a long text would be scored, but is not in the text."""
+    for step in _steps(parts):
+        match step["type"]:
+            case "ByteLevel":
+                step["add_prefix_space"] = False
+            case "Metaspace":
+                step |= {"add_prefix_space": False, "prepend_scheme": "never"}
+            case "Prepend":
+                step["prepend"] = ""
 
 
 def restore_tokenizer(description: Any) -> Tokenizer:
@@ -453,6 +670,8 @@ def restore_tokenizer(description: Any) -> Tokenizer:
                 return WordTokenizer(description["words"].split())
             case "bpe":
                 return BpeTokenizer(base64.b64decode(description["model"], validate=True))
+            case "hf":
+                return HfTokenizer(description["json"], **json.loads(description["tokens"]))
     except (KeyError, TypeError, ValueError, IndexError, AttributeError, RuntimeError):
         pass
     raise InputError("Its vocabulary is damaged, or from a newer agpt.")

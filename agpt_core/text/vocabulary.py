@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator
 
 from agpt_core.base.workspace import Arrays, Workspace, json_array, json_value
+from agpt_core.text.hub import tokenizer_file
 from agpt_core.text.long_text import PIECE, LongText
 from agpt_core.text.split import SplitText
 from agpt_core.text.tokenizers import (
     BpeTokenizer,
     ByteTokenizer,
     CharTokenizer,
+    HfTokenizer,
     Tokenizer,
     WordTokenizer,
     last_word_end,
+    read_tokenizer_json,
     restore_tokenizer,
     symbols_of,
 )
@@ -61,6 +64,8 @@ def learn_tokenizer(split: SplitText, workspace: Workspace) -> Tokenizer:
         return CharTokenizer(vocabulary_symbols(split, workspace))
     if options.tokenizer == "byte":
         return ByteTokenizer()
+    if options.has_outside_tokenizer:
+        return HfTokenizer(read_tokenizer_json(tokenizer_file(options.tokenizer)))
 
     def learn() -> Arrays:
         learned = _learn_bpe if options.tokenizer == "bpe" else _learn_words

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Corpus = Annotated[str, Argument(help="A text, a table, a folder, or a name from `agpt data`.")]
-Model = Annotated[str, Argument(help="A run's id, or a checkpoint file.")]
+Model = Annotated[str, Argument(help="A run's id, a checkpoint file, or hf:NAME.")]
 Targets = Annotated[list[str], Argument(metavar="RUN|EXPERIMENT...", show_default=False)]
 OptionalTargets = Annotated[
     list[str] | None, Argument(metavar="[RUN|EXPERIMENT]...", show_default=False)

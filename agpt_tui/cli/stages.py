@@ -109,7 +109,7 @@ def train(
     n_layers: Annotated[int | None, Option(help="Blocks. [default: 2]")] = None,
     seed: Seed = 42,
     init: Annotated[
-        str | None, Option(metavar="MODEL", help="A run or checkpoint to start from.")
+        str | None, Option(metavar="MODEL", help="A run, a checkpoint or hf:NAME to start from.")
     ] = None,
     vocab: Vocab = None,
     eval_corpus: Annotated[

@@ -114,25 +114,25 @@ class TorchModel(GradientModel):
         inputs = batch.inputs()
         self.check_windows(inputs, batch.length, last)
         with self.explaining_errors(), torch.no_grad():
-            return self._forward(batch, inputs)[:, -last:].cpu().numpy()
+            return self._forward(batch, inputs, last).cpu().numpy()
 
     def batch_nll(self, batch: Batch, last: int, symbols: int) -> NDArray[np.float64]:
         """Computed on the device, so that the logits never cross to the host."""
         windows = batch.windows()
         self.check_windows(windows, batch.length, last)
         with self.explaining_errors(), torch.no_grad():
-            logits = self._forward(batch, windows[:, :-1])[:, -last:, :symbols]
+            logits = self._forward(batch, windows[:, :-1], last)[..., :symbols]
             targets = self._tokens(windows[:, -last:])
             losses = functional.cross_entropy(
                 logits.flatten(0, 1), targets.flatten(), reduction="none"
             )
             return losses.cpu().numpy().astype(np.float64).reshape(-1, last)
 
-    def _forward(self, batch: Batch, inputs: Windows) -> Tensor:
+    def _forward(self, batch: Batch, inputs: Windows, last: int) -> Tensor:
         self.set_training(False)
         extras = [as_tensor(array).to(self.device) for array in self.extras(batch)]
         logits, _ = split_output(self.module(self._tokens(inputs), *extras))
-        return logits.float()
+        return logits[:, -last:].float()
 
     def _tokens(self, windows: Windows) -> Tensor:
         return torch.from_numpy(windows.astype(np.int64)).to(self.device)

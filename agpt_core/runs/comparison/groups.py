@@ -17,6 +17,7 @@ from agpt_core.experiment.metrics import (
     metrics_shown_in,
 )
 from agpt_core.experiment.outcome import SHARED_STAGES
+from agpt_core.experiment.pretrained import starts_from_original
 from agpt_core.experiment.settings import Settings
 from agpt_core.runs.comparison.statistics import seed_noise
 from agpt_core.runs.store.records import PublishedScore, Run
@@ -124,9 +125,13 @@ class Group:
 
     @property
     def is_exact(self) -> bool:
-        """Whether it has no randomness. A given checkpoint or file is one random draw."""
-        given = self.identity.get("model.init") or self.identity.get("synth.path")
-        return self.first.seed is None and not given
+        """Whether it has no randomness.
+
+        A given checkpoint or file is one random draw. A pretrained model is itself the subject.
+        """
+        config = self.first.config
+        is_drawn = config.init and not starts_from_original(config.settings)
+        return config.seed is None and not (is_drawn or self.identity.get("synth.path"))
 
     @property
     def codes(self) -> list[str]:

@@ -7,8 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from agpt_core.experiment.settings import (
-    CORPUS_KEYS,
-    FILE_KEYS,
+    INPUT_KEYS,
     Settings,
     deciding,
     format_value,
@@ -18,6 +17,7 @@ from agpt_core.experiment.settings import (
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.comparison.groups import Group
 from agpt_core.runs.store.records import NewRun, Run
+from agpt_core.text.hub import TOKENIZER_FILE
 
 # The corpus's checksum and the keys that a recipe sets already cover these.
 _REDUNDANT_KEYS = {"corpus.encoding", "corpus.sha256", "train.recipe", "eval.analyse"}
@@ -35,7 +35,7 @@ def identity(run: NewRun) -> Settings:
     """The settings that decide its result. Inputs count by content, not by path."""
     config = run.config
     settings = {k: v for k, v in deciding(config.settings).items() if k not in _REDUNDANT_KEYS}
-    for key in (*CORPUS_KEYS, *FILE_KEYS):
+    for key in INPUT_KEYS:
         if settings.get(key) in config.checksums:
             settings[key] = config.checksums[settings[key]]
     if "train.batch_size" in settings:  # so that a run differs from its continuation
@@ -96,7 +96,8 @@ def short_value(value: Any) -> str:
     path = PurePath(text)
     if not path.is_absolute():
         return text
-    return path.parent.name if path.name == CHECKPOINT_FILE else path.name  # the run's id
+    has_usual_name = path.name in (CHECKPOINT_FILE, TOKENIZER_FILE)
+    return path.parent.name if has_usual_name else path.name  # such as a run's id
 
 
 def short_setting(key: str, value: Any) -> str:

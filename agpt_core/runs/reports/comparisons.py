@@ -158,8 +158,9 @@ def _score_notes(ranking: Ranking) -> list[str]:
         notes.append(f"Not scored: {left_out(ranking.first.metrics)}.")
     if any(group.verdict is Verdict.NOT_COMPARABLE for group in groups):
         notes.append("A seen score gets no verdict against one that is not.")
-    if ranking.metric is Metrics.bpc is default_score(group.first.metrics for group in groups):
-        notes.append("The tokenizers differ, so these are bits per character.")
+    if Metrics.ppl is not ranking.metric is default_score(group.first.metrics for group in groups):
+        unit = "byte" if ranking.metric is Metrics.bpb else "character"
+        notes.append(f"The tokenizers differ, so these are bits per {unit}.")
     if not ranking.is_by_loss:
         notes.append(f"For {ranking.metric.label}, {ranking.metric.direction}.")
     if _differ_in_reach(groups):

@@ -12,6 +12,7 @@ from agpt_core.experiment.kept_code import find_code
 from agpt_core.experiment.settings import (
     CORPUS_KEYS,
     FILE_KEYS,
+    INPUT_KEYS,
     Settings,
     deciding,
     format_value,
@@ -22,7 +23,6 @@ from agpt_core.runs.comparison.groups import Comparison, Group
 from agpt_core.runs.comparison.labels import short_code, short_plugin
 from agpt_core.runs.store.records import Run
 
-_INPUT_KEYS = (*CORPUS_KEYS, *FILE_KEYS)
 _CHECKSUM_DIGITS = 12
 
 
@@ -138,13 +138,14 @@ def _plugins_of(runs: Sequence[Run]) -> list[str]:
 
 def _settings(run: Run) -> Settings:
     own = deciding(run.config.settings)
-    settings = {k: v for k, v in own.items() if k not in (*_INPUT_KEYS, "corpus.sha256")}
+    data = (*CORPUS_KEYS, *FILE_KEYS, "corpus.sha256")
+    settings = {k: v for k, v in own.items() if k not in data}
     return settings | ({} if run.seed is None else {"seed": run.seed})
 
 
 def _data(run: Run) -> Settings:
     settings, checksums = run.config.settings, run.config.checksums
-    found = {key: checksums.get(settings.get(key) or "") for key in _INPUT_KEYS}
+    found = {key: checksums.get(settings.get(key) or "") for key in INPUT_KEYS}
     found |= {"corpus.source": settings["corpus.sha256"], "scored text": run.metrics.scored_sha256}
     return {key: checksum[:_CHECKSUM_DIGITS] for key, checksum in found.items() if checksum}
 

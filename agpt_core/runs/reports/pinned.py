@@ -9,6 +9,7 @@ from agpt_core.base.printable import printable
 from agpt_core.experiment.kept_code import find_code
 from agpt_core.experiment.plan import SPLIT_KEYS
 from agpt_core.experiment.presets import Arm, Preset, preset_toml, with_current_code
+from agpt_core.experiment.pretrained import with_hub_name
 from agpt_core.experiment.search import START_ARM, with_winners
 from agpt_core.experiment.settings import Settings, merge
 from agpt_core.runs.comparison.labels import run_label, short_code
@@ -132,7 +133,10 @@ def _with_arms(
 ) -> Preset:
     seeds = list(dict.fromkeys(run.seed for run in runs if run.seed is not None))
     changes = {
-        "arms": arms,
+        "arms": {
+            name: Arm(settings=with_hub_name(arm.settings), published=arm.published)
+            for name, arm in arms.items()
+        },
         "seeds": seeds or preset.seeds,
         "baseline": baseline if baseline in arms else None,
     }

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.outcome import SAMPLE_FILE
+from agpt_core.experiment.pretrained import pretrained_checkpoint
 from agpt_core.experiment.settings import ELSEWHERE, looks_like_a_file
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.records import Experiment, Run
 from agpt_core.text.files import composed
+from agpt_core.text.hub import is_hf
 from agpt_core.text.sources import absolute_path
 
 _SUGGESTED_EXPERIMENTS = 8
@@ -85,7 +87,9 @@ def latest_runs(store: Store) -> list[Run]:
 
 
 def find_model(store: Store, name: str) -> FoundModel:
-    """The checkpoint at a path, or that of the run with this id or name."""
+    """The checkpoint at a path, that of the run with this id or name, or that of `hf:NAME`."""
+    if is_hf(name):
+        return FoundModel(pretrained_checkpoint(name))
     path = Path(absolute_path(name, Path.cwd()))
     if path.is_file():
         return FoundModel(path)

@@ -14,8 +14,9 @@ from agpt_core.experiment.kept_code import find_code
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.outcome import Earlier, Outcome, Point, Status, Update
 from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS, StoredConfig, split_pin
-from agpt_core.text.files import TextFile
+from agpt_core.text.files import TextFile, checksum
 from agpt_core.text.folders import files_of, is_included
+from agpt_core.text.hub import is_hf, tokenizer_file
 from agpt_core.text.records import record_path
 from agpt_core.text.sources import NAMED
 from agpt_core.text.tables import format_of
@@ -108,6 +109,8 @@ def input_specs(config: StoredConfig) -> list[InputSpec]:
     for key in CORPUS_KEYS + FILE_KEYS:
         if source := settings.get(key):
             patterns[source] = include if key in _SPLIT_KEYS else ()
+    if settings["corpus.tokenizer"] in config.checksums:
+        patterns[settings["corpus.tokenizer"]] = ()
     takes_any_file = settings.get("corpus.format") == "parquet"
     encoding = settings["corpus.encoding"]
     return [InputSpec(*item, encoding, takes_any_file) for item in patterns.items()]
@@ -126,6 +129,9 @@ def pack(spec: InputSpec) -> PackedInput:
         texts = {f"{place}/{part}.txt": corpus.read(part) for part in corpus.parts}
         texts = texts or {place: corpus.read()}
         return PackedInput(place=place, files={n: t.encode("utf-8-sig") for n, t in texts.items()})
+    if is_hf(source):
+        place = f"hub/{checksum(source)}.json"
+        return PackedInput(place=place, files={place: tokenizer_file(source).read_bytes()})
     paths = [path for path in files_of(source) if _is_read(path, spec)]
     paths += [record_path(path) for path in paths if record_path(path).is_file()]
     files = {_mirrored(path): path.read_bytes() for path in paths}
