@@ -580,7 +580,7 @@ class HfTokenizer(Tokenizer):
                 raise InputError(f"The tokenizer cannot encode this text: {error}.", hint) from None
 
     def _encode(self, text: str) -> list[int]:
-        ended = ([*encoding.ids, self.end] for _, encoding in self._documents(text))
+        ended = ([*encoding.ids, self.end or 0] for _, encoding in self._documents(text))
         return list(chain.from_iterable(ended))[:-1]
 
     def _spells(self, text: str, tokens: list[int]) -> bool:
