@@ -52,7 +52,7 @@ from agpt_core.runs.comparison.labels import identity, identity_key
 from agpt_core.runs.launching import checked_runs, workspace_of
 from agpt_core.runs.notes import appended, checked_remark
 from agpt_core.runs.queue.processes import check_queue, queueing
-from agpt_core.runs.reports.history import changes_between
+from agpt_core.runs.reports.history import changes_between, confirmation_finding
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config
 from agpt_core.runs.store.lookup import select_experiment
@@ -92,14 +92,16 @@ def read_history(store: Store, name: str) -> History:
     Example:
         print(read_history(Store(), "gru.toml").best())
     """
+    experiments = store.experiments()
     try:
         key: str | None = history_key(name)
     except InputError as no_preset:
         try:
             key = preset_of(select_experiment(store, name))
         except InputError:
-            raise no_preset from None
-    experiments = store.experiments()
+            key = str(Path(name).resolve())  # the file may be gone
+            if key not in map(preset_of, experiments):
+                raise no_preset from None
     history = History(key or name, experiments if key else [], store.runs())
     if not history.tries:
         others = {preset_of(one): one.id for one in experiments if preset_of(one)}
@@ -274,6 +276,7 @@ class _Seeds:
         self.experiment = experiment
         self.config = config
         self.code = fingerprint_of(config) if config else None
+        self.started: set[str] = set()
 
     def _all(self) -> list[Run]:
         _experiment(self.store, self.experiment)
@@ -282,16 +285,19 @@ class _Seeds:
     def first(self, count: int) -> list[Run]:
         runs = self._all()
         code = self.code or next((run.code for run in reversed(runs) if run.state == "done"), "")
-        found = {run.seed or 1: run for run in runs if run.code in (code, "")}
+        found = {1 if r.seed is None else r.seed: r for r in runs if r.code in (code, "")}
         return [found[seed] for seed in range(1, count + 1) if seed in found]
 
-    def queue(self, count: int, *, retry_failed: bool = False) -> list[Run]:
-        """Start whichever of the first seeds have not ended, and return those."""
+    def queue(self, count: int) -> list[Run]:
+        """Start whichever of the first seeds are not done, and return those.
+
+        A failure may have had an outside cause, such as a full disk, so each try repeats it once.
+        """
         if not (config := self.config):
             return []
         present = self.first(count)
-        states = ("stopped", "interrupted", "failed" if retry_failed else "")
-        if unfinished := [run for run in present if run.state in states]:
+        ended = [run for run in present if run.state != "done" and not run.is_active]
+        if unfinished := [run for run in ended if run.id not in self.started]:
             control.resume(self.store, unfinished)
         template = self.store.runs(self.experiment)[0]
         seeds = range(1, 2 if template.seed is None else count + 1)
@@ -306,7 +312,9 @@ class _Seeds:
                 self.store.update_experiment(
                     self.experiment, {"preset": preset | {"seeds": all_seeds}}
                 )
-        return [run for run in self.first(count) if run.is_active]
+        present = self.first(count)
+        self.started.update(run.id for run in present)
+        return [run for run in present if run.is_active]
 
 
 def _finish(store: Store, runs: Sequence[Run], progress: Progress) -> None:
@@ -338,8 +346,7 @@ def _test(
         changes = changes_between(*(store.runs(one.experiment)[0] for one in (best, tried)))
         return replace(tried, against=best.experiment, changes=changes, metric=metric)
 
-    # A failure may have had an outside cause, such as a full disk, so each try repeats it once.
-    active = own.queue(FIRST_SEEDS, retry_failed=True)
+    active = own.queue(FIRST_SEEDS)
     if active:
         progress.say(f"Trying {own.experiment} on the validation slice.")
     _finish(store, active, progress)
@@ -351,7 +358,7 @@ def _test(
     if not best:
         reason = "It is the best so far."
         if history.series:
-            reason = "No earlier version has this score on this text, so the best starts anew."
+            reason = "No earlier best has this score on this text, so it faced no other version."
         first = Try(experiment=own.experiment, decision=Decision.FIRST, reason=reason)
         first = replace(first, runs=[run.id for run in runs], series=series)
         return replace(against(history.best(), first), against=None)
@@ -365,7 +372,7 @@ def _test(
 
     def runs_at(count: int) -> tuple[list[Run], list[Run]]:
         nonlocal rival
-        active = own.queue(count, retry_failed=True)
+        active = own.queue(count)
         try:
             active += rival.queue(count)
         except InputError as error:
@@ -421,6 +428,8 @@ def confirm_best(
             runs = control.resume(store, last.runs)
         else:
             fresh = _fresh_seeds(history, seeds)
+            for earlier in history.confirmations():
+                progress.say(f"Note: this is not the first. {confirmation_finding(earlier)}")
             experiments = _launch_confirmation(store, history, versions, fresh, jobs, progress)
             runs = [run for one in experiments for run in store.runs(one.id)]
         pairs = zip(experiments, versions, strict=True)

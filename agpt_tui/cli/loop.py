@@ -69,7 +69,7 @@ def try_(
         jobs=jobs,
         progress=_progress(),
     )
-    past = read_history(store, tried.experiment)
+    past = read_history(store, preset)
     if as_json:
         print_json(next(one for one in try_records(past) if one["number"] == tried.number))
     else:

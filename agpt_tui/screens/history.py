@@ -202,7 +202,7 @@ class HistoryDialog(Dialog):
         )
         self.app.push_screen(
             Confirm("Confirm the best?", question),
-            lambda yes: _run(self.app, ["confirm", best]) if yes else None,
+            lambda yes: _run(self.app, ["confirm", self.preset]) if yes else None,
         )
 
     def action_diff(self) -> None:

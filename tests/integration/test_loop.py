@@ -7,6 +7,7 @@ import random
 import subprocess
 import threading
 from contextlib import closing, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -23,7 +24,13 @@ from agpt_core.runs import control
 from agpt_core.runs.loop import Progress, confirm_best, read_history, try_version
 from agpt_core.runs.queue import processes
 from agpt_core.runs.reports.bundles import import_bundle, write_bundle
-from agpt_core.runs.reports.history import export_history, history_json, history_plot
+from agpt_core.runs.reports.history import (
+    export_history,
+    history_json,
+    history_notes,
+    history_plot,
+    try_facts,
+)
 from agpt_core.runs.store import Store
 from tests.support import AGPT, agpt, agpt_json, prose, queue, until
 
@@ -205,6 +212,45 @@ def test_a_best_whose_data_is_gone_keeps_its_seeds(store, tmp_path, tiny, corpus
     tried = attempt(store, preset, max_seeds=4)
     assert (tried.against, tried.changes) == ("mine-1", ["other corpus.source"])
     assert len(store.runs("mine-1")) == 3
+
+
+def test_a_failed_run_of_the_best_is_repeated_once_in_each_try(store, preset):
+    def lose_a_run(store, runs):
+        for run in runs:
+            if run.id == "mine-1.4":
+                failures.append(store.end(run.id, Outcome("failed", "Killed"), if_state=["queued"]))
+        return execute(store, runs)
+
+    failures = []
+    attempt(store, preset, QUICK)
+    for count in (1, 2):
+        attempt(store, preset, NEARLY, progress=Progress(wait=lose_a_run))
+        assert len(failures) == count
+    attempt(store, preset, NEARLY)
+    assert [run.state for run in store.runs("mine-1")] == ["done"] * 8
+
+
+def test_each_figure_is_in_the_score_that_it_names(store, preset):
+    attempt(store, preset, SLOW)
+    attempt(store, preset, {"train.lr": 0.003})
+    in_bytes = QUICK | {"corpus.tokenizer": "byte", "train.steps": 100}
+    assert attempt(store, preset, in_bytes).decision == "keep"
+    attempt(store, preset, in_bytes | SLOW, metric="ppl")
+    confirm_best(store, preset, seeds=[21, 22, 23], progress=HERE)
+    history = read_history(store, preset)
+    tries = history_json(history)["tries"]
+    assert [one["delta_metric"] for one in tries] == [None, "ppl", "bpc", "ppl"]
+    assert {one["metric"] for one in tries} == {"bpc"}
+    assert try_facts(history, history.tries[1])["against"].endswith(") in ppl")
+    assert "better. bpc" in history_notes(history)[0]
+
+
+def test_a_preset_that_is_named_like_a_version_does_not_hide_it(store, preset, tmp_path, tiny):
+    attempt(store, preset, SLOW)
+    write_preset(tmp_path / "mine-1.toml", tiny)
+    assert agpt_json("try", preset, "--set", "train.lr=1e-4")["experiment"] == "mine-1"
+    Path(preset).unlink()
+    assert decisions(store, preset) == [("mine-1", "first")]
 
 
 def test_presets_of_one_name_have_a_history_each(store, preset, tmp_path, tiny):

@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from agpt_core.base.printable import counted
-from agpt_core.experiment.metrics import LossMetric, ScoreMetric, default_score, named_score
+from agpt_core.experiment.metrics import LOSSES, LossMetric, ScoreMetric, default_score, named_score
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.comparison.groups import Comparison, Group, Need, Verdict, differing_score
 from agpt_core.runs.store.records import Experiment, Run
@@ -63,6 +63,8 @@ class Try:
     delta: float | None = None
     interval: Sequence[float] | None = None
     """These three are those of a comparison's `Group`."""
+    delta_metric: str | None = None
+    """The score that they are of. Two versions with one tokenizer compare per token."""
 
     @classmethod
     def all_of(cls, experiment: Experiment) -> list[Self]:
@@ -117,8 +119,8 @@ def decide(
         undecided = Try(
             experiment=experiment, decision=Decision.UNDECIDED, runs=[run.id for run in own]
         )
-        groups = compare([*best, *own], best[0].experiment, metric=metric).groups
-        group = next((group for group in groups if group.against), None)
+        comparison = compare([*best, *own], best[0].experiment, metric=metric)
+        group = next((group for group in comparison.groups if group.against), None)
         if not group or not any(map(differing_score, own, best)):
             reason = "Its scores equal the best's, seed for seed: the change has no effect."
             return replace(undecided, reason=reason, delta=0.0)
@@ -134,6 +136,7 @@ def decide(
         verdict=group.verdict,
         delta=group.delta,
         interval=group.interval and list(group.interval),
+        delta_metric=comparison.rankings[0].metric.name,
     )
 
 
@@ -169,7 +172,11 @@ class Confirmation:
 
     @property
     def metric(self) -> str | None:
-        return (self.experiments[0].loop or {})["metric"]
+        """That of the tries, unless it is per token and these two versions' tokens differ."""
+        name: str | None = (self.experiments[0].loop or {})["metric"]
+        scored = [run.metrics for run in self.runs if run.state == "done"]
+        is_per_token = any(loss.name == name and loss.is_per_token for loss in LOSSES)
+        return None if is_per_token and not default_score(scored).is_per_token else name
 
     def comparison(self) -> Comparison:
         return compare(self.runs, self.experiments[0].id, metric=self.metric)

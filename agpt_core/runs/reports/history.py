@@ -11,7 +11,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.printable import counted, format_duration
 from agpt_core.base.tables import Cell, Columns, Shown, Table, filled_table
 from agpt_core.experiment.config import REGISTRIES
-from agpt_core.experiment.metrics import Metrics
+from agpt_core.experiment.metrics import Metrics, ScoreMetric
 from agpt_core.runs.comparison.history import Confirmation, History, Try
 from agpt_core.runs.comparison.labels import short_value
 from agpt_core.runs.reports.comparisons import signed
@@ -55,6 +55,11 @@ def _difference(delta: float | None, interval: Any, unit: str) -> str:
     return f"{signed(delta)}{unit if unit == '%' else f' {unit}'}{bounds}"
 
 
+def _in_score(tried: Try, shown: ScoreMetric) -> str:
+    """Names the score of its Δ, if the history shows another."""
+    return "" if tried.delta_metric in (None, shown.name) else f" in {tried.delta_metric}"
+
+
 def _outcome(tried: Try) -> str:
     return tried.failure or tried.decision or "unfinished"
 
@@ -62,7 +67,9 @@ def _outcome(tried: Try) -> str:
 def try_facts(history: History, tried: Try) -> dict[str, str]:
     """One try in full, with its decision last."""
     group, metric = history.group(tried), history.score_metric(tried.series)
-    difference = _difference(tried.delta, tried.interval, metric.delta_unit)
+    difference = _difference(tried.delta, tried.interval, metric.delta_unit) + _in_score(
+        tried, metric
+    )
     facts = {
         "version": tried.experiment,
         "note": history.experiments[tried.experiment].remark,
@@ -116,9 +123,9 @@ def history_table(history: History) -> Table:
     def delta(tried: Try) -> Cell:
         if tried.delta is None:
             return None
-        unit = metrics[tried.series].delta_unit
-        brief = _difference(tried.delta, None, unit)
-        return Shown(_difference(tried.delta, tried.interval, unit), tried.delta, brief)
+        unit, named = metrics[tried.series].delta_unit, _in_score(tried, metrics[tried.series])
+        brief = _difference(tried.delta, None, unit) + named
+        return Shown(_difference(tried.delta, tried.interval, unit) + named, tried.delta, brief)
 
     def time(tried: Try) -> Cell:
         seconds = records[tried.number]["seconds"]
