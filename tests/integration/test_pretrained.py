@@ -24,7 +24,7 @@ from agpt_core.models.checkpoint import CHECKPOINT_FILE, Checkpoint, read_checkp
 from agpt_core.runs import control
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.reports.pinned import runs_preset
-from tests.support import ROOT, TINY, agpt, prose, run_here, weights
+from tests.support import ROOT, TINY, agpt_json, prose, run_here, weights
 from tests.support.hf import CONTEXT, byte_level, plain_bits, plain_model, save_model
 from tests.support.in_process import execute, start_no_process
 
@@ -301,7 +301,7 @@ def test_distilgpt2_by_name_scores_as_in_transformers_and_fine_tunes(tmp_path):
     (tmp_path / "text.txt").write_bytes(text.encode())
     tokens = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)(text).input_ids
     bpb = plain_bits(plain_model(DISTILGPT2), tokens, 1024) / len(text.encode())
-    (run,) = json.loads(agpt("eval", f"hf:{DISTILGPT2}", "text.txt", "--json").stdout)
+    run = agpt_json("eval", f"hf:{DISTILGPT2}", "text.txt")
     assert run["metrics"]["bpb"] == pytest.approx(bpb, rel=1e-4)
     assert run["metrics"]["seen"] == "unknown"
 
