@@ -32,6 +32,7 @@ from agpt_core.training.options import OPTIMIZERS, TrainOptions, shard_count
 from agpt_core.training.pace import MOST_TIMED_STEPS, measure_pace
 from agpt_core.training.trainer import Trainer
 
+_TIMING_LR_FACTOR = 1e-6  # too low to diverge, but not 0, which an optimizer may refuse
 _FEWEST_ROWS = 1024  # scoring takes this many at once
 _COPIES_OF_WEIGHTS = 6  # themselves, the optimizer's state, the best ones and a checkpoint's
 
@@ -59,6 +60,7 @@ class TrainStage(Stage):
         batch_size = config.train.batch_size
         tokens = _text_length(config, sizes)
         copies = _COPIES_OF_WEIGHTS + shard_count(batch_size, model.seq_len)
+        copies += config.train.accumulate > 1  # the sum of the gradients
         rows = max(batch_size * model.seq_len, _FEWEST_ROWS)
         weights = 4 * model.weight_count(sizes.vocab_size)
         working = model.working_bytes(sizes.vocab_size, rows, tokens)
@@ -143,19 +145,19 @@ def _train(
         validate=_validation_loss(job, inputs, model),
     )
 
-    def initialize() -> None:
-        if not inputs.init:
-            model.initialize(job.config.seed, options.initialization)
-
     model.index(tokens, range(len(tokens)), workspace)
-    initialize()
+    if not inputs.init:
+        model.initialize(job.config.seed, options.initialization)
     is_finished, state = checkpoint.restore()
     if is_finished:
         return
     if options.seconds:
         if not workspace.metrics.budgeted_steps:  # a resumed run keeps those that it recorded
             _fix_budgeted_steps(job, make_trainer)
-            initialize()  # a module may keep more than its weights
+            # Timed steps change the weights, and a module may keep more than those.
+            model.initialize(job.config.seed, options.initialization)
+            if inputs.init:
+                inputs.init.load_into(model)
         options = options.for_steps(workspace.metrics.budgeted_steps or 0)
     phases = [options, *map(options.for_steps, options.further)]
     for phase_options in phases[checkpoint.phase.number :]:
@@ -194,9 +196,10 @@ def _fix_budgeted_steps(job: Job, make_trainer: Callable[[TrainOptions], Trainer
     if steps := options.steps_of_seed(job.config.seed):
         workspace.record(budgeted_steps=steps)
         return
-    frozen = options.for_steps(MOST_TIMED_STEPS).model_copy(update={"lr": 0.0, "patience": None})
+    changes = {"lr": _TIMING_LR_FACTOR * options.lr, "patience": None}
+    trainer = make_trainer(options.for_steps(MOST_TIMED_STEPS).model_copy(update=changes))
     budget = options.seconds or 0
-    pace = measure_pace(make_trainer(frozen), budget, workspace)
+    pace = measure_pace(trainer, budget, workspace)
     workspace.record(budgeted_steps=max(1, round(budget / pace.seconds_per_step)))
     if pace.machine_gflops:
         workspace.record(machine_gflops=pace.machine_gflops)

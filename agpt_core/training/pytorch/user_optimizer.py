@@ -1,5 +1,7 @@
 """A user's `torch.optim.Optimizer` in the torch engine, with its state in the checkpoint."""
 
+import sys
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from agpt_core.models.pytorch.devices import is_out_of_memory
 from agpt_core.models.pytorch.model import TorchModel
 
 _LAYOUT = "optimizer"
+_LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
 
 
 class UserOptimizer:
@@ -45,7 +48,9 @@ class UserOptimizer:
                 "Return a torch.optim.Optimizer.",
             )
         groups = self.optimizer.param_groups
-        self._lr_ratios = [float(group.get("lr", lr)) / lr if lr else 1.0 for group in groups]
+        self._lr_ratios = [float(group.get("lr", lr)) / lr for group in groups]
+        self._made: list[Any] = [*self.parameters, dict, list, int, float]  # as default factories
+        _Writer(self._made, collects=True).encode(self.optimizer)
 
     def scalars(self, step: int, lr: float) -> Floats:
         """Sets each group's learning rate, in the ratio to `train.lr` that it was made with."""
@@ -70,59 +75,150 @@ class UserOptimizer:
         return norm
 
     def state(self) -> Arrays:
-        """Its `state_dict`, and the numbers and tensors among its own attributes."""
-        attributes = {
-            name: value
-            for name, value in vars(self.optimizer).items()
-            if isinstance(value, int | float | Tensor)
-        }
-        arrays: dict[str, Any] = {}
-        layout = _encode([self.optimizer.state_dict(), attributes], arrays)
-        return arrays | {_LAYOUT: json_array(layout)}
+        """All its attributes. A `state_dict` misses a wrapped optimizer, or a list of copies."""
+        writer = _Writer(self._made)
+        layout = writer.encode(self.optimizer)
+        return writer.arrays | {_LAYOUT: json_array(layout)}
 
     def restore(self, state: Arrays) -> None:
-        saved, attributes = _decode(json_value(state[_LAYOUT]), state, self.parameters[0].device)
-        self.optimizer.load_state_dict(saved)
-        vars(self.optimizer).update(attributes)
-        # load_state_dict casts state to its parameter's dtype, and copies a string to nonsense.
-        in_order = [p for group in self.optimizer.param_groups for p in group["params"]]
-        for index, values in saved.get("state", {}).items():
-            if isinstance(index, int):
-                self.optimizer.state[in_order[index]] = values
+        _Reader(self._made, state).decode(json_value(state[_LAYOUT]))
 
 
-def _encode(value: Any, arrays: dict[str, Any]) -> Any:
-    """As JSON, with each tensor moved to `arrays`. Nothing is pickled."""
-    if isinstance(value, Tensor):
-        name = f"{_LAYOUT}.{len(arrays)}"
-        # As bytes, since numpy has no bfloat16 and a checkpoint refuses an infinity.
-        arrays[name] = value.detach().flatten().cpu().clone().view(torch.uint8).numpy()
-        dtype = str(value.dtype).removeprefix("torch.")
-        return {"tensor": [name, dtype, list(value.shape), value.is_cpu]}
-    if isinstance(value, dict):
-        return {"dict": [_encode(list(item), arrays) for item in value.items()]}
-    if isinstance(value, list | tuple):
-        items = [_encode(item, arrays) for item in value]
-        return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, int | float | str | None):
-        return value
-    raise RunError(
-        f"The optimizer's state holds a {type(value).__name__}, which no checkpoint can.",
-        "Keep tensors, numbers and strings, or lists, tuples and dicts of them.",
-    )
+def _attributes(value: object) -> dict[str, Any]:
+    """Those that may change. The rest are code, or the hooks that PyTorch gives an optimizer."""
+    is_library_object = type(value).__module__.partition(".")[0] in _LIBRARIES
+    if callable(value) or (is_library_object and not isinstance(value, torch.optim.Optimizer)):
+        return {}
+    attributes = getattr(value, "__dict__", {}).items()
+    return {k: v for k, v in attributes if not (callable(v) or k.startswith("_optimizer_"))}
 
 
-def _decode(layout: Any, arrays: Arrays, device: torch.device) -> Any:
-    match layout:
-        case {"tensor": [name, dtype, shape, is_cpu]}:
-            tensor = torch.tensor(arrays[name]).view(getattr(torch, dtype)).reshape(shape)
-            return tensor if is_cpu else tensor.to(device)
-        case {"dict": items}:
-            return dict(_decode(items, arrays, device))
-        case {"tuple": items}:
-            return tuple(_decode(items, arrays, device))
-        case list():
-            return [_decode(item, arrays, device) for item in layout]
-    return layout
+def _storage_key(tensor: Tensor) -> tuple[torch.device, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+class _Writer:
+    """Turns nested values into JSON and arrays. Nothing is pickled.
+
+    What is one object, or one tensor's memory, stays one, as when an optimizer shares its
+    `param_groups` with one that it wraps. Strides are kept, since they decide a product's rounding.
+
+    Args:
+        made: What every attempt of the run makes for itself: the parameters, the optimizer, and
+            the other objects that it was made with. Each is written as its place in this list.
+        collects: Add any other object to `made`, and write no array.
+    """
+
+    def __init__(self, made: list[Any], *, collects: bool = False) -> None:
+        self.made = made
+        self.collects = collects
+        self.arrays: dict[str, Any] = {}
+        self._places = {id(value): place for place, value in enumerate(made)}
+        self._storages: dict[object, int | str] = {
+            _storage_key(value): place
+            for place, value in enumerate(made)
+            if isinstance(value, Tensor)
+        }
+        self._seen: dict[int, tuple[int, Any]] = {}
+
+    def encode(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return {"scalar": [value.dtype.name, value.item()]}
+        if isinstance(value, int | float | str | None):
+            return value
+        if type(value) in (tuple, torch.Size):
+            return {"tuple": list(map(self.encode, value))}
+        if id(value) in self._seen:
+            return {"same": self._seen[id(value)][0]}
+        number = len(self._seen)
+        self._seen[id(value)] = number, value  # held, so that its id is not reused
+        return {"number": number, **self._contents(value)}
+
+    def _contents(self, value: Any) -> dict[str, Any]:
+        if id(value) not in self._places:
+            match value:
+                case Tensor():
+                    return {"tensor": self._tensor(value)}
+                case np.ndarray():
+                    return {"array": self.encode(torch.from_numpy(value.copy()))}
+                case dict():
+                    factory = self.encode(getattr(value, "default_factory", None))
+                    return {"dict": [factory, list(map(self.encode, value.items()))]}
+                case list():
+                    return {"list": list(map(self.encode, value))}
+                case deque():
+                    return {"deque": [value.maxlen, list(map(self.encode, value))]}
+            if not self.collects:
+                raise RunError(
+                    f"The optimizer holds a {type(value).__name__}, which no checkpoint can.",
+                    "Make it with the optimizer. Or keep tensors, numbers and strings, or lists, "
+                    "tuples and dicts of them.",
+                )
+            self._places[id(value)] = len(self.made)
+            self.made.append(value)
+        state = value.get_state() if isinstance(value, torch.Generator) else _attributes(value)
+        return {"made": [self._places[id(value)], self.encode(state)]}
+
+    def _tensor(self, tensor: Tensor) -> list[Any]:
+        key = _storage_key(tensor)
+        if key not in self._storages and not self.collects:
+            self._storages[key] = name = f"{_LAYOUT}.{len(self.arrays)}"
+            # As bytes, since numpy has no bfloat16 and a checkpoint refuses an infinity.
+            memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            self.arrays[name] = memory.cpu().numpy().copy()
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        view = [tensor.storage_offset(), tensor.shape, tensor.stride()]
+        return [self._storages.get(key), tensor.is_cpu, dtype, view, tensor.requires_grad]
+
+
+class _Reader:
+    """Undoes `_Writer`. The objects in `made` take their attributes back in place."""
+
+    def __init__(self, made: list[Any], arrays: Arrays) -> None:
+        self.made = made
+        self.arrays = arrays
+        self._storages: dict[str, Tensor] = {}
+        self._seen: dict[int, Any] = {}
+
+    def decode(self, layout: Any) -> Any:
+        def begun(value: Any) -> Any:
+            """Before its items, which may refer to it."""
+            return self._seen.setdefault(layout["number"], value)
+
+        match layout:
+            case {"scalar": [dtype, number]}:
+                return np.dtype(dtype).type(number)
+            case {"tuple": items}:
+                return tuple(map(self.decode, items))
+            case {"same": number}:
+                return self._seen[number]
+            case {"tensor": fields}:
+                begun(self._tensor(*fields))
+            case {"array": tensor}:
+                begun(self.decode(tensor).numpy())
+            case {"dict": [factory, items]}:
+                empty = defaultdict(self.decode(factory)) if factory else {}
+                begun(empty).update(map(self.decode, items))
+            case {"list": items}:
+                begun([]).extend(map(self.decode, items))
+            case {"deque": [maxlen, items]}:
+                begun(deque(maxlen=maxlen)).extend(map(self.decode, items))
+            case {"made": [place, state]}:
+                value = begun(self.made[place])
+                if isinstance(value, torch.Generator):
+                    value.set_state(self.decode(state))
+                elif attributes := self.decode(state):
+                    vars(value).update(attributes)
+            case _:
+                return layout
+        return self._seen[layout["number"]]
+
+    def _tensor(
+        self, storage: int | str, is_cpu: bool, dtype: str, view: list[Any], requires_grad: bool
+    ) -> Tensor:
+        if isinstance(storage, str) and storage not in self._storages:
+            device = "cpu" if is_cpu else self.made[0].device
+            self._storages[storage] = torch.tensor(self.arrays[storage], device=device)
+        memory = self._storages[storage] if isinstance(storage, str) else self.made[storage]
+        empty = torch.empty(0, dtype=getattr(torch, dtype), device=memory.device)
+        return empty.set_(memory.untyped_storage(), *view).requires_grad_(requires_grad)

@@ -1,6 +1,7 @@
 """Users' optimizers, schedules, extra losses and curves, against plain PyTorch loops."""
 
 import copy
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -95,8 +96,48 @@ class Awkward(torch.optim.Optimizer):
                 p -= group["lr"] * group["scale"] * (state["m"] + noise) / self.calls
 
 
-@pytest.mark.parametrize("name", ["awkward", "groups"])
+class Noise:
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(1)
+        self.sizes = deque(maxlen=3)
+        self.dtype = torch.float32
+
+    def like(self, p):
+        self.sizes.append(np.float32(p.grad.norm()))
+        return float(sum(self.sizes)) * torch.rand(p.shape, generator=self.generator)
+
+
+class Lookahead(torch.optim.Optimizer):
+    """It shares its groups with an optimizer that it wraps, and has views and helpers."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.inner = torch.optim.Adam(parameters, lr)
+        self.param_groups = self.inner.param_groups
+        self.flat = torch.cat([p.detach().flatten() for p in parameters])
+        self.slow = dict(zip(parameters, self.flat.split([p.numel() for p in parameters])))  # noqa: B905
+        self.fast = {p: p.detach().view(-1) for p in parameters}
+        self.counts = np.zeros(1)
+        self.noise = Noise()
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        self.counts += 1
+        self.flat.mul_(0.99)
+        for p, slow in self.slow.items() if self.counts[0] % 3 == 0 else ():
+            self.fast[p].copy_(slow.lerp_(self.fast[p], 0.5))
+            p += 1e-3 * self.noise.like(p)
+
+
+OF_TORCH = ["Adadelta", "Adafactor", "Adagrad", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
+
+
+@pytest.mark.parametrize("name", ["awkward", "groups", "lookahead", *OF_TORCH])
 def test_an_optimizers_state_resumes_to_the_same_bits(name):
+    if name in OF_TORCH:
+        optimizer(name)(lambda parameters, lr: getattr(torch.optim, name)(parameters, lr))
+    optimizer("lookahead")(lambda parameters, lr: Lookahead(parameters, lr))
     optimizer("awkward")(lambda parameters, lr: Awkward(parameters, {"lr": lr}))
 
     @optimizer("groups")
@@ -146,6 +187,8 @@ def test_arguments_are_keys_that_can_be_swept_and_survive_a_rerun():
     assert found == [({"train.momentum": m}, 0.5, "torch") for m in (0, 0.5)]
     plan = make_plan(preset, Overrides({"train.weight_decay": 0.1, "train.beta2": 0.5}))
     assert plan.notes == ["No run uses train.beta2."]
+    assert make_plan(without_recipe_defaults(plan.preset)).runs[0].config.train.weight_decay == 0.1
+    plan = make_plan(preset, Overrides({"train.weight_decay": 0.1}, {"train.optimizer": ["sgd"]}))
     assert make_plan(without_recipe_defaults(plan.preset)).runs[0].config.train.weight_decay == 0.1
     with pytest.raises(InputError, match=r"train\.momentum = high is impossible"):
         make_plan(preset, Overrides({"train.momentum": "high"}))
@@ -244,3 +287,33 @@ def test_a_failing_optimizer_or_schedule_is_not_blamed_on_the_model(
     with pytest.raises(RunError) as raised:
         run_here(settings | {"train.steps": 8}, tmp_path / "run", plugins=["step.py", EXAMPLES[2]])
     assert raised.value.message.replace(str(tmp_path / "step.py"), "step.py").startswith(said)
+
+
+@pytest.mark.parametrize("has_init", [False, True])
+def test_timing_the_steps_of_a_time_budget_leaves_no_trace(has_init, corpus, tmp_path):
+    @optimizer("rprop")
+    def rprop(parameters, lr):
+        assert lr > 0  # as many libraries' optimizers do
+        return torch.optim.Rprop(parameters, lr, step_sizes=(0.01, 1))
+
+    @torch_model("annealed")
+    class Annealed(torch.nn.Embedding):
+        def __init__(self, vocab_size):
+            super().__init__(vocab_size, vocab_size)
+            self.register_buffer("mean", torch.zeros(vocab_size))
+            self.calls = 0
+
+        def forward(self, tokens):
+            logits = super().forward(tokens)
+            if self.training:
+                self.calls += 1
+                self.mean.lerp_(logits.detach().mean((0, 1)), 0.1)
+            return logits, {"z": (logits - self.mean).square().mean() / (1 + self.calls)}
+
+    settings = {"corpus.source": str(corpus), "model.kind": "annealed", "train.optimizer": "rprop"}
+    if has_init:
+        run_here(settings | {"train.steps": 2}, tmp_path / "start")
+        settings["model.init"] = str(tmp_path / "start" / "model.safetensors")
+    steps = run_here(settings | {"train.seconds": 0.02}, tmp_path / "timed").metrics.steps
+    run_here(settings | {"train.steps": steps}, tmp_path / "counted")
+    assert weights(tmp_path / "timed") == weights(tmp_path / "counted")
