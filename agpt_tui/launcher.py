@@ -53,7 +53,7 @@ class LaunchOptions:
         return split_parts(self.search)
 
     def as_search(self, preset: Preset) -> "LaunchOptions":
-        """A search of one arm, over the preset's space or sweep, or else the learning rate."""
+        """A search over the preset's space or sweep, or else the learning rate."""
         space = {key: values for key, values in preset.search.items() if "." in key}
         written = [
             f"{key}={values if isinstance(values, str) else ','.join(map(format_value, values))}"
@@ -61,7 +61,7 @@ class LaunchOptions:
             if key not in self.settings
         ]
         arms = self.arms
-        if not arms and len(preset.arms) > 1:
+        if not arms and len(preset.arms) > 1 and not preset.search.get("each_arm"):
             arms = (preset.baseline or next(iter(preset.arms)),)
         return replace(self, arms=arms, seeds="", search="; ".join(written) or _DEFAULT_SEARCH)
 

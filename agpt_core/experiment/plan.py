@@ -95,6 +95,8 @@ class Plan:
     """With the overrides applied and every value resolved, so that it gives these runs again."""
     runs: list[PlannedRun]
     notes: list[str]
+    names_runs: bool = False
+    """Whether it was given a run's id or name, which stood for one in the store at `AGPT_HOME`."""
 
 
 def parse_seeds(text: str) -> tuple[int, ...]:
@@ -136,14 +138,32 @@ def make_plan(
         plan = make_plan(load_preset("quickstart"), Overrides(arms=("real", "wrap")))
         print([(run.arm, run.config.seed) for run in plan.runs])
     """
-    planner = _Planner(*with_paths(preset, overrides or Overrides(), run_plugins), run_plugins)
+    overrides = overrides or Overrides()
+    planner = _Planner(*with_paths(preset, overrides, run_plugins), run_plugins)
     candidates = _with_common_split(planner.candidates())
     distinct = _distinct(candidates, preset.baseline)
     if not distinct:
         raise InputError("No arm has anything to sample.", "Set synth.method, as to wrap.")
     kept_arms = {run.arm for run in distinct}
     resolved = planner.resolved_preset([run for run in candidates if run.arm in kept_arms])
-    return Plan(resolved, _for_each_seed(distinct, planner.seeds), planner.notes(distinct))
+    runs = _for_each_seed(distinct, planner.seeds)
+    return Plan(resolved, runs, planner.notes(distinct), _names_runs(preset, overrides))
+
+
+def _is_a_run(key: str, value: Any) -> bool:
+    if not (key in FILE_KEYS and isinstance(value, str) and value) or is_hf(value):
+        return False
+    return not Path(anchored({key: value}, Path.cwd())[key]).is_absolute()
+
+
+def _names_runs(preset: Preset, overrides: Overrides) -> bool:
+    tables = [preset.settings, preset.sweep, *(arm.settings for arm in preset.arms.values())]
+    return any(
+        _is_a_run(key, value)
+        for table in tables
+        for key, given in (table | overrides.settings | overrides.sweep).items()
+        for value in (given if isinstance(given, list) else [given])
+    )
 
 
 def path_of(key: str, value: Any, fetch: bool = True) -> Any:
@@ -155,7 +175,7 @@ def path_of(key: str, value: Any, fetch: bool = True) -> Any:
         value = anchored({key: value}, Path.cwd())[key]
     if key == "model.init" and is_hf(value):
         return absolute_path(str(pretrained_checkpoint(value)), Path.cwd()) if fetch else value
-    if key in FILE_KEYS and isinstance(value, str) and value and not Path(value).is_absolute():
+    if _is_a_run(key, value):
         return pkgutil.resolve_name(_RUN_FILE_LOOKUP)(key, value)
     return value
 
@@ -402,7 +422,10 @@ def without_recipe_defaults(preset: Preset) -> Preset:
     for name, arm in preset.arms.items():
         recipe = arm.settings.get("train.recipe")
         implied = used_settings(resolve({"train.recipe": recipe})) if recipe else {}
-        if "train.optimizer" in plugin_keys(arm.settings):  # which may have defaults of its own
+        optimizers = preset.sweep.get("train.optimizer", ())
+        tables = [arm.settings, *({"train.optimizer": name} for name in optimizers)]
+        # A plugin's optimizer may have defaults of its own.
+        if any("train.optimizer" in plugin_keys(table) for table in tables):
             implied = {
                 k: v for k, v in implied.items() if k.partition(".")[2] not in OPTIMIZER_KEYS
             }

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import remove_abandoned
+from agpt_core.base.paths import home_dir
 from agpt_core.experiment.cache import Cache, Entry
 from agpt_core.experiment.outcome import Outcome
 from agpt_core.experiment.plan import Plan, without_recipe_defaults
@@ -97,6 +98,11 @@ def launch(
     """
     if foreground and scheduler:
         raise InputError("A run in the foreground cannot go to a cluster.", "Choose one of them.")
+    if plan.names_runs and store.home.resolve() != home_dir().resolve():
+        raise InputError(
+            f"This plan names a run of the store at {home_dir()}, and not of {store.home}.",
+            "Give the path of its file, as in `run.folder / 'model.safetensors'`.",
+        )
     check_scheduler(scheduler)
     runs = checked_runs(store, plan.runs, checked, is_local=not scheduler)
     experiment = NewExperiment(
@@ -213,10 +219,11 @@ def _is_unfinished(run: Run) -> bool:
 
 
 def _unfinished_trials(search: Experiment, runs: Sequence[Run]) -> list[Run]:
-    """Failed trials are retried only if no run succeeded, which suggests an outside cause."""
+    """Failed trials are retried only if none of their arm succeeded: the cause may lie outside."""
     trials = [run for run in runs if run.trial and _is_unfinished(run)]
-    if search.search_state == "failed" and not any(run.state == "done" for run in runs):
-        return trials
+    if search.search_state == "failed" and all(run.trial for run in runs):
+        scored_arms = {run.arm for run in runs if run.state == "done"}
+        return [run for run in trials if run.state != "failed" or run.arm not in scored_arms]
     return [run for run in trials if run.state != "failed"]
 
 

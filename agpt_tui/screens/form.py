@@ -85,9 +85,11 @@ def _plan_search(preset: Preset, request: LaunchOptions) -> tuple[Plan, str]:
     start = make_plan(search.preset, run_plugins=False)
     trials = search.search.trials
     seconds = estimated_seconds(start)
-    # As if no trial were pruned. The confirmation has the start and the winner.
-    max_seconds = seconds and seconds * (2 + trials / len(start.runs))
-    size = f"{counted(trials, 'trial')}, then {len(search.preset.seeds)} seeds to confirm the best"
+    seeds = len(search.preset.seeds)
+    each = " for each arm" if search.search.keys_by_arm else ""
+    # As if no trial were pruned. The confirmation has each winner, or the start and the winner.
+    max_seconds = seconds and seconds * ((1 if each else 2) + trials / seeds)
+    size = f"{counted(trials, 'trial')}{each}, then {seeds} seeds to confirm the best"
     return start, " ".join([f"{size}{_time(request, max_seconds)}.", *search.notes])
 
 

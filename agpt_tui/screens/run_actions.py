@@ -60,7 +60,8 @@ def clone(app: Shell, experiment: Experiment, run: Run | None, *, tune: bool = F
     request = LaunchOptions(experiment.id, scheduler=experiment.scheduler or "")
     if run:
         point = run.point
-        if experiment.search and run.arm not in preset.arms:  # a trial, or the winner
+        is_tuned = preset.search.get("each_arm") or run.arm not in preset.arms
+        if experiment.search and is_tuned:  # a trial, or a winner
             settings = run.config.settings
             point = {key: settings[key] for key in preset.search if key in settings}
         typed = {key: format_value(value) or "none" for key, value in point.items()}

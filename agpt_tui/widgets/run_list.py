@@ -162,7 +162,8 @@ def _experiment_status(experiment: Experiment, runs: list[Run]) -> Text:
     if experiment.search and experiment.search_state != "done" and all(run.trial for run in runs):
         is_running = experiment.search_state == "running"
         doing = "trial" if is_running else f"{experiment.search_state} at"
-        words = f"{doing} {len(runs)}/{experiment.search['trials']}"
+        arms = len(experiment.search.get("keys_by_arm", ())) or 1
+        words = f"{doing} {len(runs)}/{arms * experiment.search['trials']}"
         return Text(words, STATUS_STYLES[experiment.search_state or "running"])
     runs = [run for run in runs if not run.trial] or runs
     status = Text(f"{sum(run.state in ('done', 'pruned') for run in runs)}/{len(runs)}")

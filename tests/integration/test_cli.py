@@ -237,6 +237,7 @@ def test_data_lists_what_is_at_hand():
         "shakespeare": False,
         "gutenberg-5m": False,
         "tinystories": False,
+        "ptb": False,
     }
     assert os.environ["AGPT_DATA"] in agpt("data").stdout
 

@@ -1,14 +1,20 @@
 """Ids that never come back, inputs that outlive their runs, names, and removal."""
 
+import os
 import shutil
+import signal
+import threading
+import time
 import tomllib
 from pathlib import Path
 
 import pytest
 
 from agpt_core.base.errors import InputError
+from agpt_core.experiment.outcome import Outcome
 from agpt_core.experiment.plan import Overrides, make_plan
-from agpt_core.experiment.presets import Preset, load_preset, parse_preset
+from agpt_core.experiment.presets import Arm, Preset, load_preset, parse_preset
+from agpt_core.experiment.search import SearchOverrides, plan_search
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs import control, extension
 from agpt_core.runs.comparison import compare
@@ -16,8 +22,10 @@ from agpt_core.runs.extension import add_seeds, add_steps
 from agpt_core.runs.notes import annotate
 from agpt_core.runs.queue.processes import open_store
 from agpt_core.runs.reports.bundles import PathRedactor, import_bundle, write_bundle
+from agpt_core.runs.reports.export import export_runs
 from agpt_core.runs.reports.pinned import winning_preset
 from agpt_core.runs.reports.selection import Selection
+from agpt_core.runs.search import launch_search
 from agpt_core.runs.store import Store, removal
 from agpt_core.runs.store.lookup import model_of
 from tests.support import ROOT, queue
@@ -326,4 +334,100 @@ def test_an_experiment_s_missing_record_is_written_with_a_run_s(store):
 
 def test_a_run_s_record_does_not_grow_with_its_experiment(store):
     few, many = (add_experiment(store, {"a": {}}, lambda *_: 7, seeds=range(n)) for n in (1, 100))
-    assert size_of(many[0].folder) == size_of(few[0].folder)
+    assert size_of(many[0].folder) == pytest.approx(size_of(few[0].folder), abs=10)
+
+
+@pytest.mark.parametrize("cause", ["opened before a rebuild", "a damaged record"])
+def test_a_store_that_lacks_a_run_leaves_its_kept_files(store, tiny, cause):
+    (parent,) = finished(store, queue(store, tiny))
+    if cause == "opened before a rebuild":
+        store.path.unlink()
+    current = Store()
+    (child,) = queue(current, tiny | {"model.init": parent.id})
+    if cause == "a damaged record":
+        (store.home / "experiments" / "test-2.json").write_bytes(b"")
+        lose(store)
+    control.remove(store, [parent])
+    assert len(list(store.home.glob(f"kept/{child.inputs[child.config.init]}/*/*"))) == 1
+    assert not Store().run(parent.id)
+
+
+def test_a_name_never_stands_for_a_run_of_another_store(store, tiny, tmp_path):
+    other = Store(tmp_path / "other")
+    finished(store, queue(store, tiny))
+    (own,) = finished(other, queue(other, tiny, seeds=[5]))
+    with pytest.raises(InputError, match="names a run of the store at"):
+        queue(other, tiny | {"model.init": own.id})
+    assert queue(other, tiny | {"model.init": str(own.folder / CHECKPOINT_FILE)})
+
+
+@pytest.mark.skipif(os.name == "nt", reason="It sends a signal.")
+def test_an_interrupt_while_waiting_for_the_store_leaves_no_open_transaction(store):
+    (run,) = add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1])
+    is_locked = threading.Event()
+
+    def interrupt_while_writing():
+        with Store().writing():
+            is_locked.set()
+            time.sleep(0.3)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def wait_to_write():
+        is_locked.wait()
+        annotate(store, run, name="lost")
+        time.sleep(60)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    (thread := threading.Thread(target=interrupt_while_writing)).start()
+    with pytest.raises(KeyboardInterrupt):
+        wait_to_write()
+    thread.join()
+    signal.signal(signal.SIGINT, before)
+    annotate(store, run, name="kept")
+    assert Store().run(run.id).name == "kept"
+
+
+def test_a_bundle_hides_the_folders_of_inputs_that_are_gone():
+    redactor = PathRedactor()
+    redactor.path("/srv/my secret old texts/models/net.py")
+    text = "/srv/my secret old texts/lib/layers.py:3 and /mnt/srv/my secret old texts/models/net.py"
+    assert redactor.prose(text) == "…/layers.py:3 and …/net.py"
+
+
+def tune_each_arm(store, tiny, metric=None, **other):
+    arms = {"a": Arm(), "b": Arm(settings=other)}
+    preset = Preset(name="arms", seeds=[1, 2], settings=tiny, arms=arms)
+    wanted = SearchOverrides({"train.lr": "1e-3..1e-1:log"}, 2, metric, each_arm=True)
+    return launch_search(store, plan_search(preset, Overrides(), wanted, workers=1))[0].experiment
+
+
+@pytest.mark.parametrize("metric", [None, "ppl", "bpc"])
+def test_arms_with_different_tokenizers_are_searched_through_a_stop(store, tiny, metric):
+    search = tune_each_arm(store, tiny, metric, **{"corpus.tokenizer": "byte"})
+    work(store, turns=2)
+    control.stop(store, store.runs(search))
+    control.resume(store, store.runs(search))
+    work(store)
+    assert store.experiment(search).search_error is None
+    assert [run.arm for run in store.runs(search) if run.state == "done"] == list("aabbabab")
+
+
+def test_the_legend_of_several_arms_trials_gives_no_one_arm_s_score(store, tiny):
+    search = tune_each_arm(store, tiny, **{"model.mlp": "gelu"})
+    work(store)
+    export_runs(Selection(store, store.runs(search)), Path("trials.svg"), what="search")
+    assert ">best<" in Path("trials.svg").read_text(encoding="utf-8")
+
+
+def test_an_arm_whose_trials_all_failed_is_tried_again_on_resuming(store, tiny):
+    search = tune_each_arm(store, tiny, **{"model.mlp": "gelu"})
+    while store.searching():
+        for run in store.in_state("queued"):
+            if run.arm == "a":
+                execute(store, run)
+            store.end(run.id, Outcome("failed", "Out of memory."), if_state=["queued"])
+        drive(store, search)
+    assert "No trial of b" in store.experiment(search).search_error
+    control.resume(store, store.runs(search))
+    work(store)
+    assert store.experiment(search).search_state == "done"

@@ -2,9 +2,14 @@
 
 import json
 
+from agpt_core.experiment.plan import Overrides
+from agpt_core.experiment.presets import Arm, Preset
+from agpt_core.experiment.search import SearchOverrides, plan_search
+from agpt_core.runs.search import launch_search
 from agpt_core.runs.store import Store
 from agpt_tui.app import AgptApp
 from tests.support import prose
+from tests.support.in_process import start_no_process, work
 from tests.support.pilot import fill, see, settle, write_preset
 
 
@@ -66,3 +71,31 @@ async def test_tune_confirm_extend_look_and_hand_over(store, corpus, tmp_path, m
     assert len(theirs.runs()) == len(store.runs())
     assert (theirs.runs()[-1].folder / "model.safetensors").is_file()
     theirs.close()
+
+
+async def test_a_search_of_each_arm_is_counted_compared_and_cloned(store, tiny, monkeypatch):
+    start_no_process(monkeypatch)
+    arms = {"a": Arm(), "b": Arm(settings={"corpus.tokenizer": "byte"})}
+    preset = Preset(name="arms", seeds=[1, 2], settings=tiny | {"train.steps": 5}, arms=arms)
+    wanted = SearchOverrides({"train.lr": "1e-3..1e-1:log"}, 2, each_arm=True)
+    launch_search(store, plan_search(preset, Overrides(), wanted, workers=1))
+    app = AgptApp(store)
+    async with app.run_test(size=(100, 30)) as pilot:
+        await pilot.press("2")
+        await see(app, "trial 1/4")
+    work(store)
+    app = AgptApp(store)
+    async with app.run_test(size=(100, 30)) as pilot:
+        await pilot.press("3")
+        await see(app, "verdict", "chose lr=")
+        await pilot.press("n")
+        await see(app, "Trials of a")
+        await pilot.press("n")
+        await see(app, "Trials of b")
+        await pilot.press("2")
+        await see(app, "4/4")
+        await pilot.press("end", "c")
+        tuned = store.runs()[-1].config.settings["train.lr"]
+        await see(app, f"train.lr={tuned}")
+        await pilot.press("escape", "home", "c")
+        await see(app, "2 trials for each arm")

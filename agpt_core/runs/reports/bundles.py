@@ -252,9 +252,14 @@ class PathRedactor:
 
     def prose(self, text: str) -> str:
         """A note or a message, with files named alone."""
-        for path in sorted(self._placeholders, key=len, reverse=True):
-            if _is_absolute(path):
-                text = text.replace(path, self._placeholders[path].rpartition("/")[2])
+        known = [path for path in self._placeholders if _is_absolute(path)]
+        for path in sorted(known, key=len, reverse=True):
+            name = self._placeholders[path].rpartition("/")[2]
+            text = name.join(re.split(rf"(?<![\w.~-]){re.escape(path)}(?![\w/\\-])", text))
+        # The folders above the runs' files, whose spaces end no path even once they are gone.
+        spaced = {str(up) for path in known for up in (Path(path), *Path(path).parents)}
+        for folder in sorted((f for f in spaced if " " in f), key=len, reverse=True):
+            text = re.sub(rf"{re.escape(folder)}(?=[/\\])", lambda m: m[0].replace(" ", "_"), text)
         home = str(Path.home())
         if len(home) > 1:
             text = re.sub(re.escape(home) + r"(?![\w.-])", "~", text)

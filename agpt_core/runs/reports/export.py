@@ -197,6 +197,9 @@ def _trial_plots(export: _Export, findings: Findings) -> list[Plot]:
     space = findings.search.space
     effects = [plots.effect_plot(findings, key, drop_outliers=False) for key in space]
     prefix = f"{findings.arm}: " if findings.arm else ""
+    if findings.arm:  # all arms share one legend, so it gives no arm's score
+        best, *others = progress.legend
+        progress = replace(progress, legend=[replace(best, label=plots.Label("best")), *others])
     return [
         replace(plot, y_range=(low, high), log_y=log_y, x_label=prefix + plot.x_label)
         for plot in (progress, *effects)

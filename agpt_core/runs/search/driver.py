@@ -99,7 +99,8 @@ class Driver:
         runs = self._runs()
         trials = [run for run in runs if run.trial]
         confirming = [run for run in runs if not run.trial]
-        self._check_metric(trials)
+        for proposer in self.proposers:
+            self._check_metric(trials_of(proposer.plan.arm, trials))
         is_choosing = not confirming and not self._has_winners
         if is_choosing and self._retry_bad_input(trials):
             return self._is_running()

@@ -16,7 +16,12 @@ from agpt_core.experiment.kept_code import keep_code, look_for_code_in, with_the
 from agpt_core.experiment.outcome import STAGE_NAMES, Outcome, Point, State, Status, Update
 from agpt_core.experiment.settings import ELSEWHERE, Settings
 from agpt_core.runs.store.database import Database
-from agpt_core.runs.store.folders import last_experiment_number, runs_folder, taken_ids
+from agpt_core.runs.store.folders import (
+    last_experiment_number,
+    runs_folder,
+    taken_ids,
+    unlisted_records,
+)
 from agpt_core.runs.store.inputs import keep_input, settings_of, sources_to_keep
 from agpt_core.runs.store.records import (
     Experiment,
@@ -150,10 +155,14 @@ class Store(Database):
         return maker.name or (maker.experiment_name if len(siblings) == 1 else "")
 
     def digests(self) -> set[str]:
-        """Every SHA-256 in the record of a run or an experiment: the kept files that are needed."""
+        """Every SHA-256 in the record of a run or an experiment: the kept files that are needed.
+
+        A run's folder that the store lacks counts too, since a rebuild may bring it back.
+        """
         sql = """SELECT config || inputs FROM runs
             UNION ALL SELECT preset || search || inputs FROM experiments"""
-        named = {digest for (text,) in self._query(sql) for digest in _DIGEST.findall(text)}
+        texts = [text for (text,) in self._query(sql)] + unlisted_records(self.home, self.ids())
+        named = {digest for text in texts for digest in _DIGEST.findall(text)}
         return with_their_files(self.home, named)
 
     def update_experiment(self, experiment: str, changes: ExperimentChanges) -> None:

@@ -35,8 +35,8 @@ _log = logging.getLogger("agpt")
 
 @contextmanager
 def transaction(connection: sqlite3.Connection) -> Iterator[None]:
-    connection.execute("BEGIN IMMEDIATE")
-    with connection:
+    with connection:  # first, since Ctrl-C during the wait for the lock arrives once it is held
+        connection.execute("BEGIN IMMEDIATE")
         yield
 
 

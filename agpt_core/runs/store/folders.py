@@ -119,11 +119,23 @@ def read_record(folder: Path, read_shared: Callable[[Path], Row] = _read_json) -
         return None
 
 
-def read_records(home: Path) -> list[Record]:
+def _run_folders(home: Path) -> list[Path]:
     removed = {run_id for ids in pending_removals(home).values() for run_id in ids}
+    return [path for path in sorted(runs_folder(home).glob("*.*")) if path.name not in removed]
+
+
+def read_records(home: Path) -> list[Record]:
     read_once = functools.cache(_read_json)
-    folders = [path for path in sorted(runs_folder(home).glob("*.*")) if path.name not in removed]
-    return [record for folder in folders if (record := read_record(folder, read_once))]
+    return [record for folder in _run_folders(home) if (record := read_record(folder, read_once))]
+
+
+def unlisted_records(home: Path, listed: Iterable[str]) -> list[str]:
+    """The text of the record of each other run that has a folder, and of its experiment's."""
+    known = set(listed)
+    unlisted = [folder for folder in _run_folders(home) if folder.name not in known]
+    paths = {folder / RECORD_FILE for folder in unlisted}
+    paths |= {_experiment_path(home, folder.stem) for folder in unlisted}
+    return [path.read_text("utf-8", "replace") for path in paths if path.is_file()]
 
 
 def restore(connection: sqlite3.Connection, record: Record) -> None:

@@ -32,6 +32,8 @@ from agpt_core.runs.store.inputs import (
 
 def remove_runs(store: Store, ids: Sequence[str]) -> None:
     """Delete runs, and the kept files that nothing else needs. Active ones are refused."""
+    if store.is_lost:  # it knows nothing of what was launched or resumed since
+        store.reopen()
     try:
         _begin(store, ids)
     except (StoreError, OSError):

@@ -197,7 +197,7 @@ class _Reader:
             case {"array": tensor}:
                 begun(self.decode(tensor).numpy())
             case {"dict": [factory, items]}:
-                empty = defaultdict(self.decode(factory)) if factory else {}
+                empty: dict[Any, Any] = defaultdict(self.decode(factory)) if factory else {}
                 begun(empty).update(map(self.decode, items))
             case {"list": items}:
                 begun([]).extend(map(self.decode, items))
