@@ -18,7 +18,7 @@ from agpt_core.runs.store.inputs import located_config
 def start_no_process(monkeypatch):
     for name, module in list(sys.modules.items()):
         for function in ("_start_supervisor", "check_queue"):
-            if name.startswith("agpt_core.runs") and hasattr(module, function):
+            if name.startswith(("agpt_core.runs", "agpt_tui")) and hasattr(module, function):
                 monkeypatch.setattr(module, function, lambda *_, **__: None)
 
 
