@@ -145,3 +145,17 @@ def test_a_score_cannot_replace_another_metric(built_in, ngram, tmp_path):
 def test_a_malformed_score_is_refused(arguments):
     with pytest.raises(RunError, match="Fix its evaluator"):
         Score(*arguments, higher_is_better=True, is_fraction=True)
+
+
+def test_scores_from_before_an_evaluator_was_edited_are_ranked_apart(store, ngram, tmp_path):
+    plugin = tmp_path / "surprise.py"
+    runs = []
+    for source in (
+        SURPRISE,
+        SURPRISE + "    # a comment",
+        SURPRISE.replace('", nats', '", 2 * nats'),
+    ):
+        plugin.write_text(source, encoding="utf-8")
+        runs += queue(store, ngram, plugins=[str(plugin)])
+    rankings = compare(control.wait(store, runs), metric="surprise").rankings
+    assert sorted(len(ranking.groups) for ranking in rankings) == [1, 2]

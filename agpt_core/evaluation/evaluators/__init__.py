@@ -4,10 +4,14 @@ An evaluator is one file, either in this package or a plugin, and needs no chang
 here run for every scored run, and a plugin's for the runs that name it.
 """
 
+import ast
+import hashlib
+import inspect
 import pkgutil
 import re
+import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -109,7 +113,18 @@ class Evaluator:
 
     def __call__(self, evaluation: Evaluation) -> list[Score]:
         scores = self.function(evaluation)
-        return [scores] if isinstance(scores, Score) else list(scores)
+        listed = [scores] if isinstance(scores, Score) else scores
+        return [replace(score, data=score.data + self._definition()) for score in listed]
+
+    def _definition(self) -> str:
+        """A checksum of a plugin's function, so that scores from before an edit are ranked apart.
+
+        Comments and layout do not count.
+        """
+        if self.function.__module__.startswith(__name__):
+            return ""
+        source = textwrap.dedent(inspect.getsource(self.function))
+        return " " + hashlib.sha256(ast.dump(ast.parse(source)).encode()).hexdigest()[:12]
 
 
 def evaluator(function: Callable[[Evaluation], Score | Sequence[Score]]) -> Evaluator:
