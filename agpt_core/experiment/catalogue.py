@@ -75,19 +75,20 @@ def _core_seconds(config: RunConfig) -> float:
     model = config.model
     corpus_tokens = _rough_size(config.corpus.source)
     symbols = _TYPICAL_SYMBOLS if config.corpus.tokenizer == "char" else config.corpus.vocab_size
-    flops = (
-        train.flops_per_token(model, model.weight_count(symbols), symbols) + _FLOPS_BESIDE_PRODUCTS
-    )
-    seconds_a_token = flops / _flops_a_second()
+    flops = train.flops_per_token(model, model.weight_count(symbols), symbols)
+    seconds_a_token = (flops + _FLOPS_BESIDE_PRODUCTS) / _flops_a_second()
     training = train.steps * train.windows_per_step * model.seq_len * seconds_a_token
     if train.epochs:
         text = config.text
         length = text.options.tokens if isinstance(text, WalkedText) else corpus_tokens
         training = train.epochs * length * seconds_a_token
+    if train.flops or train.tokens:
+        training = (train.tokens or (train.flops or 0) / max(flops, 1)) * seconds_a_token
     if train.seconds:
         training = train.seconds * (train.threads or 1)
     # Scoring only goes forward, which is a third of the work, but reads each token twice.
-    scoring = config.corpus.holdout * corpus_tokens * seconds_a_token * 2 / 3
+    scored = min(config.corpus.holdout * corpus_tokens, config.eval.max_positions or corpus_tokens)
+    scoring = scored * seconds_a_token * 2 / 3
     return _SECONDS_A_RUN + training + scoring
 
 

@@ -332,7 +332,7 @@ def _task(until: Until, kind: ModelKind, train: TrainOptions, init: str | None) 
         return Task.BUILD
     if until == "sample":
         return Task.SAMPLE
-    takes_steps = kind.neural and bool(train.steps or train.epochs or train.seconds)
+    takes_steps = kind.neural and bool(train.steps or train.epochs or train.budget)
     return Task.SCORE if init and not takes_steps else Task.TRAIN
 
 

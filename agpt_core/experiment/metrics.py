@@ -194,6 +194,8 @@ class Metrics(Mapping[str, Any]):
     reach = Metric[int]("reach", ",.0f", Place.EXPORTS, max)
     block_losses = Metric[list[float]]("nats in each block", "", Place.NOWHERE, _first)
     block_characters = Metric[list[int]]("characters in each block", "", Place.NOWHERE, _first)
+    validation_bpc = Metric[float]("validation bpc", ".4f", Place.EXPORTS, lower_is_better=True)
+    """Of a run that is scored on held-out text and has a validation slice. It picks a size."""
     tokenizer = _fact("tokenizer")
     scored_sha256 = _fact("scored text's checksum")
 

@@ -164,6 +164,8 @@ def _check_lengths(config: RunConfig, inputs: Inputs) -> None:
         _check_longer(length, "trie.depth", config.trie.depth)
     elif config.task is Task.TRAIN and config.kind.neural:
         _check_longer(length, "model.seq_len", config.model.seq_len)
+        if config.model.counts_its_text and (config.train.flops or config.train.tokens):
+            config.train.left_of_budget(config.model, length)
 
 
 def _check_longer(length: int, key: str, needed: int) -> None:

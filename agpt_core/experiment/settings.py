@@ -24,12 +24,14 @@ ELSEWHERE = "/elsewhere"
 """Stands for the folders of the machine that an imported run came from."""
 RESOURCE_KEYS = ("trie.cache", "train.threads", "train.checkpoint_seconds")
 """They change how a run is carried out, and never its result."""
+BUDGET_KEYS = ("train.seconds", "train.flops", "train.tokens")
+LENGTH_KEYS = ("train.steps", "train.epochs", *BUDGET_KEYS)
+"""Each says how long a run trains."""
 
 # Setting the first undoes an earlier value of the second.
 _OUTDATES = (
     ("train.steps", "train.epochs"),
-    ("train.steps", "train.seconds"),
-    ("train.epochs", "train.seconds"),
+    *((key, budget) for key in LENGTH_KEYS for budget in BUDGET_KEYS if key != budget),
     ("train.seconds", "train.timed_steps"),
     ("corpus.source", "corpus.sha256"),
     ("corpus.valid", "corpus.sha256"),
@@ -108,6 +110,8 @@ def format_value(value: Any) -> str:
         return ""
     if isinstance(value, list | tuple):
         return ",".join(map(format_value, value))
+    if isinstance(value, float) and value >= 1e6 and float(short := f"{value:g}") == value:
+        return short.replace("e+0", "e").replace("e+", "e")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, create_model, field_validator, model_validator
 
@@ -32,6 +32,9 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
+BUDGETS = ("seconds", "flops", "tokens")
+"""The keys that a run turns into steps, once it has its model."""
+
 
 class TrainOptions(Options):
     """The keys of `[train]`. Each field's description says what it does.
@@ -53,6 +56,18 @@ class TrainOptions(Options):
         le=10**7,
         description="A time budget, in place of steps. The run times its step, and records how "
         "many it then takes. Unless train.threads is set, it uses one thread.",
+    )
+    flops: float | None = Field(
+        None,
+        ge=1,
+        le=1e24,
+        description="A budget of training FLOPs, in place of steps. Counting the text spends some.",
+    )
+    tokens: int | None = Field(
+        None,
+        ge=1,
+        le=10**15,
+        description="A budget of tokens read, in place of steps. Counting the text reads it once.",
     )
     timed_steps: str | None = Field(
         None,
@@ -150,8 +165,22 @@ class TrainOptions(Options):
     def _one_number_is_a_list(cls, steps: Any) -> Any:
         return [steps] if type(steps) is int else steps or ()
 
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        given = [name for name in BUDGETS if getattr(self, name)]
+        if len(given) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} are both budgets, and a run has one")
+        return self
+
+    @property
+    def budget(self) -> str | None:
+        """Which of `BUDGETS` is set."""
+        return next((name for name in BUDGETS if getattr(self, name)), None)
+
     def unused(self) -> set[str]:
-        unused = {"steps", "epochs"} if self.seconds else {"seconds"}
+        unused = {name for name in BUDGETS if name != self.budget}
+        if self.budget:
+            unused |= {"steps", "epochs"}
         if self.epochs:
             unused.add("steps")
         if not (self.seconds and self.timed_steps):
@@ -171,6 +200,19 @@ class TrainOptions(Options):
         flops = model.flops_per_token(parameters, vocab_size)
         return flops - model.flops_saved(vocab_size, self.sampled)
 
+    def left_of_budget(self, model: ModelOptions, counted_tokens: int) -> float:
+        """What `flops` or `tokens` leaves for the steps, once the model has counted its text."""
+        unit, budget, spent = "tokens", float(self.tokens or 0), counted_tokens
+        if self.flops:
+            unit, budget, spent = "FLOPs", self.flops, model.counting_flops(counted_tokens)
+        if spent >= budget:
+            raise InputError(
+                f"Counting the training text takes {spent:,} {unit}, "
+                f"which leaves nothing of train.{self.budget} = {budget:,.0f}.",
+                "Raise the budget, or set train.steps in its place.",
+            )
+        return budget - spent
+
     def keys_of(self, component: Component) -> dict[str, Any]:
         """The keyword arguments of its optimizer or its schedule."""
         values = self.model_dump(include=set(component.options.model_fields))
@@ -182,7 +224,7 @@ class TrainOptions(Options):
         return next((int(steps) for listed, steps in entries if int(listed) == seed), None)
 
     def for_steps(self, steps: int) -> "TrainOptions":
-        return self.model_copy(update={"steps": steps, "epochs": None, "seconds": None})
+        return self.model_copy(update={"steps": steps, "epochs": None} | dict.fromkeys(BUDGETS))
 
 
 OPTIMIZER_KEYS = {"beta1", "beta2", "weight_decay"}

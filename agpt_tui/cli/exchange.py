@@ -19,6 +19,7 @@ _What = Literal[
     "comparison",
     "curves",
     "sweep",
+    "frontier",
     "memory",
     "search",
     "preset",
@@ -39,7 +40,8 @@ def export(
     what: Annotated[
         _What | None,
         Option(
-            help="sweep plots --y against --x. winner is a search's best preset. tables are a "
+            help="sweep plots --y against --x. frontier is each arm's best score at each budget. "
+            "winner is a search's best preset. tables are a "
             "run's own, such as its depth profile. [default: by the format, or else comparison]"
         ),
     ] = None,

@@ -261,6 +261,7 @@ class CompareScreen(LabScreen):
                 run=self.row.run if self.row else None,
                 options=options,
                 plot_options=self.views.sweep.export_options(),
+                has_budgets=self.views.has_frontier,
             )
             export(self.app, exportable)
 

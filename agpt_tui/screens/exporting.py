@@ -33,6 +33,7 @@ class Exportable:
     options: Sequence[str]
     """The options of `agpt export` that choose the baseline and pooling."""
     plot_options: Sequence[str]
+    has_budgets: bool = False
 
     def subjects(self) -> list[str]:
         """The subjects that apply to these runs."""
@@ -43,6 +44,7 @@ class Exportable:
             "tables": run and run.tables,
             "checkpoint": run and "train" in run.seconds,
             "sample": run and run.config.until == "sample",
+            "frontier": self.has_budgets,
             "preset": is_one,
             "search": is_search,
             "winner": is_search,

@@ -8,15 +8,18 @@ from textual.containers import Container, Horizontal, VerticalScroll
 from textual.widget import Widget
 from textual.widgets import Label, Static
 
+from agpt_core.base.errors import InputError
 from agpt_core.experiment.settings import format_value
 from agpt_core.runs.comparison import preset_baseline
 from agpt_core.runs.comparison.axes import Axis, axes_of, default_axes
+from agpt_core.runs.comparison.frontier import budget_key, frontier
 from agpt_core.runs.comparison.groups import Ranking
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.reports.plots import (
     Plot,
     SweepView,
     effect_plot,
+    frontier_plot,
     interval_plot,
     progress_plot,
     sweep_plot,
@@ -26,7 +29,7 @@ from agpt_tui.charts.canvas import Picture, draw, draw_side_by_side
 from agpt_tui.charts.intervals import draw_intervals
 from agpt_tui.feed import Snapshot
 from agpt_tui.reports import Report, SearchReport, StudyReport
-from agpt_tui.text import literal, one_line
+from agpt_tui.text import error_words, literal, one_line
 from agpt_tui.widgets.chart import Chart
 from agpt_tui.widgets.fields import Choice
 from agpt_tui.widgets.hints import Hint, set_hints
@@ -35,6 +38,7 @@ from agpt_tui.widgets.tables import ResultsTable
 _MAX_BASELINES = 200
 _MAX_SWEEP_LINES = 20
 _MIN_EFFECT_WIDTH = 36
+_PANELS_AT_ONCE = 4
 
 
 class ComparisonPicker(Horizontal):
@@ -143,6 +147,14 @@ def _draw_sweep(ranking: Ranking, view: SweepView, dark: bool, width: int, heigh
     return draw(replace(plot, x_label="", empty=empty), dark, width, height)
 
 
+def _draw_frontier(ranking: Ranking, dark: bool, width: int, height: int) -> Picture:
+    try:
+        plot = replace(frontier_plot(frontier(ranking)), x_label="")
+    except InputError as error:
+        plot = Plot(title="Frontier", empty=error_words(error))
+    return draw(plot, dark, width, height)
+
+
 def _draw_effects(findings: Findings, first: int, dark: bool, width: int, height: int) -> Picture:
     """As many of the search's settings as fit, from the `first` one on."""
     keys = list(findings.search.space)
@@ -157,6 +169,7 @@ def _draw_effects(findings: Findings, first: int, dark: bool, width: int, height
 
 _TITLES = {
     "intervals": "Change from the baseline, with its 95% interval",
+    "frontier": "Frontier",
     "plot": "Plot",
     "cost": "Text and cost",
     "settings": "Settings that differ",
@@ -179,6 +192,8 @@ class ComparisonViews(Container):
     def __init__(self) -> None:
         super().__init__(id="views")
         self.intervals = Chart("intervals")
+        self.frontier = Chart("frontier")
+        self.has_frontier = False
         self.sweep = SweepChart()
         self.cost = ResultsTable("cost")
         self.settings = ResultsTable("settings")
@@ -200,19 +215,20 @@ class ComparisonViews(Container):
 
     @property
     def _study_panels(self) -> list[Widget]:
-        return [self.intervals, self.sweep, self.cost, self.settings]
+        return [self.intervals, self.frontier, self.sweep, self.cost, self.settings]
 
     @property
     def panels(self) -> list[Widget]:
         if isinstance(self.report, SearchReport):
             return [self.progress, self.effects, self.notes_panel]
-        return [*self._study_panels, self.notes_panel]
+        panels = [*self._study_panels, self.notes_panel]
+        return [panel for panel in panels if panel is not self.frontier or self.has_frontier]
 
     def show_view(self, index: int) -> None:
         panels = self.panels
         self.current = index % len(panels)
         is_large = self.screen.has_class("-wide") and self.screen.has_class("-tall")
-        shown = panels[:-1] if is_large else [panels[self.current]]
+        shown = panels[:-1][:_PANELS_AT_ONCE] if is_large else [panels[self.current]]
         following = panels[(index + 1) % len(panels)].id or ""
         turning = [] if is_large else [Hint("v", following, "screen.next_view")]
         for panel in self.children:
@@ -226,6 +242,7 @@ class ComparisonViews(Container):
     def show(self, report: Report | None) -> None:
         is_same_kind = type(report) is type(self.report)
         self.report = report
+        self.has_frontier = isinstance(report, StudyReport) and bool(budget_key(report.ranking))
         self.show_view(self.current if is_same_kind else 0)
         self.notes.update(literal("\n".join(report.notes)) if report else "")
         if isinstance(report, StudyReport):
@@ -233,6 +250,8 @@ class ComparisonViews(Container):
             self.settings.show(report.settings, report.labels, report.best)
             self.notes.update(literal("\n".join([*report.notes, report.cost["note"]])))
             self.sweep.show(report.ranking)
+            if self.has_frontier:
+                self.frontier.paint(partial(_draw_frontier, report.ranking))
         elif isinstance(report, SearchReport):
             self.progress.plot(progress_plot(report.findings, drop_outliers=True))
             self.scroll_effects(0)

@@ -222,3 +222,58 @@ def test_an_experiments_preset_pins_its_corpus(store, study, corpus, tmp_path):
     ]
     corpus.write_text(prose(20_001), encoding="utf-8")
     assert "checksum" in agpt("run", "pinned.toml", status=2).stderr
+
+
+def budgeted(tiny, **budget):
+    own = {key: value for key, value in tiny.items() if key != "train.steps"}
+    return own | {f"train.{name}": value for name, value in budget.items()}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"train.accumulate": 3},
+        {"model.prior": 4, "model.recent": 64},
+        {"corpus.tokenizer": "word", "train.sampled": 32},
+        {"model.kind": "trigram-mlp"},
+    ],
+)
+def test_a_budget_of_flops_or_tokens_is_met_within_half_a_step(tiny, tmp_path, settings):
+    if "model.kind" in settings:
+        del tiny["model.n_layers"]
+    one, two = (
+        run_here(tiny | settings | {"train.steps": n}, tmp_path / str(n)).metrics for n in (1, 2)
+    )
+    for key, name in (("flops", "flops"), ("tokens", "tokens_consumed")):
+        step = two[name] - one[name]
+        budget = int(one[name] + 6.3 * step)
+        spent = run_here(budgeted(tiny, **{key: budget}) | settings, tmp_path / key).metrics
+        assert spent.steps == 7
+        assert abs(spent[name] - budget) <= step / 2
+
+
+def test_a_budget_that_counting_uses_up_is_refused_at_launch(store, tiny):
+    with pytest.raises(InputError, match="Counting the training text takes 18,000 tokens"):
+        queue(store, budgeted(tiny, tokens=5000) | {"model.prior": 3})
+    assert not store.runs()
+
+
+def test_a_run_has_one_budget_and_the_latest_layer_sets_it(tiny):
+    preset = Preset(name="test", settings=budgeted(tiny, flops=1e9))
+    for key, budget in (("steps", None), ("epochs", None), ("tokens",) * 2, ("seconds",) * 2):
+        (run,) = make_plan(preset, Overrides({f"train.{key}": 5})).runs
+        assert run.config.train.budget == budget
+    with pytest.raises(InputError, match="flops and tokens are both budgets"):
+        make_plan(Preset(name="test", settings=budgeted(tiny, flops=1e9, tokens=100)))
+
+
+def test_further_steps_follow_a_budget(tiny, tmp_path):
+    assert run_here(budgeted(tiny, tokens=640, further=3), tmp_path).metrics.steps == 10 + 3
+
+
+def test_a_held_out_run_also_scores_its_validation_slice(tiny, tmp_path):
+    both = run_here(tiny | {"corpus.validation": True}, tmp_path / "both").metrics
+    slice_only = run_here(tiny | {"eval.protocol": "validation"}, tmp_path / "slice").metrics
+    assert both.validation_bpc == slice_only.bpc != both.bpc
+    assert run_here(tiny, tmp_path / "none").metrics.validation_bpc is None

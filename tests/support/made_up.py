@@ -46,6 +46,29 @@ def add_experiment(
     return store.runs(added)
 
 
+def add_scaling_study(store):
+    """Two budgets and three widths. Held-out text favours the widths that validation does not."""
+    best = {("plain", 1e9): (32, 9), ("plain", 1e11): (64, 5)}
+    best |= {("counted", 1e9): (16, 6), ("counted", 1e11): (32, 5.001)}
+
+    def is_best(arm, point):
+        return point["model.d_model"] == best[arm, point["train.flops"]][0]
+
+    def score(arm, point, seed):
+        if arm == "ngram":
+            return 7
+        return best[arm, point["train.flops"]][1] + seed / 100 - (not is_best(arm, point))
+
+    arms = {"plain": {}, "counted": {"model.prior": 3}, "ngram": {"model.kind": "ngram"}}
+    sweep = {"train.flops": [1e9, 1e11], "model.d_model": [16, 32, 64]}
+    runs = add_experiment(store, arms, score, sweep=sweep)
+    for run in runs:
+        if run.point:
+            validation = 2 - is_best(run.arm, run.point)
+            store.update(run.id, {"metrics": run.metrics.updated(validation_bpc=validation)})
+    return store.runs(runs[0].experiment)
+
+
 def _new_run(planned):
     corpus = planned.config.corpus.model_copy(update={"sha256": "0" * 64})
     return NewRun(

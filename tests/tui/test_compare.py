@@ -11,7 +11,7 @@ from agpt_tui.app import AgptApp
 from agpt_tui.glossary import meaning_of
 from agpt_tui.reports import reports_of
 from agpt_tui.widgets.form import PAGES
-from tests.support.made_up import add_experiment
+from tests.support.made_up import add_experiment, add_scaling_study
 from tests.support.pilot import at_rest, screen_text, see, settle
 
 
@@ -179,3 +179,13 @@ async def test_any_metric_is_an_axis_and_the_pareto_front_is_marked(store):
         await pilot.press("X")
         await see(app, "ppl against seconds ─")
         assert chart.export_options() == ["--x=seconds", "--y=ppl", "--log=none"]
+
+
+async def test_runs_with_budgets_have_a_frontier(store):
+    add_scaling_study(store)
+    app = AgptApp(store)
+    async with app.run_test(size=(120, 36)) as pilot:
+        await pilot.press("3")
+        await see(app, "baseline")
+        await pilot.press("v")
+        await see(app, "Frontier: ppl at the best size", "1e11", "edge of those tried")

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from agpt_core.base.errors import RunError
+from agpt_core.base.errors import InputError, RunError
 from agpt_core.evaluation.evaluators import Evaluation, built_in_modules, evaluators_in
 from agpt_core.evaluation.exposure import check_contamination
 from agpt_core.evaluation.protocols import probe_of, score_selection
@@ -72,12 +72,25 @@ class EvalStage(Stage):
         selection = select(corpus, options, model.seq_len, job.workspace)
         likelihood = score_selection(model, corpus, selection, options, job.workspace)
         job.workspace.record(**asdict(likelihood), **_scored_text(job, products.inputs, selection))
+        if job.config.task is Task.TRAIN and options.protocol == "heldout" and corpus.validation:
+            _score_validation(job, model, corpus)
         _run_evaluators(
             job, Evaluation(model, corpus, selection, options, job.workspace, likelihood)
         )
         if options.analyse:
             _analyse(job, model, corpus, selection)
         return products
+
+
+def _score_validation(job: Job, model: LanguageModel, corpus: Corpus) -> None:
+    """So that one run can be chosen among several without a look at their held-out scores."""
+    options = job.config.eval.model_copy(update={"protocol": "validation"})
+    try:
+        selection = select(corpus, options, model.seq_len, job.workspace)
+    except InputError:  # the slice is too short to score
+        return
+    likelihood = score_selection(model, corpus, selection, options, job.workspace)
+    job.workspace.record(validation_bpc=likelihood.bpc)
 
 
 def _run_evaluators(job: Job, evaluation: Evaluation) -> None:

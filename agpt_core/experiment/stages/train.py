@@ -159,6 +159,8 @@ def _train(
             if inputs.init:
                 inputs.init.load_into(model)
         options = options.for_steps(workspace.metrics.budgeted_steps or 0)
+    elif options.budget:
+        options = options.for_steps(_steps_within_budget(job, inputs, model, len(tokens)))
     phases = [options, *map(options.for_steps, options.further)]
     for phase_options in phases[checkpoint.phase.number :]:
         phase = checkpoint.phase
@@ -183,6 +185,16 @@ def _validation_loss(job: Job, inputs: Inputs, model: GradientModel) -> Callable
         return sum(float(losses.sum()) for losses in parts) / selection.positions
 
     return mean_loss
+
+
+def _steps_within_budget(job: Job, inputs: Inputs, model: GradientModel, text_length: int) -> int:
+    """The steps that bring the metric `flops` or `tokens_consumed` nearest to its budget."""
+    options, shape = job.config.train, job.config.model
+    left = options.left_of_budget(shape, counted_tokens(job, inputs, text_length))
+    per_step = options.windows_per_step * model.context
+    if options.flops:
+        per_step *= options.flops_per_token(shape, model.parameter_count, model.vocab_size)
+    return max(1, round(left / per_step))
 
 
 def _fix_budgeted_steps(job: Job, make_trainer: Callable[[TrainOptions], Trainer]) -> None:

@@ -1,6 +1,7 @@
 """A comparison as tables and as one sentence, the same in the CLI, the TUI and Markdown."""
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 from agpt_core.base.printable import format_duration
@@ -13,7 +14,8 @@ from agpt_core.experiment.metrics import (
     default_score,
     metrics_shown_in,
 )
-from agpt_core.experiment.settings import pointed
+from agpt_core.experiment.settings import format_value, pointed
+from agpt_core.runs.comparison.frontier import Frontier, FrontierPoint
 from agpt_core.runs.comparison.groups import (
     Comparison,
     Group,
@@ -22,7 +24,13 @@ from agpt_core.runs.comparison.groups import (
     Verdict,
     differing_score,
 )
-from agpt_core.runs.comparison.labels import differing_keys, run_label, short_code, short_value
+from agpt_core.runs.comparison.labels import (
+    differing_keys,
+    run_label,
+    short_code,
+    short_setting,
+    short_value,
+)
 from agpt_core.runs.comparison.statistics import SEED_COUNTS
 from agpt_core.runs.reports.runs import (
     REPEATED,
@@ -232,6 +240,45 @@ def _code_notes(groups: Sequence[Group]) -> list[str]:
         named = [f"{g.label} ({', '.join(map(short_code, g.codes))})" for g in pooled]
         notes.append(f"Seeds from different code are pooled in {_listed(named)}.")
     return notes
+
+
+def frontier_table(frontier: Frontier, *, with_sd: bool = False) -> Table:
+    """Each arm's best size at each budget."""
+    ranking = frontier.ranking
+    points = {point.group: point for point in frontier.points}
+
+    def budget(group: Group) -> Cell:
+        value = points[group].budget
+        return Shown(format_value(value), value)
+
+    columns: dict[str, Column] = {
+        "arm": lambda group: group.arm,
+        frontier.unit: budget,
+        "best size": lambda group: " ".join(starmap(short_setting, points[group].size.items())),
+        "of those tried": lambda group: _place_among_sizes(points[group]),
+        "n": _seeds,
+        **_score_columns(ranking.metric, with_sd),
+        f"Δ {ranking.metric.delta_unit}": _delta,
+        "95% interval": _interval,
+        "verdict": _verdict,
+    }
+    notes = ["Each size is the best on the validation slice."]
+    if ranking.protocol == "validation":
+        notes.append("These are the scores that chose them, so they get no verdict.")
+    if any(point.edges for point in frontier.points):
+        notes.append("Where the best size is at the edge of those tried, a better may lie beyond.")
+    if frontier.left_out:
+        labels = _listed([group.label for group in frontier.left_out])
+        notes.append(f"Left out, as they did not train to a budget of {frontier.unit}: {labels}.")
+    title = f"Frontier: {scored_on(ranking.first)}"
+    return filled_table(title, columns, ranking.groups, notes + _score_notes(ranking))
+
+
+def _place_among_sizes(point: FrontierPoint) -> str:
+    if point.tried == 1:
+        return "the only one" if point.budget else ""
+    edges = [f"{side} {key.rpartition('.')[2]}" for key, side in point.edges.items()]
+    return f"edge: {', '.join(edges)}" if edges else f"one of {point.tried}"
 
 
 def cost_table(ranking: Ranking) -> Table:

@@ -9,10 +9,13 @@ from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.outcome import MEMORY_CURVES, PROBE_CURVE
 from agpt_core.experiment.settings import flatten
 from agpt_core.runs.comparison.axes import Axis, default_axes, find_axis
+from agpt_core.runs.comparison.frontier import Frontier, budget_key, frontier
+from agpt_core.runs.comparison.groups import Comparison
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.curves import CurveCache, Curves
 from agpt_core.runs.reports import plots
 from agpt_core.runs.reports.bundles import write_bundle
+from agpt_core.runs.reports.comparisons import frontier_table
 from agpt_core.runs.reports.figures import IMAGE_FORMATS, MAX_STYLES, save_intervals, save_plots
 from agpt_core.runs.reports.pinned import winning_preset
 from agpt_core.runs.reports.plots import Plot
@@ -184,6 +187,38 @@ def _sweep_plots(export: _Export) -> list[Plot]:
     return [plots.sweep_plot(ranking, view, MAX_STYLES - 1)]
 
 
+def _frontiers(export: _Export) -> list[Frontier]:
+    """One for each scored text with a budget, the largest first."""
+    rankings = sorted(export.finished().comparison().rankings, key=lambda one: -len(one.groups))
+    return list(map(frontier, list(filter(budget_key, rankings)) or rankings))
+
+
+def _frontier_text(export: _Export) -> str:
+    frontiers = _frontiers(export)
+    if export.format in PAGE_FORMATS:
+        with_sd = export.options.with_sd or export.format == "tex"
+        tables = [frontier_table(one, with_sd=with_sd) for one in frontiers]
+        return page_text(tables, export.format, [])
+    rows = Comparison([one.ranking for one in frontiers], []).to_json()
+    added = (
+        {"budget": p.budget, "budget_unit": one.unit, "settings": p.size}
+        | {"sizes_tried": p.tried, "at_edge": bool(p.edges)}
+        for one in frontiers
+        for p in one.points
+    )
+    groups = [row | more for row, more in zip(rows, added, strict=True)]
+    records = list(map(flat_group, groups)) if export.format == "csv" else groups
+    return records_text(records, export.format)
+
+
+def _frontier_plots(export: _Export) -> list[Plot]:
+    options = export.options
+    if options.x or options.y:
+        raise InputError("A frontier is a score against the budget.", "Pick it with --metric.")
+    plot = plots.frontier_plot(_frontiers(export)[0])
+    return [replace(plot, log_x=options.is_log("x", default=True), log_y=options.is_log("y"))]
+
+
 def _search_plots(export: _Export) -> list[Plot]:
     return [plot for one in export.selection.only_search() for plot in _trial_plots(export, one)]
 
@@ -258,6 +293,12 @@ SUBJECTS = {
         "Any metric or setting against another, with the Pareto front marked",
         IMAGE_FORMATS,
         file=_picture(_sweep_plots),
+    ),
+    "frontier": Subject(
+        "Each arm's score at its best size, against the budget",
+        TEXT_FORMATS + IMAGE_FORMATS,
+        _frontier_text,
+        _picture(_frontier_plots),
     ),
     "memory": Subject("Memory over time", IMAGE_FORMATS, file=_picture(_memory_plots)),
     "search": Subject(

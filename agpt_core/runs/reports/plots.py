@@ -1,4 +1,4 @@
-"""Plots as data: curves, memory, intervals, sweeps and searches.
+"""Plots as data: curves, memory, intervals, sweeps, frontiers and searches.
 
 Groups, baselines and labels come from the comparison, so a plot always agrees with the table.
 `figures` renders a `Plot` with matplotlib, and `agpt_tui.charts` renders it in Braille.
@@ -25,6 +25,7 @@ from agpt_core.experiment.outcome import (
     TRAINING_CURVE,
 )
 from agpt_core.runs.comparison.axes import Axis, pareto_front, sweep_lines
+from agpt_core.runs.comparison.frontier import Frontier, FrontierPoint
 from agpt_core.runs.comparison.groups import Group, Ranking
 from agpt_core.runs.comparison.labels import differing_keys, short_setting, short_value
 from agpt_core.runs.comparison.trials import Findings
@@ -593,6 +594,41 @@ def sweep_plot(ranking: Ranking, view: SweepView, max_lines: int) -> Plot:
         log_x=view.log_x,
         log_y=view.log_y,
         x_ticks=dict.fromkeys(values if is_ticked else (), ""),
+    )
+
+
+def frontier_plot(frontier: Frontier) -> Plot:
+    """Each arm's score at its best size, against the budget. A size at an edge is marked."""
+    ranking = frontier.ranking
+    budgets = sorted({point.budget for point in frontier.points if point.budget})
+
+    def line(points: Sequence[FrontierPoint]) -> Line:
+        scores = [ranking.score(point.group) for point in points]
+        return _floats([point.budget for point in points]), _floats(scores)
+
+    series = []
+    legend = []
+    for style, arm in enumerate(dict.fromkeys(group.arm for group in ranking.groups)):
+        points = [point for point in frontier.points if point.group.arm == arm]
+        if budgeted := [point for point in points if point.budget]:
+            series.append(Series(*line(budgeted), style, Shape.LINE_WITH_MARKERS))
+        else:
+            level = _level(ranking.score(points[0].group), (budgets[0], budgets[-1]))
+            series.append(Series(*level, style, Shape.LEVEL))
+        legend.append(LegendEntry(Label(arm), style, series[-1].shape))
+        if at_edge := [point for point in budgeted if point.edges]:
+            series.append(Series(*line(at_edge), style, Shape.BEST, Layer.TOP))
+    if any(one.shape is Shape.BEST for one in series):
+        legend.append(LegendEntry(Label("size at the edge of those tried"), None, Shape.BEST))
+    return Plot(
+        series,
+        legend,
+        title=f"Frontier: {ranking.metric.label} at the best size, against {frontier.unit} (log)",
+        subtitle=scored_on(ranking.first),
+        x_label=frontier.unit,
+        y_label=f"{ranking.metric.label} at the best size",
+        log_x=True,
+        x_ticks={x: short_value(x) for x in budgets} if len(budgets) <= _MAX_TICKS else {},
     )
 
 

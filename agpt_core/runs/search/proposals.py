@@ -27,7 +27,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.experiment.metrics import LossMetric, ScoreMetric
 from agpt_core.experiment.outcome import PROBE_CURVE
 from agpt_core.experiment.search import Dimension, Range, Search, SearchPlan, Space
-from agpt_core.experiment.settings import Settings
+from agpt_core.experiment.settings import LENGTH_KEYS, Settings
 from agpt_core.runs.comparison.trials import ranked, score_of, trial_metric
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.launching import check_inputs, checked_runs
@@ -127,7 +127,7 @@ _PRUNE_AT = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _MARGIN = 1.05
 _MIN_FINISHED = 3
 # If these vary, intermediate losses do not predict the final ranking.
-_NO_PRUNING_KEYS = ("corpus.", "train.steps", "train.epochs", "train.seconds", "train.schedule")
+_NO_PRUNING_KEYS = ("corpus.", *LENGTH_KEYS, "train.schedule")
 
 
 def prune_thresholds(
