@@ -13,6 +13,8 @@ import numpy as np
 from agpt_core.base.arrays import Doubles, Tokens
 from agpt_core.base.errors import InputError
 from agpt_core.base.machine import usable_cores
+from agpt_core.evaluation.evaluators import Score
+from agpt_core.evaluation.evaluators.pairs import score_pairs
 from agpt_core.evaluation.scoring import token_losses
 from agpt_core.experiment.from_files import open_checkpoint, restore_model
 from agpt_core.models.base import LanguageModel
@@ -21,6 +23,7 @@ from agpt_core.models.generation import generate
 from agpt_core.models.huggingface import save_huggingface
 from agpt_core.runs.store.lookup import locate_model
 from agpt_core.text import spans
+from agpt_core.text.pairs import read_pairs
 from agpt_core.text.symbols import code_points, from_code_points
 from agpt_core.text.tokenizers import Tokenizer
 
@@ -129,6 +132,20 @@ class TrainedModel:
         left_out = int(is_lacking.sum() + is_oov.sum())
         losses = self._losses(tokens)[~is_oov]
         return TokenScores(token_texts, losses, len(scored), len(scored.encode()), left_out)
+
+    def score_pairs(self, pairs: AnyPath) -> Score:
+        """How often a grammatical sentence gets a lower loss than its ungrammatical twin.
+
+        Args:
+            pairs: A file or a folder of minimal pairs, in BLiMP's or Zorro's form.
+
+        Example:
+            score = agpt_core.load("quickstart-1.1").score_pairs("zorro")
+            print(score.value, score.values.means())  # in all, and by paradigm
+        """
+        return score_pairs(
+            self.model, self.tokenizer, read_pairs(Path(pairs).expanduser()), usable_cores()
+        )
 
     def _losses(self, tokens: Tokens) -> Doubles:
         symbols = self.tokenizer.size

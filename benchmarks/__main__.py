@@ -15,6 +15,7 @@ PARTS = (
     "gpu",
     "scoring",
     "pretrained",
+    "pairs",
     "corpora",
     "tries",
     "sampling",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agpt_core.base.arrays import Longs, Matrix, Tokens
+from agpt_core.base.arrays import Longs, Matrix, Tokens, Windows
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Arrays, Workspace, digest
 from agpt_core.counts.contexts import CacheSpec
@@ -155,6 +155,16 @@ class Counts:
             gaps = self._gaps(reached, Workspace())
         trained = len(tokens) if training else counted
         return IndexedText(tokens, trained, span=span, origin=origin, gaps=gaps)
+
+    def read_apart(self, windows: Windows) -> IndexedText | None:
+        """Index each row alone. No gap then leads out of its row."""
+        tokens = windows.reshape(-1)
+        check_tokens(tokens, self.vocab_size)
+        gaps = np.zeros((len(self.contexts), len(tokens) + 1), np.int32)
+        if self.recent:
+            workspace = Workspace()
+            gaps[:, :-1] = np.hstack([self._gaps(row[:-1], workspace) for row in windows])
+        return IndexedText(tokens, is_apart=True, span=range(len(tokens)), origin=0, gaps=gaps)
 
     def checked(self, batch: Batch) -> Batch:
         """The batch as the kernels take it, if it lies within what `read` prepared."""

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agpt_core.base.arrays import Ints, Longs, Matrix, Tokens
+from agpt_core.base.arrays import Ints, Longs, Matrix, Tokens, Windows
 from agpt_core.counts.contexts import CACHE_SPECS, SHORTLIST
 from agpt_core.counts.prior import Prior, SparsePrior
-from agpt_core.counts.reader import Counts
+from agpt_core.counts.reader import Counts, IndexedText
 from agpt_core.kernels import words
 from agpt_core.kernels.emit import LANES
 from agpt_core.kernels.matmul import ADD, TRANSPOSE_A, product
@@ -62,6 +62,9 @@ class WordCounts(Counts):
         exponents = np.arange(-recent, words.SEGMENT) / ages
         self._growth = np.where(exponents > _NEGLIGIBLE, np.exp(exponents), 0).astype(np.float32)
         self._derived: tuple[Prior, TokenRows, Matrix] | None = None
+
+    def read_apart(self, windows: Windows) -> IndexedText | None:
+        return None if self.cached else super().read_apart(windows)  # its cache has no index to cut
 
     def _unigram_tables(self) -> tuple[TokenRows, Matrix]:
         """For each fold, the commonest tokens, and the log of the unigram prior."""

@@ -4,9 +4,11 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from agpt_core.base.errors import InputError
 from agpt_core.base.options import Options
 
 Protocol = Literal["heldout", "validation", "whole", "published"]
+PAIRS_ACCURACY = "pairs_accuracy"
 
 
 class EvalOptions(Options):
@@ -23,9 +25,15 @@ class EvalOptions(Options):
     )
     max_positions: int | None = Field(None, ge=1, description="Score at most this many tokens.")
     corpus: str | None = Field(None, description="Score on this corpus instead.")
+    pairs: str | None = Field(
+        None, description="A file or folder of minimal pairs, which gives pairs_accuracy."
+    )
     analyse: bool = Field(
         False, description="Add the model's own analysis, such as graph attention's divergence."
     )
+
+    def unused(self) -> set[str]:
+        return set() if self.pairs else {"pairs"}
 
     @model_validator(mode="after")
     def _check_repeats(self) -> Self:
@@ -34,3 +42,12 @@ class EvalOptions(Options):
                 f"the protocol {self.protocol} scores every token, and skips no repeats"
             )
         return self
+
+
+def refuse_tuning_on_pairs(metric: str | None) -> None:
+    if metric == PAIRS_ACCURACY:
+        raise InputError(
+            "Minimal pairs have no validation part, so a winner would be confirmed on the very "
+            "pairs that chose it.",
+            f"Tune on the loss. Then: agpt compare --metric {PAIRS_ACCURACY}",
+        )

@@ -14,6 +14,7 @@ from agpt_core.text.corpus import Corpus, tokenize
 from agpt_core.text.hub import tokenizer_file
 from agpt_core.text.long_text import LongText
 from agpt_core.text.options import CorpusOptions
+from agpt_core.text.pairs import MinimalPairs, read_pairs
 from agpt_core.text.records import Provenance, read_record
 from agpt_core.text.samples import SampleFile, read_sample
 from agpt_core.text.split import SplitText, read_secondary, read_split
@@ -39,6 +40,7 @@ class Sources:
     vocabulary: SplitText | None
     file: SampleFile | None
     init: Checkpoint | None
+    pairs: MinimalPairs | None
     checksums: dict[str, str]
 
     def texts(self) -> dict[str, LongText]:
@@ -119,8 +121,12 @@ def read_sources(config: RunConfig, workspace: Workspace) -> Sources:
     is_inherited = (init and init.description.tokenizer) or (file and file.record)
     if options.has_outside_tokenizer and (vocabulary or not is_inherited):
         checksums[options.tokenizer] = file_checksum(str(tokenizer_file(options.tokenizer)))
+    pairs = None
+    if config.eval.pairs and config.until == "eval":
+        pairs = read_pairs(config.eval.pairs)
+        checksums[config.eval.pairs] = pairs.checksum
     check_unchanged(config.checksums, checksums)
-    return Sources(split, scored, vocabulary, file, init, checksums)
+    return Sources(split, scored, vocabulary, file, init, pairs, checksums)
 
 
 def check_same_training_text(

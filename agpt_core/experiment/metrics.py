@@ -11,9 +11,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from statistics import fmean
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
 from agpt_core.base.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from agpt_core.evaluation.items import Items
 
 Value = TypeVar("Value")
 
@@ -126,6 +129,26 @@ class LossMetric(ScoreMetric):
         return by_nll * weight / mean("positions")
 
 
+class ItemMetric(ScoreMetric):
+    """A score of `Items`. It rests on its own data, whatever text the run scored."""
+
+    def items(self, metrics: "Metrics") -> "Items":
+        from agpt_core.evaluation.items import Items  # a supervisor loads no numpy
+
+        return Items.from_json(metrics["scores"][self.name])
+
+    def with_items(self, metrics: "Metrics", items: "Items") -> "Metrics":
+        stored = metrics["scores"][self.name] | items.to_json()
+        return metrics.with_score(self.name, items.mean, stored)
+
+    def block_totals(self, metrics: "Metrics") -> list[float]:
+        items = self.items(metrics)
+        return (items.values[items.is_scored] * items.weights()).tolist()
+
+    def block_weights(self, metrics: "Metrics") -> Sequence[float] | None:
+        return self.items(metrics).weights().tolist()
+
+
 def _loss(label: str, long_label: str, formats: tuple[str, str], *, per_token: bool) -> LossMetric:
     return LossMetric(
         label,
@@ -140,7 +163,7 @@ def _loss(label: str, long_label: str, formats: tuple[str, str], *, per_token: b
 
 
 def _stored_score(name: str, stored: Mapping[str, Any]) -> ScoreMetric:
-    metric = ScoreMetric(
+    metric = (ItemMetric if "items" in stored else ScoreMetric)(
         name,
         ".3f",
         Place.EXPORTS | Place.SWEEP,
@@ -274,6 +297,10 @@ class Metrics(Mapping[str, Any]):
         for name in values.keys() - METRICS.keys() - values.get("scores", {}).keys():
             raise KeyError(f"No metric {name} is declared.")
         return Metrics(self._values | values)
+
+    def with_score(self, name: str, value: float, stored: dict[str, Any]) -> "Metrics":
+        """`stored` is what `Score.to_json` gives."""
+        return self.updated(scores={**(self.scores or {}), name: stored}, **{name: value})
 
     def of_training(self) -> dict[str, Any]:
         return {k: v for k, v in self.items() if k in METRICS and METRICS[k].of_training}

@@ -10,6 +10,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.paths import home_dir
 from agpt_core.base.workspace import Workspace
 from agpt_core.counts.memory import bpe_stand_in, distinct_ngrams, table_bytes
+from agpt_core.evaluation.evaluators.pairs import check_readable
 from agpt_core.evaluation.selection import select
 from agpt_core.experiment.cache import Cache
 from agpt_core.experiment.config import (
@@ -109,6 +110,8 @@ def _check_alike(configs: list[RunConfig], workspace: Workspace) -> list[Checked
         train_tokens = tokens if inputs.file_tokens is None else inputs.file_tokens
         for config in configs:
             _check_lengths(config, inputs)
+        if sources.pairs:
+            check_readable(inputs.corpus.tokenizer, sources.pairs)
         for scoring, seq_len in {(c.eval, c.model.seq_len) for c in configs if c.until == "eval"}:
             select(inputs.scored, scoring, seq_len, workspace)
     file_tokens = len(sources.file.text) if sources.file else 0

@@ -245,6 +245,8 @@ def anchored(settings: Settings, folder: Path) -> Settings:
         if key in CORPUS_KEYS:
             return locate(str(value), folder)
         path = absolute_path(str(value), folder)
+        if key == "eval.pairs":  # which no run stands for
+            return path
         return path if looks_like_a_file(str(value)) or os.path.isfile(path) else str(value)  # noqa: PTH113
 
     return {key: anchor(key, value) for key, value in settings.items()}

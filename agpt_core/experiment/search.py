@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_TRIALS
+from agpt_core.evaluation.options import refuse_tuning_on_pairs
 from agpt_core.experiment.config import (
     Key,
     RunConfig,
@@ -365,6 +366,7 @@ def plan_search(
         raise InputError(f"search.metric = {metric} is impossible.", "Name a score, such as bpc.")
     seeds = _confirming_seeds(list(dict.fromkeys(overrides.seeds or preset.seeds)))
     unused_seed = next(seed for seed in itertools.count() if seed not in seeds)
+    refuse_tuning_on_pairs(metric)
     optional = {key: value for key, value in (("metric", metric), ("each_arm", each_arm)) if value}
     changes = {
         "settings": {},

@@ -16,7 +16,7 @@ Until = Literal["build", "sample", "eval"]
 SECTIONS = ("corpus", "trie", "synth", "model", "train", "eval")
 CORPUS_KEYS = ("corpus.source", "corpus.valid", "corpus.test", "corpus.vocab", "eval.corpus")
 """Each holds a corpus's name or path."""
-FILE_KEYS = ("synth.path", "model.init")
+FILE_KEYS = ("synth.path", "model.init", "eval.pairs")
 INPUT_KEYS = (*CORPUS_KEYS, *FILE_KEYS, "corpus.tokenizer")
 """Each may name something that a run has the checksum of."""
 _FILE_SUFFIXES = (".safetensors", ".model", ".mgpt", ".txt")

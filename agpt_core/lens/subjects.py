@@ -65,6 +65,7 @@ def scored_text(subject: Subject) -> TextChoice:
     if "corpus.source" not in settings:
         raise InputError(f"{subject.name} does not say which text it scored.", _ANOTHER_TEXT)
     own = {key: value for key, value in settings.items() if key.startswith(("corpus.", "eval."))}
+    own.pop("eval.pairs", None)
     other_corpus = settings.get("eval.corpus")
     checksums = {
         path: sha for path, sha in subject.config.checksums.items() if path == other_corpus

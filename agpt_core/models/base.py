@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agpt_core.base.arrays import TOKEN, Floats, Tokens, Windows
+from agpt_core.base.arrays import TOKEN, Doubles, Floats, Longs, Tokens, Windows
 from agpt_core.base.errors import InputError
 from agpt_core.base.tables import Table
 from agpt_core.base.workspace import Arrays, Workspace
@@ -121,6 +121,31 @@ class LanguageModel(ABC):
         shifted = logits - logits.max(axis=-1, keepdims=True)
         target_logits = np.take_along_axis(shifted, windows[:, -last:, None], axis=-1)[..., 0]
         return np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - target_logits
+
+    def read_apart(self, windows: Windows) -> Text | None:
+        """As `read` of the rows end to end, but so that a window on one row sees no other.
+
+        None if the model cannot keep them apart. Each is then read alone.
+        """
+        return self.read(windows.reshape(-1)) if self.reach <= self.context else None
+
+    def sentence_nll(self, windows: Windows, lengths: Longs, symbols: int) -> Doubles:
+        """[batch]: each row's summed loss, as a text of its own.
+
+        `windows` is [batch, length + 1]: a first token, `lengths` that are scored, and padding.
+        """
+        count, length = len(windows), windows.shape[1] - 1
+        if text := self.read_apart(windows):
+            batches = [Batch(text, np.arange(count) * (length + 1), length)]
+        else:
+            batches = [Batch(self.read(row), np.array([0]), length) for row in windows]
+        losses = np.concatenate([self.batch_nll(batch, length, symbols) for batch in batches])
+        return losses.sum(axis=1, where=np.arange(length) < lengths[:, None])
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether `sentence_nll` computes only once what a row shares with the row above."""
+        return False
 
     def check_windows(self, windows: Windows, length: int, last: int) -> None:
         """Refuse windows, of which `length` tokens are read, that would give a wrong result."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from agpt_core.base.arrays import Tokens
+from agpt_core.base.arrays import Tokens, Windows
 from agpt_core.base.workspace import Arrays, Workspace
 from agpt_core.models.base import GradientModel
 from agpt_core.nn.batch import Text
@@ -45,6 +45,9 @@ class CountedModel(GradientModel):
         if not self.counts:
             return super().read(tokens, span, training=training)
         return self.counts.read(tokens, span, training=training)
+
+    def read_apart(self, windows: Windows) -> Text | None:
+        return self.counts.read_apart(windows) if self.counts else super().read_apart(windows)
 
     # The engine's base class, next in the method resolution order, has the weights' part of these.
 

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from agpt_core.base.arrays import Floats, Ints, Matrix, Tokens, Windows
+from agpt_core.base.arrays import Doubles, Floats, Ints, Longs, Matrix, Tokens, Windows
 from agpt_core.kernels import activations
 from agpt_core.kernels.attention import attend, attend_backward, scratch_size
+from agpt_core.kernels.loss import cross_entropy
 from agpt_core.kernels.matmul import BIAS, product
 from agpt_core.models.base import Decoder
 from agpt_core.models.counted import CountedModel
@@ -401,6 +402,44 @@ class Transformer(CountedModel, NeuralModel):
             attention.attend_into(tape, x, q, kv, rows, length, scratch)
             block.mlp.forward(tape, x, scratch)
         return self.output(tape, x, rows)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return type(self) is Transformer and not self.counts
+
+    def sentence_nll(self, windows: Windows, lengths: Longs, symbols: int) -> Doubles:
+        """The rows form a trie, and only its nodes go through the layers."""
+        if not self.shares_prefixes:
+            return super().sentence_nll(windows, lengths, symbols)
+        length = windows.shape[1] - 1
+        self.check_windows(windows, length, length)
+        is_scored = np.arange(length) < lengths[:, None]  # [batch, length]
+        is_shared = np.logical_and.accumulate(windows[1:] == windows[:-1], axis=1)[:, 1:]
+        is_node = is_scored.copy()
+        is_node[1:] &= ~(is_shared & is_scored[:-1])
+        rows = np.flatnonzero(is_node).astype(np.int32)
+        # Each position's node: its own, or the latest above it. Padding's is never attended to.
+        numbers = is_node.cumsum().reshape(-1, length) - 1
+        nodes = np.maximum.accumulate(numbers * is_node)  # [batch, length]
+        tape = self.tape()
+        tokens = flat_tokens(windows[:, :-1])[rows]
+        x = self.embed(tape, tokens)  # [nodes, width]
+        scratch = _Scratch.of(tape, self.options, len(x), length)
+        for block in self.blocks:
+            attention = block.attention
+            if block is self.blocks[0]:
+                q = self._look_up_qkv(attention, tape, tokens)
+            else:
+                q = attention.project(tape, x)
+            self.rope.forward_at(q, rows % length)
+            kv = tape.rows_at("keys_and_values", q, nodes.reshape(-1))
+            attention.attend_into(tape, x, q, kv, rows, length, scratch)
+            block.mlp.forward(tape, x, scratch)
+        losses = np.empty(len(rows))
+        targets = flat_tokens(windows[:, 1:])[rows]
+        logits = self.output(tape, x, rows)
+        cross_entropy(logits, targets, min(symbols, self.vocab_size), 0.0, losses)
+        return losses[nodes].sum(axis=1, where=is_scored)
 
     def _look_up_qkv(self, attention: Attention, tape: Tape, tokens: Ints) -> Matrix:
         def project_vocabulary() -> Matrix:

@@ -357,5 +357,9 @@ class Rope:
         """`x` holds the positions from `start` to `stop` of each window, with q and k in front."""
         rotate(x, parts * self.heads, self.cos[start:stop], self.sin[start:stop])
 
+    def forward_at(self, x: Matrix, positions: Ints) -> None:
+        """As `forward`, with any position for each row."""
+        rotate(x, 2 * self.heads, self.cos[positions], self.sin[positions])
+
     def backward(self, d_qkv: Matrix, length: int) -> None:
         rotate(d_qkv, 2 * self.heads, self.cos[:length], self.sin_back[:length])

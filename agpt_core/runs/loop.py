@@ -17,6 +17,7 @@ from agpt_core.base import PACKAGE_DIR
 from agpt_core.base.errors import AgptError, InputError, RunError
 from agpt_core.base.limits import DEFAULT_TRY_SEEDS, MAX_TRY_SEEDS
 from agpt_core.base.locks import is_held, process_lock
+from agpt_core.evaluation.options import refuse_tuning_on_pairs
 from agpt_core.experiment.config import RunConfig, schema
 from agpt_core.experiment.kept_code import pinned
 from agpt_core.experiment.outcome import Outcome
@@ -153,6 +154,7 @@ def try_version(
     """
     if not FIRST_SEEDS <= max_seeds <= MAX_TRY_SEEDS:
         raise InputError(f"A try takes from {FIRST_SEEDS} to {MAX_TRY_SEEDS} seeds.")
+    refuse_tuning_on_pairs(metric)
     progress = progress or Progress()
     key, note = history_key(preset), checked_remark(note)
     plan, import_error = _plan_version(load_preset(preset), overrides or Overrides(), progress)

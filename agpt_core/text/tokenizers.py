@@ -6,7 +6,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
@@ -96,6 +96,20 @@ class Tokenizer(ABC):
         if lacking.any():
             raise unknown_symbols_error({text[index] for index in np.flatnonzero(lacking)})
         return self.encode_known(text)
+
+    def encode_each(self, lines: Sequence[str]) -> tuple[Tokens, Longs]:
+        """All the lines' tokens, each line encoded alone, and how many each has.
+
+        A line with a character or word that the vocabulary lacks has none.
+        """
+        encoded = []
+        for line in lines:
+            tokens = self.encode_known(line)
+            is_known = not self.lacks(line).any()
+            if is_known and not self.is_lossless:
+                is_known = not self.is_oov(line, tokens, *self.bounds(line, tokens)).any()
+            encoded.append(tokens if is_known else tokens[:0])
+        return np.concatenate(encoded), np.array([len(tokens) for tokens in encoded], np.int64)
 
     def starts(self, text: str, tokens: Tokens) -> Longs:
         """The character offset in `text` of each of its `tokens`."""
@@ -205,6 +219,14 @@ class CharTokenizer(Tokenizer):
     def encode_known(self, text: str) -> Tokens:
         tokens = self._look_up(text)
         return tokens[tokens != self.size] if tokens.max(initial=0) == self.size else tokens
+
+    def encode_each(self, lines: Sequence[str]) -> tuple[Tokens, Longs]:
+        tokens = self._look_up("".join(lines))
+        lengths = np.array([len(line) for line in lines], np.int64)
+        is_known = np.ones(len(lines), np.bool_)
+        lacking = np.flatnonzero(tokens == self.size)
+        is_known[np.searchsorted(np.cumsum(lengths), lacking, side="right")] = False
+        return tokens[np.repeat(is_known, lengths)], lengths * is_known
 
     def lacks(self, text: str) -> NDArray[np.bool_]:
         return self._look_up(text) == self.size
@@ -408,6 +430,11 @@ class BpeTokenizer(Tokenizer):
 
     def encode_known(self, text: str) -> Tokens:
         return self._merges.apply(self._symbols(text), self._learned.get(" ", self.size))
+
+    def encode_each(self, lines: Sequence[str]) -> tuple[Tokens, Longs]:
+        tokens = self.encode_known("\n".join([*lines, ""]))  # no piece spans a line's end
+        is_end = tokens == self._byte_tokens[ord("\n")]
+        return tokens[~is_end], np.diff(np.flatnonzero(is_end), prepend=-1) - 1
 
     def _symbols(self, text: str) -> Tokens:
         """A token for each character that has one, and for each byte of the others."""

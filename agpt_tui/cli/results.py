@@ -98,13 +98,19 @@ def show(
 
 
 def print_run(run: "Run", more: dict[str, str]) -> None:
+    from agpt_core.experiment.metrics import ItemMetric
     from agpt_core.runs.comparison.labels import run_label
+    from agpt_core.runs.reports.comparisons import paradigm_table
     from agpt_core.runs.reports.runs import run_facts, run_resources
-    from agpt_tui.cli.output import print_facts
+    from agpt_tui.cli.output import print_facts, print_tables
 
     heading = {"run": f"{run.id}, {run_label(run)}, {run.state}", "error": run.error or ""}
     facts = heading | run_facts(run) | run_resources(run) | more
     print_facts({name: fact for name, fact in facts.items() if fact})
+    for name, metric in run.metrics.score_metrics().items():
+        if isinstance(metric, ItemMetric):
+            print()
+            print_tables([paradigm_table(name, {run.id: [metric.items(run.metrics)]})])
 
 
 def named_or_latest(store: "Store", targets: list[str] | None) -> "list[Run]":

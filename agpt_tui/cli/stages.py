@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from agpt_tui.cli.parameters import (
     Corpus,
@@ -164,7 +164,16 @@ def train(
 
 def evaluate(
     model: Model,
-    corpus: Corpus,
+    corpus: Annotated[
+        str | None, Argument(help="A text, a table, a folder or a name. --pairs needs none.")
+    ] = None,
+    pairs: Annotated[
+        Path | None,
+        Option(
+            help="A file or folder of minimal pairs. Without a corpus, MODEL may be an "
+            "experiment, and each of its runs gains the score pairs_accuracy."
+        ),
+    ] = None,
     protocol: Annotated[
         str | None,
         Option(
@@ -180,7 +189,13 @@ def evaluate(
     name: Name = "",
     as_json: Json = False,
 ) -> None:
-    """Score a run or a checkpoint file on a corpus."""
+    """Score a run or a checkpoint file on a corpus, or on minimal pairs."""
+    if not corpus:
+        from agpt_tui.cli.pairs import evaluate_pairs
+
+        for_corpus = bool(protocol or max_positions or sets or encoding or name)
+        return evaluate_pairs(model, pairs, plugins or (), vocab, for_corpus, as_json)
+
     from agpt_core.experiment.from_files import scoring_settings, warn_of_other_code
     from agpt_core.experiment.plugins import with_own_plugins
     from agpt_core.models.checkpoint import read_checkpoint
@@ -197,6 +212,7 @@ def evaluate(
         "corpus.vocab": vocab,
         "eval.protocol": protocol,
         "eval.max_positions": max_positions,
+        "eval.pairs": pairs and str(pairs),
     }
     given = read_settings(sets, options)
     with preparing() as workspace:

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from agpt_core.base.errors import RunError
 from agpt_core.base.workspace import Workspace
+from agpt_core.evaluation.items import Items
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.evaluation.protocols import Likelihood
 from agpt_core.evaluation.selection import Selection
@@ -50,7 +51,8 @@ class Score:
 
     Args:
         name: For `--metric` and the run's JSON, in lower case with underscores.
-        values: One for each block.
+        values: One for each block. Or `Items`, for data other than the scored text, of which a
+            model may be unable to read some. Runs are then compared on what all of them read.
         weights: One for each block, such as its length. By default they are equal.
         higher_is_better: The direction of verdicts and searches.
         is_fraction: The score runs from 0 to 1, so differences are given in percentage points.
@@ -62,7 +64,7 @@ class Score:
     """
 
     name: str
-    values: ArrayLike
+    values: ArrayLike | Items
     weights: ArrayLike | None = None
     _: KW_ONLY
     higher_is_better: bool
@@ -77,6 +79,8 @@ class Score:
         values, weights = self._arrays()
         if not re.fullmatch("[a-z][a-z0-9_]*", self.name):
             return "needs a name of lower-case letters, digits and underscores"
+        if isinstance(self.values, Items) and not self.data:
+            return "has items, so it needs `data` to say which"
         if values.ndim != 1 or not values.size or weights.shape != values.shape:
             return "needs a list of values, with one weight for each"
         if not (np.isfinite([values, weights]).all() and (weights > 0).all()):
@@ -86,24 +90,28 @@ class Score:
         return None
 
     def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(self.values, Items):
+            return self.values.values[self.values.is_scored], self.values.weights()
         values = np.asarray(self.values, np.float64)
         weights = np.ones_like(values) if self.weights is None else self.weights
         return values, np.asarray(weights, np.float64)
 
     @property
     def value(self) -> float:
+        if isinstance(self.values, Items):
+            return self.values.mean
         values, weights = self._arrays()
         return float(np.average(values, weights=weights))
 
     def to_json(self) -> dict[str, Any]:
         """What a run stores under `metrics.scores`, which is all that a comparison needs."""
         values, weights = self._arrays()
+        blocks = {"block_totals": (values * weights).tolist(), "block_weights": weights.tolist()}
         return {
             "higher_is_better": bool(self.higher_is_better),
             "is_fraction": bool(self.is_fraction),
             "data": str(self.data),
-            "block_totals": (values * weights).tolist(),
-            "block_weights": weights.tolist(),
+            **(self.values.to_json() if isinstance(self.values, Items) else blocks),
         }
 
 

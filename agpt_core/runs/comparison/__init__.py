@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -9,7 +10,13 @@ import numpy as np
 from agpt_core.base.arrays import Doubles
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.config import parse_value, schema
-from agpt_core.experiment.metrics import Metrics, ScoreMetric, default_score, named_score
+from agpt_core.experiment.metrics import (
+    ItemMetric,
+    Metrics,
+    ScoreMetric,
+    default_score,
+    named_score,
+)
 from agpt_core.experiment.settings import Settings
 from agpt_core.runs.comparison.groups import (
     Comparison,
@@ -171,7 +178,8 @@ def give_verdicts(rankings: Sequence[Ranking]) -> None:
 
 def _measure_difference(group: Group, baseline: Group, metric: ScoreMetric) -> Evidence | None:
     """Set the Δ, the interval and the raw p-value. Where no test can be made, set the verdict."""
-    if not group.first.metrics.is_as_seen_as(baseline.first.metrics):
+    is_as_seen = group.first.metrics.is_as_seen_as(baseline.first.metrics)
+    if not (is_as_seen or isinstance(metric, ItemMetric)):
         group.verdict = Verdict.NOT_COMPARABLE
         return None
     evidence = _evidence(group, baseline, metric)
@@ -276,7 +284,7 @@ def compare(
     groups: list[Group] = []
     unfinished: list[Run] = []
     for settings, alike in _by_settings([run for run in runs if run.id not in lacking]):
-        groups += _groups_of(settings, alike, pool_code)
+        groups += _groups_of(settings, alike, pool_code, metric)
         unfinished += _never_finished(alike)
     label_groups(groups)
     rankings = _rank(groups, metric)
@@ -341,8 +349,10 @@ def _by_settings(runs: Sequence[Run]) -> list[tuple[Settings, list[Run]]]:
     return list(alike.values())
 
 
-def _groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Group]:
-    """One group for each version of the code and scored text. A repeated seed counts once.
+def _groups_of(
+    settings: Settings, alike: list[Run], pool_code: bool, metric: str | None = None
+) -> list[Group]:
+    """One group for each version of the code and scored data. A repeated seed counts once.
 
     A repeat that gave another score starts a group of its own, with the runs launched with it.
     """
@@ -350,7 +360,8 @@ def _groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Gr
     for run in alike:
         if run.state == "done":
             code = "" if pool_code else run.code
-            by_code.setdefault((code, run.metrics.scored_text), []).append(run)
+            data = run.metrics.scored_text, _meaning(run.metrics, metric)
+            by_code.setdefault((code, data), []).append(run)
     unfinished = [run for run in alike if run.state != "done"]
     groups = []
     has_other_code = len({code for code, _ in by_code}) > 1
@@ -450,11 +461,30 @@ def _planned_text(group: Group) -> Hashable:
     return tuple(group.identity.get(key) for key in _TEXT_KEYS)
 
 
+def _meaning(metrics: Metrics, metric: str | None) -> Hashable:
+    own = metrics.score_metrics().get(metric) if metric else None
+    return own and (own.data, own.higher_is_better, own.is_fraction)
+
+
 def _ranking_key(group: Group, metric: str | None) -> Hashable:
     metrics = group.first.metrics
-    own = metrics.score_metrics().get(metric or "")
-    meaning = own and (own.data, own.higher_is_better, own.is_fraction)
-    return metrics.scored_text, meaning
+    has_own_data = isinstance(metrics.score_metrics().get(metric or ""), ItemMetric)
+    return None if has_own_data else metrics.scored_text, _meaning(metrics, metric)
+
+
+def _keep_shared_items(groups: Sequence[Group], metric: ItemMetric) -> None:
+    """Score every run on the items that all of them read. The store's records stay as they are."""
+    found = {run.id: metric.items(run.metrics) for group in groups for run in group.runs}
+    is_shared = np.all([items.is_scored for items in found.values()], axis=0)
+    if not is_shared.any():
+        raise InputError("These models have no item that all can read.", "Compare fewer of them.")
+
+    def narrowed(run: Run) -> Run:
+        items = replace(found[run.id], values=np.where(is_shared, found[run.id].values, np.nan))
+        return replace(run, metrics=metric.with_items(run.metrics, items))
+
+    for group in groups:
+        group.runs = list(map(narrowed, group.runs))
 
 
 def _rank(groups: Sequence[Group], metric: str | None) -> list[Ranking]:
@@ -466,5 +496,7 @@ def _rank(groups: Sequence[Group], metric: str | None) -> list[Ranking]:
     for together in by_data.values():
         scored = [group.first.metrics for group in together]
         score = named_score(metric, scored) if metric else default_score(scored)
+        if isinstance(score, ItemMetric):
+            _keep_shared_items(together, score)
         rankings.append(Ranking(together, score))
     return rankings

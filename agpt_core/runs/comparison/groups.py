@@ -7,9 +7,11 @@ from enum import StrEnum
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from agpt_core.evaluation.items import Items
 from agpt_core.experiment.metrics import (
     LOSSES,
     METRICS,
+    ItemMetric,
     LossMetric,
     Metrics,
     Place,
@@ -51,9 +53,11 @@ class Cost(NamedTuple):
 
 def differing_score(first: Run, repeat: Run) -> ScoreMetric | None:
     """The first score in which two runs differ by more than rounding."""
+    repeated = repeat.metrics.score_metrics()
     for name, metric in first.metrics.score_metrics().items():
-        value = repeat.metrics.get(name)
-        if value is not None and not math.isclose(first.metrics[name], value, rel_tol=1e-6):
+        if isinstance(metric, ItemMetric) or name not in repeated:  # items may be scored afterwards
+            continue
+        if not math.isclose(first.metrics[name], repeat.metrics[name], rel_tol=1e-6):
             return metric
     return None
 
@@ -243,7 +247,15 @@ class Ranking:
         """A score on text that the model saw cannot beat one on text that it did not see."""
         if not self.protocol:
             return None
+        if self.items:
+            return min(self.groups, key=self.sort_key)
         return min(self.groups, key=lambda g: (g.first.metrics.seen == "seen", self.sort_key(g)))
+
+    @functools.cached_property
+    def items(self) -> Items | None:
+        """Its first run's, if the score has items. All its runs leave out the same ones."""
+        metric = self.metric
+        return metric.items(self.first.metrics) if isinstance(metric, ItemMetric) else None
 
     @property
     def is_by_loss(self) -> bool:
@@ -320,6 +332,7 @@ def _group_json(group: Group, ranking: Ranking, number: int) -> dict[str, Any]:
         "runs": [run.id for run in group.runs],
         "higher_is_better": ranking.metric.higher_is_better,
         "delta_points": group.delta if ranking.metric.is_fraction else None,
+        "items_left_out": ranking.items.left_out if ranking.items else None,
         "withheld_by_holm": group.is_withheld_by_holm,
         "disagrees_with": [first.id for first, _ in group.disagreements],
     }

@@ -22,6 +22,7 @@ from agpt_core.text.hub import TOKENIZER_FILE
 # The corpus's checksum and the keys that a recipe sets already cover these.
 _REDUNDANT_KEYS = {"corpus.encoding", "corpus.sha256", "train.recipe", "eval.analyse"}
 _REDUNDANT_KEYS |= {"train.timed_steps"}  # it only repeats what train.seconds came to
+_REDUNDANT_KEYS |= {"eval.pairs"}  # its score says which pairs it is of
 _READER_KEYS = (
     "corpus.format",
     "corpus.field",

@@ -18,10 +18,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from agpt_core.base import VERSION
 from agpt_core.base.errors import InputError
@@ -32,6 +32,7 @@ from agpt_core.base.limits import (
     MAX_NAME_CHARACTERS,
     MAX_NOTE_CHARACTERS,
 )
+from agpt_core.evaluation.items import Items
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.presets import Preset
 from agpt_core.experiment.settings import CORPUS_KEYS, ELSEWHERE, FILE_KEYS, StoredConfig
@@ -75,12 +76,34 @@ class BundledTable(_Record):
     note: str
 
 
-class BundledScore(_Record):
+class _BundledScore(_Record):
     higher_is_better: bool
     is_fraction: bool
     data: str
+
+
+class BundledItems(_BundledScore):
+    source: str
+    strata: list[Annotated[list[str | Count], Field(min_length=2, max_length=2)]]
+    means: dict[str, float]
+    left_out: Count
+    items: str
+
+    @model_validator(mode="after")
+    def _unpacks(self) -> Self:
+        try:
+            Items.from_json(dict(self))
+        except (TypeError, zlib.error) as error:
+            raise ValueError("its items are damaged") from error
+        return self
+
+
+class BundledBlocks(_BundledScore):
     block_totals: list[float]
     block_weights: list[Annotated[float, Field(gt=0)]]
+
+
+BundledScore = BundledBlocks | BundledItems
 
 
 class BundledRun(_Record):

@@ -1,12 +1,16 @@
 """A comparison as tables and as one sentence, the same in the CLI, the TUI and Markdown."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
+import numpy as np
+
 from agpt_core.base.printable import format_duration
 from agpt_core.base.tables import Cell, Shown, Table, filled_table
+from agpt_core.evaluation.items import Items
 from agpt_core.experiment.metrics import (
+    ItemMetric,
     Metric,
     Metrics,
     Place,
@@ -58,6 +62,11 @@ def _metric_column(metric: Metric[Any]) -> Column:
     return cell
 
 
+def ranked_on(ranking: Ranking) -> str:
+    """The data that its score is of."""
+    return ranking.items.source if ranking.items else scored_on(ranking.first)
+
+
 def score_table(ranking: Ranking, *, with_sd: bool = False) -> Table:
     metric = ranking.metric
     columns: dict[str, Column] = {
@@ -71,13 +80,13 @@ def score_table(ranking: Ranking, *, with_sd: bool = False) -> Table:
     }
     if len({group.against for group in ranking.groups if group.against}) > 1:
         columns["against"] = lambda group: group.against.label if group.against else None
-    if len({group.first.metrics.seen for group in ranking.groups}) > 1:
+    if len({group.first.metrics.seen for group in ranking.groups}) > 1 and not ranking.items:
         columns[Metrics.seen.label] = _metric_column(Metrics.seen)
     if _differ_in_reach(ranking.groups):
         columns[Metrics.reach.label] = _metric_column(Metrics.reach)
     if ranking.is_by_loss:
         columns["published"] = _published
-    return filled_table(scored_on(ranking.first), columns, ranking.groups, _score_notes(ranking))
+    return filled_table(ranked_on(ranking), columns, ranking.groups, _score_notes(ranking))
 
 
 def _differ_in_reach(groups: Sequence[Group]) -> bool:
@@ -155,6 +164,25 @@ def _published(group: Group) -> Cell:
 
 def _score_notes(ranking: Ranking) -> list[str]:
     groups = ranking.groups
+    notes = _item_notes(ranking.items) if ranking.items else _text_notes(ranking)
+    if not ranking.is_by_loss:
+        notes.append(f"For {ranking.metric.label}, {ranking.metric.direction}.")
+    if _differ_in_reach(groups):
+        notes.append(REACH_NOTE)
+    return notes + _interval_notes(ranking) + _run_notes(groups) + _code_notes(groups)
+
+
+def _item_notes(items: Items) -> list[str]:
+    if not items.left_out:
+        return []
+    return [
+        f"Left out of every score: {items.left_out:,} of {len(items.values):,} items, "
+        "which have a character or word that a model lacks."
+    ]
+
+
+def _text_notes(ranking: Ranking) -> list[str]:
+    groups = ranking.groups
     labels = {group.first.metrics.seen for group in groups}
     meanings = (meaning for label, meaning in SEEN_MEANINGS.items() if label in labels)
     notes = [f"Scored text {meaning.format('it')}." for meaning in meanings]
@@ -169,11 +197,7 @@ def _score_notes(ranking: Ranking) -> list[str]:
     if Metrics.ppl is not ranking.metric is default_score(group.first.metrics for group in groups):
         unit = "byte" if ranking.metric is Metrics.bpb else "character"
         notes.append(f"The tokenizers differ, so these are bits per {unit}.")
-    if not ranking.is_by_loss:
-        notes.append(f"For {ranking.metric.label}, {ranking.metric.direction}.")
-    if _differ_in_reach(groups):
-        notes.append(REACH_NOTE)
-    return notes + _interval_notes(ranking) + _run_notes(groups) + _code_notes(groups)
+    return notes
 
 
 def _interval_notes(ranking: Ranking) -> list[str]:
@@ -242,6 +266,34 @@ def _code_notes(groups: Sequence[Group]) -> list[str]:
     return notes
 
 
+def paradigm_table(name: str, columns: Mapping[str, Sequence[Items]]) -> Table:
+    """A score by stratum. Each column is the mean of its seeds, which all scored the same items."""
+    first = next(iter(columns.values()))[0]
+    counts = [len(values) for values in first.by_stratum().values()]
+    rows: list[list[Cell]] = [[*row] for row in zip(first.strata, counts, strict=True)]
+    rows.append(["mean", sum(counts)])
+    for seeds in columns.values():
+        by_seed = [
+            [values.mean() for values in one.by_stratum().values() if len(values)] for one in seeds
+        ]
+        means = np.mean(by_seed, axis=0)
+        shown = (Shown(f"{value:.3f}", float(value)) for value in (*means, means.mean()))
+        for row in rows:
+            row.append(next(shown) if row[1] else None)
+    title = f"{first.source}: {name} by paradigm"
+    note = " ".join(_item_notes(first))
+    return Table(title=title, columns=["paradigm", "items", *columns], rows=rows, note=note)
+
+
+def _paradigm_tables(comparison: Comparison) -> Iterator[Table]:
+    for ranking in comparison.studies:
+        if isinstance(metric := ranking.metric, ItemMetric):
+            columns = {
+                g.label: [metric.items(run.metrics) for run in g.runs] for g in ranking.groups
+            }
+            yield paradigm_table(metric.name, columns)
+
+
 def frontier_table(frontier: Frontier, *, with_sd: bool = False) -> Table:
     """Each arm's best size at each budget."""
     ranking = frontier.ranking
@@ -270,7 +322,7 @@ def frontier_table(frontier: Frontier, *, with_sd: bool = False) -> Table:
     if frontier.left_out:
         labels = _listed([group.label for group in frontier.left_out])
         notes.append(f"Left out, as they did not train to a budget of {frontier.unit}: {labels}.")
-    title = f"Frontier: {scored_on(ranking.first)}"
+    title = f"Frontier: {ranked_on(ranking)}"
     return filled_table(title, columns, ranking.groups, notes + _score_notes(ranking))
 
 
@@ -334,7 +386,7 @@ def score_tables(comparison: Comparison, *, with_sd: bool = False) -> list[Table
 
 
 def detail_tables(comparison: Comparison) -> list[Table]:
-    tables = [cost_table(ranking) for ranking in comparison.studies]
+    tables = [*_paradigm_tables(comparison), *map(cost_table, comparison.studies)]
     groups = [group for ranking in comparison.studies for group in ranking.groups]
     settings = settings_table(groups)
     return [*tables, settings] if len(settings["columns"]) > 1 else tables

@@ -39,7 +39,7 @@ from agpt_core.runs.curves import (
     smoothing_weight,
     x_values,
 )
-from agpt_core.runs.reports.runs import scored_on
+from agpt_core.runs.reports.comparisons import ranked_on
 from agpt_core.runs.store.records import Run
 
 Span = tuple[float, float]
@@ -509,11 +509,11 @@ def interval_plot(
     ]
     covers_text = all(group.covers_text for group in groups if group.interval)
     noise = "seeds and text" if covers_text else "seeds only"
-    text = _SCORED_TEXTS.get(ranking.protocol or "", "Scored")
+    text = "Mean" if ranking.items else _SCORED_TEXTS.get(ranking.protocol or "", "Scored")
     return IntervalPlot(
         intervals,
         title=f"{text} {score.long_label}, {score.direction}",
-        subtitle=scored_on(ranking.first),
+        subtitle=ranked_on(ranking),
         x_label=f"change in {score.label} ({score.delta_unit}), {score.direction}\n"
         f"95% interval, over {noise}",
         unit="" if score.is_fraction else "%",
@@ -588,7 +588,7 @@ def sweep_plot(ranking: Ranking, view: SweepView, max_lines: int) -> Plot:
         series,
         legend,
         title=title,
-        subtitle=scored_on(ranking.first) if ranking.protocol else "",
+        subtitle=ranked_on(ranking) if ranking.protocol else "",
         x_label=view.x.label,
         y_label=view.y.label,
         log_x=view.log_x,
@@ -624,7 +624,7 @@ def frontier_plot(frontier: Frontier) -> Plot:
         series,
         legend,
         title=f"Frontier: {ranking.metric.label} at the best size, against {frontier.unit} (log)",
-        subtitle=scored_on(ranking.first),
+        subtitle=ranked_on(ranking),
         x_label=frontier.unit,
         y_label=f"{ranking.metric.label} at the best size",
         log_x=True,
