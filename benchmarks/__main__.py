@@ -16,6 +16,7 @@ PARTS = (
     "scoring",
     "pretrained",
     "pairs",
+    "pretrained-pairs",
     "corpora",
     "tries",
     "sampling",
@@ -28,7 +29,11 @@ PARTS = (
     "tui",
 )
 # Any other part is the `measure` of the module of its name.
-_ELSEWHERE = {"large": "scaling:measure_large", "growth": "vocabularies:measure_growth"}
+_ELSEWHERE = {
+    "pretrained-pairs": "pretrained:measure_pairs",
+    "large": "scaling:measure_large",
+    "growth": "vocabularies:measure_growth",
+}
 
 
 def main() -> None:

@@ -222,9 +222,6 @@ class Prior:
         _find_contexts(tree.children, tree.symbols, tokens, batch.starts, batch.length, contexts)
         if batch.histories is not None:
             contexts[(np.arange(self.order)[:, None] > batch.readable().ravel()).ravel()] = -1
-        if batch.text.is_apart:
-            for size, found in enumerate(contexts.reshape(self.order, len(batch), -1)):
-                found[:, : max(0, size - 1)] = -1  # these begin before their window
         return contexts
 
 

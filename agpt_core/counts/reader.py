@@ -164,7 +164,7 @@ class Counts:
         if self.recent:
             workspace = Workspace()
             gaps[:, :-1] = np.hstack([self._gaps(row[:-1], workspace) for row in windows])
-        return IndexedText(tokens, is_apart=True, span=range(len(tokens)), origin=0, gaps=gaps)
+        return IndexedText(tokens, span=range(len(tokens)), origin=0, gaps=gaps)
 
     def checked(self, batch: Batch) -> Batch:
         """The batch as the kernels take it, if it lies within what `read` prepared."""

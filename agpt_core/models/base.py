@@ -123,7 +123,7 @@ class LanguageModel(ABC):
         return np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - target_logits
 
     def read_apart(self, windows: Windows) -> Text | None:
-        """As `read` of the rows end to end, but so that a window on one row sees no other.
+        """As `read` of the rows end to end, for windows that each have a row and no history.
 
         None if the model cannot keep them apart. Each is then read alone.
         """
@@ -136,7 +136,8 @@ class LanguageModel(ABC):
         """
         count, length = len(windows), windows.shape[1] - 1
         if text := self.read_apart(windows):
-            batches = [Batch(text, np.arange(count) * (length + 1), length)]
+            starts = np.arange(count) * (length + 1)
+            batches = [Batch(text, starts, length, histories=np.zeros_like(starts))]
         else:
             batches = [Batch(self.read(row), np.array([0]), length) for row in windows]
         losses = np.concatenate([self.batch_nll(batch, length, symbols) for batch in batches])

@@ -15,8 +15,6 @@ class Text:
     tokens: Tokens
     trained: int = 0
     """How many of its first tokens are the model's training text."""
-    is_apart: bool = False
-    """Whether each window starts a text of its own, and must read nothing before it."""
 
 
 @dataclass(frozen=True, eq=False)
