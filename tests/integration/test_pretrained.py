@@ -122,6 +122,12 @@ def test_fine_tuning_helps_resumes_and_needs_the_original_no_more(
     assert agpt_core.load(tuned).to_torch()(torch.tensor([[1, 2]])).shape == (1, 2, 400)
 
 
+def test_a_time_budget_fine_tunes_from_the_pretrained_weights(gpt2, corpus, tmp_path):
+    timed = run_here(on(corpus, gpt2) | {"train.seconds": 0.05}, tmp_path / "timed").metrics
+    run_here(on(corpus, gpt2, steps=timed.budgeted_steps), tmp_path / "counted")
+    assert weights(tmp_path / "timed") == weights(tmp_path / "counted")
+
+
 def test_the_defaults_are_those_for_fine_tuning(gpt2, corpus):
     def plan(**more):
         return make_plan(Preset(name="test", settings=on(corpus, gpt2, 5) | more))
@@ -287,6 +293,17 @@ def test_neither_a_folder_nor_a_checkpoint_chooses_code(offline, gpt2, copy, tmp
     for name in ("hf:copy", "edited.safetensors"):
         assert agpt_core.load(name).score(TEXT).bpb == original.score(TEXT).bpb
     assert not ran.exists()
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_config_cannot_name_a_repository_to_look_up(offline, copy, monkeypatch, is_nested):
+    asked = []
+    monkeypatch.setattr(hub.HfApi, "repo_exists", lambda _, name: asked.append(name))
+    keys = {"model_type": "dpt", "backbone": "some/repository"}
+    edit_config(copy, **{"model_type": "fuyu", "text_config": keys} if is_nested else keys)
+    with pytest.raises(InputError):
+        agpt_core.load("hf:copy")
+    assert not asked
 
 
 @pytest.mark.slow

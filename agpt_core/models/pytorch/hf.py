@@ -44,7 +44,7 @@ class HfModel(TorchModel):
         return True
 
     def initialize(self, seed: int, scheme: str) -> None:
-        raise InputError("A pretrained model starts from its own weights.", "Set model.init.")
+        """It has no random start: `load` builds its module afresh."""
 
     def weights(self) -> dict[str, Tensor]:
         return _weights(self.module.network)
@@ -190,14 +190,15 @@ def _architecture(name: str, keys: dict[str, Any]) -> Any:
 
 
 def _without_code(keys: Any) -> Any:
-    """A config without the keys that name code or files. Attention may name a kernel on the Hub."""
+    """A config without the keys that name code, files or the Hub's kernels and backbones."""
     if not isinstance(keys, dict):
         return keys
     named = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights")
+    endings = ("_implementation", "backbone")
     return {
         key: _without_code(value)
         for key, value in keys.items()
-        if not (key in named or key.startswith("_") or key.endswith("_implementation"))
+        if not (key in named or key.startswith("_") or key.endswith(endings))
     }
 
 
