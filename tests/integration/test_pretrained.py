@@ -295,6 +295,10 @@ def test_neither_a_folder_nor_a_checkpoint_chooses_code(offline, gpt2, copy, tmp
     assert not ran.exists()
 
 
+def test_no_layer_is_swapped_for_a_kernel_from_the_hub(offline, gpt2):
+    assert not agpt_core.load(f"hf:{gpt2}").model.module.network.use_kernels
+
+
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_a_config_cannot_name_a_repository_to_look_up(offline, copy, monkeypatch, is_nested):
     asked = []

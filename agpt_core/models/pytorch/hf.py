@@ -206,7 +206,12 @@ def _load_network(name: str, folder: Path | None, config: Any, **source: Any) ->
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     network, found = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        folder, config=config, dtype=torch.float32, output_loading_info=True, **source
+        folder,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        use_kernels=False,  # by default it may swap layers for code that it fetches from the Hub
+        **source,
     )
     if missing := sorted(found["missing_keys"]):  # which transformers would fill at random
         lacking = f"it lacks {len(missing)} of its weights, such as {missing[0]}"
