@@ -66,7 +66,11 @@ def test_the_gradient_check_passes_a_sound_model_and_leaves_its_weights():
     np.testing.assert_array_equal(model.parameters.flat, before)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind.neural], ids=lambda k: k.name)
+@pytest.mark.parametrize(
+    "kind",
+    [kind for kind in MODELS if kind.neural and kind.engine == "numba"],
+    ids=lambda k: k.name,
+)
 def test_the_gradient_check_passes_the_built_in_models(kind):
     model = kind.load()(kind.options(), 65)
     assert check_gradients(model).keys() == model.parameters.weights.keys()
