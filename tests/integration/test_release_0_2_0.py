@@ -57,6 +57,9 @@ def assert_same_score(now, before):
 def test_every_run_is_listed_as_it_was():
     listed = agpt_json("runs")
     assert [run["id"] for run in listed] == list(RUNS)
+    (rich,) = (run["config"]["model"] for run in listed if run["arm"] == "rich")
+    assert rich["contexts"] == "rich-v1"  # the same model, under today's name for it
+    rich["contexts"] = "rich"
     for run in listed:
         assert holds(run, RUNS[run["id"]]), run["id"]
 

@@ -316,6 +316,7 @@ def _curve_labels(names: Sequence[str], scene: Scene, view: CurveView) -> tuple[
         TRAINING_CURVE: "training loss",
         RATE_CURVE: "learning rate",
         GRADIENT_CURVE: "gradient norm, before clipping",
+        "bridge": "the bridge's loss",
     }
     front, *behind = (known.get(name, name) for name in names)
     title = front + "".join(f", {name} dotted" for name in behind)
