@@ -88,7 +88,7 @@ def test_a_run_at_a_debuggers_prompt_is_alive_and_is_not_interrupted_by_a_stop(s
     time.sleep(1.5)  # longer than a run that has nothing to save is given to stop
     assert state_of(store, run) == "running"
     assert store.run(run.id).revision > revision
-    assert "(Pdb) 42" in command.communicate("p 6 * 7\nquit\n")[0]
+    assert "42\n" in command.communicate("p 6 * 7\nquit\n")[0]
     assert (command.returncode, store.run(run.id).state) == (130, "stopped")
 
 

@@ -22,11 +22,12 @@ from agpt_core.models.trigram import TrigramMlp
 
 class Unruly(TrigramMlp):
     def initialize(self, seed, scheme):
-        sys.seeds = [*getattr(sys, "seeds", []), seed]
-        print("found", sys.seeds, os.getppid(), np.random.random(), flush=True)
-        if seed == 1:
+        if seed > 10:  # and not a check for pretrained weights
+            sys.seeds = [*getattr(sys, "seeds", []), seed]
+            print("found", sys.seeds, os.getppid(), np.random.random(), flush=True)
+        if seed == 11:
             np.ones(40_000_000)
-        if seed == 2:
+        if seed == 12:
             ctypes.string_at(0)
         super().initialize(seed, scheme)
 
@@ -53,14 +54,14 @@ def test_a_peak_a_crash_and_a_plugins_state_belong_to_one_run(store, tiny, tmp_p
     (tmp_path / "unruly.py").write_text(UNRULY, encoding="utf-8")
     settings = {"corpus.source": tiny["corpus.source"], "model.kind": "unruly", "train.steps": 1}
     plugins = [str(tmp_path / "unruly.py")]
-    runs = control.wait(store, queue(store, settings, seeds=[1, 2, 3], jobs=1, plugins=plugins))
+    runs = control.wait(store, queue(store, settings, seeds=[11, 12, 13], jobs=1, plugins=plugins))
     greedy, crashed, modest = (store.run(run.id) for run in runs)
     assert (greedy.state, crashed.state, modest.state) == ("done", "failed", "done")
     assert "Segmentation fault" in crashed.error
     assert greedy.metrics.peak_rss_mb > 320 > modest.metrics.peak_rss_mb
     found = [run.log_tail().partition("found ")[2].split()[:3] for run in runs]
     seeds, parents, draws = zip(*found, strict=True)
-    assert seeds == ("[1]", "[2]", "[3]")
+    assert seeds == ("[11]", "[12]", "[13]")
     assert (len(set(parents)), len(set(draws))) == (1, 3)
 
 
@@ -90,7 +91,7 @@ def test_a_local_worker_takes_its_text_through_the_cache(store, tiny):
     control.clear_cache(store)
     store.update(run.id, {"state": "queued"})
     control.wait(store, [store.run(run.id)])
-    assert len(list(store.home.glob("cache/text-*"))) == 1
+    assert len(list(store.home.glob("cache/text-*"))) == 2  # the choice of files, and their text
 
 
 @pytest.mark.slow

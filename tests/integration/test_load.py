@@ -47,7 +47,7 @@ def test_a_run_scores_and_generates_as_the_commands_do(store, tiny, tmp_path):
 def test_a_file_needs_no_store_and_any_spelling_of_a_text_scores_alike(trained, home):
     model = agpt_core.load(trained(**{"corpus.tokenizer": "byte"}))
     scores = model.score("é三\n<|endoftext|>")
-    assert scores.tokens == ["", "é", "", "", "三", "\n", "<|endoftext|>"]
+    assert scores.tokens == ["", "é", "", "", "三", "\n", *"<|endoftext|>"]  # it has no documents
     assert list(model.score("\ufeffe\u0301三\r\n<|endoftext|>")) == list(scores)
     assert model.score("t").nll.tolist() == model.score("te").nll[:1].tolist()
     assert not (home / "store.sqlite").exists()
@@ -86,7 +86,7 @@ print(*agpt_core.load("u.safetensors", plugins={str(plugin)!r}).score("eee").nll
 def test_the_page_works_as_printed(tmp_path):
     pytest.importorskip("transformers")
     page = (ROOT / "docs" / "models-elsewhere.md").read_text(encoding="utf-8")
-    train, export = re.findall(r"^agpt (.*)", page, re.MULTILINE)
+    train, export = re.findall(r"^agpt (.*)", page.partition("## In transformers")[2], re.MULTILINE)
     agpt(*train.split(), "--steps", 5)
     agpt(*export.split())
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):

@@ -41,7 +41,7 @@ async def test_tune_confirm_extend_look_and_hand_over(store, corpus, tmp_path, m
         await pilot.press("v")
         await see(app, "by setting", "train.lr")
         await pilot.press("n", "enter")
-        await see(app, "winner gains", "on start")
+        await see(app, "winner is better than start")
 
         await pilot.press("2")
         await see(app, "Held-out perplexity")
