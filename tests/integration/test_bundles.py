@@ -58,6 +58,7 @@ def first_run(manifest):
     return manifest["experiments"][0]["runs"][0]
 
 
+@pytest.mark.slow
 def test_a_study_goes_to_a_fresh_store_whole_and_once(store, fresh, tiny, corpus, tmp_path):
     arms = {"small": {}, "ngram": {"settings": {"model.kind": "ngram", "model.order": 2}}}
     runs = control.wait(store, queue(store, tiny, seeds=[1, 2], arms=arms))

@@ -24,6 +24,7 @@ def test_help_and_the_tui_never_import_numba():
     assert "compare" in agpt("--help").stdout
 
 
+@pytest.mark.slow
 def test_quickstart_runs_compares_exports_and_goes(tmp_path):
     assert "quickstart" in agpt("presets").stdout
     (tmp_path / "mine.toml").write_text(agpt("presets", "quickstart").stdout, encoding="utf-8")
@@ -80,6 +81,7 @@ def test_quickstart_runs_compares_exports_and_goes(tmp_path):
     assert agpt_json("cache") == []
 
 
+@pytest.mark.slow
 def test_the_published_route_by_hand(corpus, tmp_path):
     built = agpt("build", corpus, "--depth", 6, "--reverse", "--builder", "compact").stdout
     assert "Depth profile" in built

@@ -75,6 +75,7 @@ def cluster(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_a_sweep_that_loses_a_worker_gives_the_local_results(
     cluster, store, tiny, corpus, tmp_path
 ):
@@ -112,6 +113,7 @@ def test_a_sweep_that_loses_a_worker_gives_the_local_results(
     assert not list(tmp_path.glob("two/jobs/*"))
 
 
+@pytest.mark.slow
 def test_stop_resume_samples_and_a_lost_scheduler(cluster, store, tiny):
     cluster.add_workers("one")
     sampling = tiny | {"until": "sample", "synth.method": "last-capital", "synth.tokens": 500}
@@ -148,6 +150,7 @@ def test_counts_travel_in_their_checkpoint(cluster, store, tiny, tmp_path):
     assert weights(trained.folder) == weights(tmp_path / "here")
 
 
+@pytest.mark.slow
 def test_a_search_and_further_steps_give_the_local_results(cluster, store, tiny, tmp_path):
     cluster.add_workers("a", threads=2)
     (tmp_path / "a.toml").write_text("seeds = [1, 2]\n[search]\ntrain.lr = '1e-3..1:log'", "utf-8")
@@ -187,6 +190,7 @@ def test_an_unreachable_scheduler_is_named(store, form):
     assert not store.runs()
 
 
+@pytest.mark.slow
 def test_a_run_goes_to_a_worker_with_its_gpu_and_waits_there_for_room(
     cluster, store, tiny, tmp_path
 ):

@@ -29,6 +29,7 @@ def other(tmp_path):
     return Install(tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_an_edit_counts_only_for_the_runs_whose_result_it_can_change(other, tiny):
     study = ["run", "quickstart", "--arm", "real", "--arm", "wormhole", "--seeds", "1"]
     study += sets(tiny | {"synth.tokens": 5000})
@@ -51,6 +52,7 @@ def test_an_edit_counts_only_for_the_runs_whose_result_it_can_change(other, tiny
     assert "same settings on different code" in agpt(*both).stdout
 
 
+@pytest.mark.slow
 def test_a_run_is_carried_out_by_the_install_that_launched_it(other, store, tiny):
     (busy,) = queue(store, tiny | {"train.steps": 10**8})
     until(lambda: store.run(busy.id).metrics.steps)
@@ -60,6 +62,7 @@ def test_a_run_is_carried_out_by_the_install_that_launched_it(other, store, tiny
     assert store.run(busy.id).state == "running"
 
 
+@pytest.mark.slow
 def test_a_new_metric_takes_its_declaration_and_the_line_that_records_it(other, tiny):
     other.edit(
         "agpt_core/experiment/metrics.py",

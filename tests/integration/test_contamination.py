@@ -97,6 +97,7 @@ def test_a_sample_that_lost_its_record_is_not_unseen_on_its_source(walk, on_fres
     assert run.scored_on(save("fresh.txt", prose(80_000)[40_000:])).seen == on_fresh
 
 
+@pytest.mark.slow
 def test_an_honest_split_of_formulaic_stories_is_not_accused(corpora):
     stories = (corpora / "tinystories-9k.txt").read_text(encoding="utf-8").split(SEPARATOR)
     random.Random(0).shuffle(stories)

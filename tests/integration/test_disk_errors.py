@@ -38,6 +38,7 @@ def test_a_write_that_fails_midway_leaves_the_store_and_the_last_checkpoint_whol
     assert steps == list(range(1, len(steps) + 1))
 
 
+@pytest.mark.slow
 def test_a_disk_too_full_even_for_the_store_fails_the_run_with_the_cause(tiny, tmp_path):
     with small_disk(tmp_path / "disk") as disk:
         store = Store(disk)

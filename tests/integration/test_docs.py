@@ -15,6 +15,7 @@ def blocks(page, language):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "printed"),
     [

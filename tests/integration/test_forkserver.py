@@ -65,6 +65,7 @@ def test_a_peak_a_crash_and_a_plugins_state_belong_to_one_run(store, tiny, tmp_p
     assert (len(set(parents)), len(set(draws))) == (1, 3)
 
 
+@pytest.mark.slow
 def test_an_edit_reaches_the_next_run_and_a_dead_fork_server_stops_none(store, tiny, tmp_path):
     for package in ("agpt_core", "agpt_tui", "presets"):
         shutil.copytree(ROOT / package, tmp_path / "install" / package)

@@ -96,6 +96,7 @@ METHODS.register(Method(name="hang", summary="", code=lambda *_: ctypes.PyDLL(No
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
 def test_stop_wakes_a_suspended_worker_and_kills_one_that_never_answers(store, tiny, tmp_path):
     (tmp_path / "hang.py").write_text(HANGS, encoding="utf-8")

@@ -101,6 +101,7 @@ def test_a_store_on_a_network_disk_leaves_wal_and_still_runs(home, move_to_nfs, 
     assert ([run.state for run in runs], journal_of(home)) == (["done"] * 3, "delete")
 
 
+@pytest.mark.slow
 def test_on_a_network_disk_no_host_marks_or_starts_anothers_runs(home, move_to_nfs):
     move_to_nfs()
     store = Store(home)

@@ -39,6 +39,7 @@ def test_workers_outlive_the_supervisor_and_start_the_next(store, tiny):
     assert (store.run(first.id).state, store.run(first.id).attempt) == ("done", 1)
 
 
+@pytest.mark.slow
 def test_eight_launches_at_once_keep_to_the_cores(home, tiny, request):
     arguments = ["run", "quickstart", "--arm", "wrap", *sets(tiny)]
     launches = [

@@ -46,6 +46,7 @@ def test_shakespeare_tries():
     assert profile_trie(build_trie(tokens, 32)).d_star == 22
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("builder", "depth", "expected"),
     [

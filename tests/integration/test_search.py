@@ -45,6 +45,7 @@ def poor_start(tiny):
     return tiny | {"train.lr": 1e-4, "train.steps": 100}
 
 
+@pytest.mark.slow
 def test_neither_the_held_out_text_nor_a_kill_changes_a_trial(store, poor_start, corpus, tmp_path):
     first = findings(store, start_search(store, poor_start))
     assert first.experiment.search_state == "done"
@@ -68,6 +69,7 @@ def test_neither_the_held_out_text_nor_a_kill_changes_a_trial(store, poor_start,
     assert "best so far" in (tmp_path / "a.svg").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_tune_confirms_its_winner_on_fresh_seeds_and_prints_its_preset(poor_start, tmp_path):
     search = "[search]\ntrials = 3\ntrain.lr = '1e-4..3e-3:log'\n"
     (tmp_path / "a.toml").write_text(f"seeds = [0, 1]\n{search}", encoding="utf-8")

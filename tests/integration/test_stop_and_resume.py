@@ -30,6 +30,7 @@ KILLED_AT = [
 ]
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_every_stage_resumes_to_the_same_bits(store, tiny):
     settings = tiny | {
         "synth.method": "trapped",
@@ -57,6 +58,7 @@ def test_a_run_killed_in_every_stage_resumes_to_the_same_bits(store, tiny):
     assert store.run(bystander.id).attempt == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_cleanly_and_resume_finishes_the_experiment(store, tiny):
     arguments = ["run", "quickstart", "--arm", "real", "--seeds", "1,2", "--jobs", "1"]
     arguments += sets(tiny | {"train.steps": 8000})

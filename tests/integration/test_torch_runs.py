@@ -43,6 +43,7 @@ def test_a_run_scores_the_same_on_either_engine(tiny, tmp_path, counts, device):
     assert scored("numba", on_torch).device == theirs.device
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_the_lstm_runs_beside_the_transformer_and_resumes_to_the_same_bits(store, corpus):
     small = {
@@ -96,6 +97,7 @@ def test_a_run_on_a_gpu_is_recorded_and_resumes(store, tiny):
     np.testing.assert_array_equal(steps, np.arange(1, 8001))
 
 
+@pytest.mark.slow
 async def test_the_lstm_example_launches_from_the_tui(store, corpus, tmp_path):
     presets = shutil.copytree(EXAMPLES, tmp_path / "presets")
     preset = tomllib.loads((presets / "lstm.toml").read_text(encoding="utf-8"))

@@ -1,5 +1,6 @@
 """Whole flows against real workers, and what all screens share."""
 
+import pytest
 from textual.events import Key
 
 from agpt_tui.app import AgptApp
@@ -16,6 +17,7 @@ from tests.support.pilot import (
 )
 
 
+@pytest.mark.slow
 async def test_launch_watch_compare_export_and_generate(store, corpus, tmp_path):
     write_preset(tmp_path, corpus)
     app = AgptApp(store)
@@ -77,6 +79,7 @@ async def test_keys_typed_behind_a_quit_do_nothing(store):
     assert not store.runs()
 
 
+@pytest.mark.slow
 async def test_the_attention_benchmark_opens_from_any_screen(store):
     async with AgptApp(store).run_test(size=(140, 50)) as pilot:
         await see(pilot.app, "quickstart")
@@ -84,6 +87,7 @@ async def test_the_attention_benchmark_opens_from_any_screen(store):
         await see(pilot.app, "exponent", "◆ geometric")
 
 
+@pytest.mark.slow
 async def test_the_palette_themes_and_resizing(store, study):
     app = AgptApp(store)
     async with app.run_test() as pilot:

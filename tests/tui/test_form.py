@@ -17,6 +17,7 @@ from tests.support.pilot import at_rest, fill, screen_text, see, settle, turn_to
 from tests.support.texts import as_jsonl, save
 
 
+@pytest.mark.slow
 async def test_the_form_validates_saves_and_launches_the_command_that_it_shows(
     store, corpus, tmp_path
 ):

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from agpt_tui.app import AgptApp
 from agpt_tui.screens.form import FormScreen
 from tests.support import queue
@@ -9,6 +11,7 @@ from tests.support.made_up import add_experiment
 from tests.support.pilot import at_rest, fill, screen_text, see, settle, turn_to
 
 
+@pytest.mark.slow
 async def test_runs_from_elsewhere_appear_outlive_the_app_and_can_be_managed(store, tiny):
     async with AgptApp(store).run_test() as pilot:
         await pilot.press("2")

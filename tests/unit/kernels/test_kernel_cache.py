@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 KERNEL = """
@@ -17,6 +19,7 @@ print(double(21.0), sum(double.stats.cache_hits.values()))
 """
 
 
+@pytest.mark.slow
 def test_damaged_kernels_are_compiled_again_and_unused_ones_removed(tmp_path):
     (tmp_path / "one.py").write_text(KERNEL, encoding="utf-8")
     kernels = tmp_path / "kernels"

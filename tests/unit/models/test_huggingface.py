@@ -142,6 +142,7 @@ def test_another_shape_is_told_which_keys_to_set(keys, hint, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_run_trained_as_the_refusal_says_exports_and_spoils_no_file(
     tiny, corpus, store, tmp_path
 ):
