@@ -7,35 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from agpt_core.base.workspace import Workspace
-from agpt_core.experiment.from_files import scoring_settings, training_settings
 from agpt_core.experiment.outcome import SAMPLE_FILE
-from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.text.records import record_path
 from agpt_core.text.symbols import SEPARATOR
 from tests.support import prose, run_here
 from tests.support.texts import as_jsonl, lines, names, save, sentences, separated
+from tests.support.trained import NGRAM, Trained
 
-NGRAM = {"model.kind": "ngram"}
 ROWS = sentences(0)
 PLAIN = lines(ROWS)
 OTHER = lines(sentences(1))
-
-
-class Trained:
-    """What `agpt train` does, in this process."""
-
-    def __init__(self, corpus, settings=NGRAM, eval_corpus=None):
-        self.folder = Path(f"run-{len(list(Path().glob('run-*')))}").absolute()
-        implied = training_settings(corpus, eval_corpus, settings, Workspace())
-        self.metrics = run_here(implied | settings, self.folder).metrics
-        self.checkpoint = self.folder / CHECKPOINT_FILE
-
-    def scored_on(self, corpus, settings=None):
-        """What `agpt eval` does."""
-        given = {"corpus.source": corpus} | (settings or {})
-        implied = scoring_settings(self.checkpoint, given, Workspace())
-        return run_here(implied | given, self.folder / "eval").metrics
 
 
 def sample_of(corpus, name, **settings):

@@ -5,39 +5,18 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
 from agpt_core.base.locks import is_held, keep_held, process_lock
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
-from agpt_core.runs.curves import Curves
 from agpt_core.runs.extension import add_steps
 from agpt_core.runs.queue.processes import KILLED, has_supervisor
 from agpt_core.runs.store import Store
 from tests.support import AGPT, agpt, queue, until, weights
-from tests.support.made_up import add_experiment
+from tests.support.made_up import made_up_study
 from tests.support.processes import ENDLESS, ours, state_of, training
-
-
-def contents(store):
-    runs = [replace(run, revision=0) for run in store.runs()]
-    curves = [{n: c.tolist() for n, c in Curves(store, run.id).read().items()} for run in runs]
-    return store.experiments(), runs, curves
-
-
-def made_up_study(home):
-    store = Store(home)
-    runs = add_experiment(
-        store, {"a": {}, "b": {"train.lr": 0.5}}, lambda arm, *_: arm == "a" and 7, steps=2000
-    )
-    store.update(runs[0].id, {"name": "mine", "remark": "Ünïcode'; --"})
-    store.update_experiment(runs[0].experiment, {"name": "the study"})
-    control.remove(store, runs[1:2])
-    before = contents(store)
-    store.close()
-    return before
 
 
 def test_a_run_outlives_the_one_that_it_started_from(store, tiny):

@@ -13,36 +13,19 @@ from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation import protocols
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.evaluation.scoring import Probe, token_losses
-from agpt_core.experiment.from_files import scoring_settings, training_settings
 from agpt_core.lens.training_text import training_text
-from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
+from agpt_core.models.checkpoint import read_checkpoint
 from agpt_core.text.corpus import load_corpus
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.symbols import END, SEPARATOR
 from tests.support import TINY, prose, run_here
 from tests.support.texts import as_csv, as_jsonl, lines, names, save, sentences, separated
+from tests.support.trained import NGRAM, Trained
 
-NGRAM = {"model.kind": "ngram"}
 WORD_BIGRAM = {"corpus.tokenizer": "word", "model.order": 2}
 ROWS = sentences(0)
 PLAIN = lines(ROWS)
 OTHER = lines(sentences(1))
-
-
-class Trained:
-    """What `agpt train` does, in this process."""
-
-    def __init__(self, corpus, settings=NGRAM, eval_corpus=None):
-        self.folder = Path(f"run-{len(list(Path().glob('run-*')))}").absolute()
-        implied = training_settings(corpus, eval_corpus, settings, Workspace())
-        self.metrics = run_here(implied | settings, self.folder).metrics
-        self.checkpoint = self.folder / CHECKPOINT_FILE
-
-    def scored_on(self, corpus, settings=None):
-        """What `agpt eval` does."""
-        given = {"corpus.source": corpus} | (settings or {})
-        implied = scoring_settings(self.checkpoint, given, Workspace())
-        return run_here(implied | given, self.folder / "eval").metrics
 
 
 def test_a_table_scores_exactly_as_its_documents_do():

@@ -5,39 +5,18 @@ import os
 import shutil
 import sqlite3
 import subprocess
-from dataclasses import replace
 
 import psutil
 import pytest
 
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
-from agpt_core.runs.curves import Curves
 from agpt_core.runs.queue.processes import check_queue
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.folders import RECORD_FILE
 from tests.support import ROOT, agpt, agpt_json, losses, queue, until
-from tests.support.made_up import add_experiment
+from tests.support.made_up import add_experiment, contents, made_up_study
 from tests.support.processes import ENDLESS, ours, small_disk, training
-
-
-def contents(store):
-    runs = [replace(run, revision=0) for run in store.runs()]
-    curves = [{n: c.tolist() for n, c in Curves(store, run.id).read().items()} for run in runs]
-    return store.experiments(), runs, curves
-
-
-def made_up_study(home):
-    store = Store(home)
-    runs = add_experiment(
-        store, {"a": {}, "b": {"train.lr": 0.5}}, lambda arm, *_: arm == "a" and 7, steps=2000
-    )
-    store.update(runs[0].id, {"name": "mine", "remark": "Ünïcode'; --"})
-    store.update_experiment(runs[0].experiment, {"name": "the study"})
-    control.remove(store, runs[1:2])
-    before = contents(store)
-    store.close()
-    return before
 
 
 def overwrite(path, start, stop):

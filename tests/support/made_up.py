@@ -8,6 +8,9 @@ from agpt_core.experiment.outcome import Outcome, Update
 from agpt_core.experiment.pipeline import store_config
 from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import Arm, Preset
+from agpt_core.runs import control
+from agpt_core.runs.curves import Curves
+from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import NewExperiment, NewRun, PublishedScore
 
 MEMORY = [(0, 100, 0.5), (0, 150, 1), (2, 210, 3), (4, 200, 9), (5, 200, 10)]
@@ -98,3 +101,22 @@ def _results(run, ppl, more_metrics, steps, code):
         "code": code,
     }
     return Update(status, points)
+
+
+def contents(store):
+    runs = [replace(run, revision=0) for run in store.runs()]
+    curves = [{n: c.tolist() for n, c in Curves(store, run.id).read().items()} for run in runs]
+    return store.experiments(), runs, curves
+
+
+def made_up_study(home):
+    store = Store(home)
+    runs = add_experiment(
+        store, {"a": {}, "b": {"train.lr": 0.5}}, lambda arm, *_: arm == "a" and 7, steps=2000
+    )
+    store.update(runs[0].id, {"name": "mine", "remark": "Ünïcode'; --"})
+    store.update_experiment(runs[0].experiment, {"name": "the study"})
+    control.remove(store, runs[1:2])
+    before = contents(store)
+    store.close()
+    return before
