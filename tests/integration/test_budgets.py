@@ -10,7 +10,7 @@ from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import Preset, parse_preset
 from agpt_core.experiment.stages.callbacks import Sampler
 from agpt_core.experiment.workspaces import Stopped
-from agpt_core.models.checkpoint import read_checkpoint
+from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.curves import Curves
@@ -277,3 +277,15 @@ def test_a_held_out_run_also_scores_its_validation_slice(tiny, tmp_path):
     slice_only = run_here(tiny | {"eval.protocol": "validation"}, tmp_path / "slice").metrics
     assert both.validation_bpc == slice_only.bpc != both.bpc
     assert run_here(tiny, tmp_path / "none").metrics.validation_bpc is None
+
+
+def test_timing_a_step_keeps_the_counts_of_the_text_that_is_fine_tuned_on(tiny, tmp_path):
+    run_here(tiny | {"model.prior": 3}, tmp_path / "parent")
+    (tmp_path / "new.txt").write_text(prose(20_000, seed=1), encoding="utf-8")
+    tuned = {
+        "corpus.source": str(tmp_path / "new.txt"),
+        "model.init": str(tmp_path / "parent" / CHECKPOINT_FILE),
+    }
+    timed = run_here(tuned | {"train.seconds": 0.05}, tmp_path / "timed").metrics
+    run_here(tuned | {"train.steps": timed.budgeted_steps}, tmp_path / "stepped")
+    assert weights(tmp_path / "timed") == weights(tmp_path / "stepped")

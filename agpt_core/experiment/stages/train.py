@@ -153,11 +153,13 @@ def _train(
         return
     if options.seconds:
         if not workspace.metrics.budgeted_steps:  # a resumed run keeps those that it recorded
+            # Not the checkpoint itself, to whose counts the build stage has added this text's.
+            start = {k: v.copy() for k, v in model.tensors().items()} if inputs.init else {}
             _fix_budgeted_steps(job, make_trainer)
             # Timed steps change the weights, and a module may keep more than those.
             model.initialize(job.config.seed, options.initialization)
-            if inputs.init:
-                inputs.init.load_into(model)
+            if start:
+                model.load(start)
         options = options.for_steps(workspace.metrics.budgeted_steps or 0)
     elif options.budget:
         options = options.for_steps(_steps_within_budget(job, inputs, model, len(tokens)))
