@@ -1,5 +1,6 @@
 """A score where higher is better, defined in one file with no change outside it."""
 
+import functools
 import shutil
 import sys
 
@@ -159,3 +160,11 @@ def test_scores_from_before_an_evaluator_was_edited_are_ranked_apart(store, ngra
         runs += queue(store, ngram, plugins=[str(plugin)])
     rankings = compare(control.wait(store, runs), metric="surprise").rankings
     assert sorted(len(ranking.groups) for ranking in rankings) == [1, 2]
+
+
+def test_an_evaluator_may_be_a_partial_whose_data_is_no_string():
+    def scaled(_, factor):
+        return Score("scaled", [factor], higher_is_better=True, data=7)
+
+    (score,) = evaluators.evaluator(functools.partial(scaled, factor=2))(None)
+    assert (score.value, score.data[:2]) == (2, "7 ")

@@ -4,12 +4,10 @@ An evaluator is one file, either in this package or a plugin, and needs no chang
 here run for every scored run, and a plugin's for the runs that name it.
 """
 
-import ast
 import hashlib
 import inspect
 import pkgutil
 import re
-import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from types import ModuleType
@@ -122,17 +120,20 @@ class Evaluator:
     def __call__(self, evaluation: Evaluation) -> list[Score]:
         scores = self.function(evaluation)
         listed = [scores] if isinstance(scores, Score) else scores
-        return [replace(score, data=score.data + self._definition()) for score in listed]
+        return [replace(score, data=f"{score.data}{self._definition()}") for score in listed]
 
     def _definition(self) -> str:
         """A checksum of a plugin's function, so that scores from before an edit are ranked apart.
 
-        Comments and layout do not count.
+        It is of the text, which every Python reads alike, without comment lines.
         """
-        if self.function.__module__.startswith(__name__):
+        function = getattr(self.function, "func", self.function)  # of a functools.partial
+        written = function if inspect.isroutine(function) else type(function)
+        if written.__module__.startswith(__name__):
             return ""
-        source = textwrap.dedent(inspect.getsource(self.function))
-        return " " + hashlib.sha256(ast.dump(ast.parse(source)).encode()).hexdigest()[:12]
+        lines = map(str.rstrip, inspect.getsource(written).splitlines())
+        code = "\n".join(line for line in lines if line and not line.lstrip().startswith("#"))
+        return " " + hashlib.sha256(code.encode()).hexdigest()[:12]
 
 
 def evaluator(function: Callable[[Evaluation], Score | Sequence[Score]]) -> Evaluator:
