@@ -1,5 +1,6 @@
 """A user's `torch.optim.Optimizer` in the torch engine, with its state in the checkpoint."""
 
+import random
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -84,6 +85,29 @@ class UserOptimizer:
         _Reader(self._made, state).decode(json_value(state[_LAYOUT]))
 
 
+def _state_of(value: object) -> Any:
+    match value:
+        case torch.Generator() | np.random.RandomState():
+            return value.get_state()
+        case np.random.Generator():
+            return value.bit_generator.state
+        case random.Random():
+            return value.getstate()
+    return _attributes(value)
+
+
+def _set_state(value: object, state: Any) -> None:
+    match value:
+        case torch.Generator() | np.random.RandomState():
+            value.set_state(state)
+        case np.random.Generator():
+            value.bit_generator.state = state
+        case random.Random():
+            value.setstate(state)
+        case _ if state:
+            vars(value).update(state)
+
+
 def _attributes(value: object) -> dict[str, Any]:
     """Those that may change. The rest are code, or the hooks that PyTorch gives an optimizer."""
     is_library_object = type(value).__module__.partition(".")[0] in _LIBRARIES
@@ -156,8 +180,7 @@ class _Writer:
                 )
             self._places[id(value)] = len(self.made)
             self.made.append(value)
-        state = value.get_state() if isinstance(value, torch.Generator) else _attributes(value)
-        return {"made": [self._places[id(value)], self.encode(state)]}
+        return {"made": [self._places[id(value)], self.encode(_state_of(value))]}
 
     def _tensor(self, tensor: Tensor) -> list[Any]:
         key = _storage_key(tensor)
@@ -204,11 +227,7 @@ class _Reader:
             case {"deque": [maxlen, items]}:
                 begun(deque(maxlen=maxlen)).extend(map(self.decode, items))
             case {"made": [place, state]}:
-                value = begun(self.made[place])
-                if isinstance(value, torch.Generator):
-                    value.set_state(self.decode(state))
-                elif attributes := self.decode(state):
-                    vars(value).update(attributes)
+                _set_state(begun(self.made[place]), self.decode(state))
             case _:
                 return layout
         return self._seen[layout["number"]]

@@ -1,6 +1,7 @@
 """Users' optimizers, schedules, extra losses and curves, against plain PyTorch loops."""
 
 import copy
+import random
 from collections import deque
 from pathlib import Path
 
@@ -317,3 +318,22 @@ def test_timing_the_steps_of_a_time_budget_leaves_no_trace(has_init, corpus, tmp
     steps = run_here(settings | {"train.seconds": 0.02}, tmp_path / "timed").metrics.steps
     run_here(settings | {"train.steps": steps}, tmp_path / "counted")
     assert weights(tmp_path / "timed") == weights(tmp_path / "counted")
+
+
+def test_an_optimizers_random_generators_resume():
+    class Noisy(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["lr"] *= sum(rng.random() for rng in self.generators)
+            super().step()
+
+    @optimizer("noisy")
+    def noisy(parameters, lr):
+        made = Noisy(parameters, lr)
+        made.generators = [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)]
+        return made
+
+    whole, first, second = (trainer_for(SMALL | {"train.optimizer": "noisy"}) for _ in range(3))
+    begun = [first.advance()[0].loss for _ in range(4)]
+    second.model.load(first.model.tensors())
+    second.restore(first.state())
+    assert begun + second.run() == whole.run()
