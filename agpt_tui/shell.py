@@ -1,4 +1,4 @@
-"""The app's base class, with what screens use: the store, the current experiment and workers.
+"""The app's base class, with what screens use: the store, the selection and workers.
 
 The app imports the screens, so they import this to avoid a cycle.
 """
@@ -15,6 +15,7 @@ from textual.app import App
 from agpt_core.base.errors import AgptError
 from agpt_core.base.printable import printable
 from agpt_core.runs.store import Store
+from agpt_core.runs.store.records import Run
 from agpt_tui.dialogs import Notice
 from agpt_tui.feed import Snapshot
 
@@ -28,10 +29,30 @@ class Shell(App[None]):
         self.store = store
         self.snapshot = Snapshot()
         self.experiment: str | None = None
-        """The one last launched or looked at, which the screens follow."""
+        """The selected experiment: the one last launched or looked at. Every screen follows it."""
+        self._run_id: str | None = None
+        self.marked: set[str] = set()
+        """The ids of the runs that are marked, to be compared or overlaid."""
         self.poll_now = threading.Event()
         """Set it to poll the store immediately."""
         self._lens_pair: tuple[str, str | None] | None = None
+
+    @property
+    def selected_run(self) -> Run | None:
+        """None if the selection is a whole experiment."""
+        run = self.snapshot.runs.get(self._run_id or "")
+        return run if run and run.experiment == self.experiment else None
+
+    @property
+    def selection(self) -> str | None:
+        """The id of the selected run, or else of the selected experiment."""
+        return self.selected_run.id if self.selected_run else self.experiment
+
+    def select(self, target: str | None) -> None:
+        """Select a run or an experiment, by its id. A screen goes to it when it is next shown."""
+        run = self.snapshot.runs.get(target or "")
+        self.experiment = run.experiment if run else target
+        self._run_id = run.id if run else None
 
     @cached_property
     def lens_numerics(self) -> "Numerics":
