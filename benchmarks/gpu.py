@@ -10,7 +10,7 @@ import torch
 
 from agpt_core.base.arrays import Tokens
 from agpt_core.models.kinds import TransformerOptions
-from agpt_core.training.options import TrainOptions
+from agpt_core.training.options import TrainOptions, device_defaults
 from agpt_core.training.trainer import Trainer
 from benchmarks.steps import fresh_model
 from benchmarks.timing import Row, shown, whole
@@ -49,7 +49,8 @@ def measure() -> Iterator[Row]:
     tokens = whole("shakespeare").tokens
     for name, shape in SHAPES.items():
         for optimizer in ("muon", "adamw"):
-            recipe = shape.train.model_copy(update={"optimizer": optimizer})
+            keys = {"optimizer": optimizer} | device_defaults("transformer", "cuda")
+            recipe = shape.train.model_copy(update=keys)
             yield _compare(f"{name}, {optimizer}", shape.model, recipe, tokens)
 
 

@@ -27,7 +27,14 @@ from agpt_core.models.kinds import (
 from agpt_core.synthesis.methods import FROM_FILE, METHODS, NO_METHOD, Method, WalkOptions
 from agpt_core.text.options import CorpusOptions
 from agpt_core.training.engine import with_engine_for
-from agpt_core.training.options import OPTIMIZERS, RECIPES, SCHEDULES, TrainOptions, options_with
+from agpt_core.training.options import (
+    OPTIMIZERS,
+    RECIPES,
+    SCHEDULES,
+    TrainOptions,
+    device_defaults,
+    options_with,
+)
 from agpt_core.trie.options import TrieOptions
 
 _LARGE_VOCABULARY = 2000
@@ -230,6 +237,7 @@ def resolve(settings: Settings, *, unloaded_plugins: bool = False) -> RunConfig:
         raise InputError(f"model.kind = {HF_KIND} needs a pretrained model.", hint)
     recipe = kind.train_defaults | RECIPES.get(str(settings.get("train.recipe")), {})
     recipe = recipe | {"sampled": model.default_sampled() or 0}
+    recipe |= device_defaults(kind.name, settings.get("train.device"))
     train = sections.read("train.", sections.train_options(recipe), recipe)
     train = with_engine_for(kind, train, runs_model=until == "eval")
     corpus = sections.read("corpus.", CorpusOptions)

@@ -146,10 +146,19 @@ def _keep_first_rich(settings: Settings) -> Settings:
     return settings | {"model.contexts": "rich-v1"} if is_rich else settings
 
 
+def _keep_cuda_fast_path(settings: Settings) -> Settings:
+    """Until format 5, no key chose how the transformer trained on CUDA."""
+    is_on_cuda = "train.batch_size" in settings and "cuda" in settings.get("train.device", "")
+    if is_on_cuda and settings.get("model.kind") == "transformer":
+        return {"train.precision": "mixed", "train.cuda_graph": True} | settings
+    return settings
+
+
 MIGRATIONS: list[Callable[[Settings], Settings]] = [
     _keep_first_corpus_rules,
     without_rules,
     _keep_first_rich,
+    _keep_cuda_fast_path,
 ]
 """Entry n turns format n + 1 into format n + 2. Append to this, and never edit a released entry.
 

@@ -32,6 +32,13 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
+
+def device_defaults(kind: object, device: object) -> dict[str, Any]:
+    """The built-in transformer's fast path. No test can tell whether it is safe for other code."""
+    is_fast = kind == "transformer" and str(device).startswith("cuda")
+    return {"precision": "mixed", "cuda_graph": True} if is_fast else {}
+
+
 BUDGETS = ("seconds", "flops", "tokens")
 """The keys that a run turns into steps, once it has its model."""
 
@@ -129,6 +136,17 @@ class TrainOptions(Options):
     device: str = Field(
         "cpu", description="cpu, cuda, cuda:N or mps. Any but cpu implies the torch engine."
     )
+    precision: Literal["float32", "mixed"] = Field(
+        "float32",
+        description="mixed runs training's matrix products in bfloat16, where the device has it. "
+        "Weights, the optimizer and scoring stay in float32. It is the default for the built-in "
+        "transformer on CUDA.",
+    )
+    cuda_graph: bool = Field(
+        False,
+        description="On CUDA, replay the step as a CUDA graph, which runs none of a module's "
+        "Python, and torch.compile a long run. It is the default for the built-in transformer.",
+    )
     threads: int | None = Field(
         None,
         ge=1,
@@ -187,6 +205,8 @@ class TrainOptions(Options):
             unused.add("timed_steps")
         if not self.further:
             unused.add("further")
+        if not self.device.startswith("cuda"):
+            unused.add("cuda_graph")
         if self.optimizer in OPTIMIZERS:  # a plugin's may not be loaded
             unused.update(OPTIMIZER_KEYS - OPTIMIZERS[self.optimizer].options.model_fields.keys())
         return unused

@@ -47,7 +47,8 @@ class TorchEngine(Engine[TorchModel]):
         model.set_dropout(options.dropout)
         kind = OPTIMIZERS[options.optimizer].on("torch")
         with model.explaining_errors():
-            dtype = torch.bfloat16 if model.suits_bfloat16() else torch.float32
+            is_mixed = options.precision == "mixed" and model.suits_bfloat16()
+            dtype = torch.bfloat16 if is_mixed else torch.float32
             self.optimizer: TorchOptimizer | UserOptimizer = kind.load()(
                 model, options.lr, dtype, **kind.arguments(options)
             )
@@ -60,7 +61,7 @@ class TorchEngine(Engine[TorchModel]):
         self.precision = str(dtype).removeprefix("torch.")
         self._offsets = torch.arange(model.context + 1, device=self.device)
         self._runner = EagerStep(self._step_on_device, self.device)
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and options.cuda_graph:
             if self.optimizer.is_capturable:
                 self._runner = GraphedStep(self._step_on_device, self.device, model.module)
             tokens_in_all = options.windows_per_step * model.context * total_steps

@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 from agpt_core.base.errors import InputError
-from agpt_core.experiment.config import resolve
-from agpt_core.experiment.pipeline import store_config, used_settings
-from agpt_core.experiment.plan import make_plan
+from agpt_core.experiment.config import resolve, schema
+from agpt_core.experiment.pipeline import restore_config, store_config, used_settings
+from agpt_core.experiment.plan import Overrides, make_plan, without_recipe_defaults
 from agpt_core.experiment.preflight import check_runs
 from agpt_core.experiment.presets import load_preset
+from agpt_core.experiment.settings import StoredConfig
 from agpt_core.models.transformer import Transformer
 from agpt_core.runs import control
+from agpt_core.runs.comparison.labels import identity_key
 from tests.support import ROOT, agpt, queue, sets
 
 LSTM = ROOT / "docs" / "examples" / "lstm.toml"
@@ -25,6 +27,48 @@ def test_a_gpu_implies_torch_for_networks_alone():
     assert used_settings(resolve(on_gpu))["train.engine"] == "torch"
     for other in ({"model.kind": "ngram"}, {"until": "build"}):
         assert store_config(resolve(on_gpu | other)).device == "cpu"
+
+
+def speed_keys(settings):
+    return settings.get("train.precision"), settings.get("train.cuda_graph")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ("float32", None)),
+        ({"train.engine": "torch"}, ("float32", None)),
+        ({"train.device": "mps"}, ("float32", None)),
+        ({"train.precision": "mixed"}, ("mixed", None)),
+        ({"train.device": "cuda:1"}, ("mixed", True)),
+        ({"train.device": "cuda", "train.precision": "float32"}, ("float32", True)),
+        ({"train.device": "cuda", "model.kind": "hf", "model.init": "/a"}, ("float32", False)),
+        ({"train.device": "cuda", "model.kind": "ngram"}, (None, None)),
+    ],
+)
+def test_only_the_built_in_transformer_on_cuda_has_the_fast_path_by_default(settings, expected):
+    assert speed_keys(store_config(resolve(settings)).settings) == expected
+
+
+def test_an_experiment_run_again_with_a_module_leaves_the_fast_path():
+    pytest.importorskip("torch")
+    on_gpu = Overrides({"train.device": "cuda"}, arms=("transformer",))
+    stored = without_recipe_defaults(make_plan(load_preset(str(LSTM)), on_gpu).preset)
+    for kind, expected in (("transformer", ("mixed", True)), ("lstm", ("float32", False))):
+        config = make_plan(stored, Overrides({"model.kind": kind})).runs[0].config
+        assert speed_keys(used_settings(config)) == expected
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_config_from_before_the_precision_key_matches_a_new_one(device):
+    new = store_config(resolve({"train.device": device}))
+    stored = new.to_json() | {"format": 2}
+    for key in ("precision", "cuda_graph"):
+        stored["train"].pop(key, None)
+    old = StoredConfig.from_json(stored)
+    defaults = {name: key.default for name, key in schema().items()}
+    assert identity_key(old.settings, defaults) == identity_key(new.settings, defaults)
+    assert store_config(restore_config(old)) == new
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from agpt_core.models.pytorch.transformer import TorchTransformer, as_stored
 from agpt_core.models.transformer import Transformer
 from agpt_core.nn.batch import Batch
 from agpt_core.text.tokenizers import CharTokenizer
-from agpt_core.training.options import RECIPES, TrainOptions
+from agpt_core.training.options import RECIPES, TrainOptions, device_defaults
 from agpt_core.training.pytorch.engine import TorchEngine
 from agpt_core.training.trainer import Trainer
 from tests.support import encode, prose
@@ -58,7 +58,8 @@ def both(device="cpu", **keys):
 
 
 def make_trainer(device="cpu", validate=None, **options):
-    settings = TrainOptions(**{"steps": 20, "dropout": 0.1} | options)
+    defaults = {"steps": 20, "dropout": 0.1} | device_defaults("transformer", device)
+    settings = TrainOptions(**defaults | options)
     return Trainer(both(device)[1], TOKENS, settings, 7, validate=validate)
 
 
@@ -123,7 +124,7 @@ def test_the_engines_take_the_same_steps(keys, counts, device):
 def test_a_step_in_bfloat16_is_near_the_exact_one(monkeypatch):
     exact = make_trainer(steps=8, lr=0.005, dropout=0)
     monkeypatch.setattr(TorchTransformer, "suits_bfloat16", lambda _: True)
-    rounded = make_trainer(steps=8, lr=0.005, dropout=0)
+    rounded = make_trainer(steps=8, lr=0.005, dropout=0, precision="mixed")
     assert (exact.engine.precision, rounded.engine.precision) == ("float32", "bfloat16")
     for _ in range(8):
         np.testing.assert_allclose(rounded.advance()[0][:4], exact.advance()[0][:4], rtol=0.03)
@@ -252,7 +253,7 @@ class Operations(TorchDispatchMode):
 def test_a_step_has_what_a_graph_needs(monkeypatch):
     """It never waits for a value, and all that changes from step to step comes in tensors."""
     monkeypatch.setattr(TorchTransformer, "suits_bfloat16", lambda _: True)
-    stepping = make_trainer(warmup=0.5)
+    stepping = make_trainer(warmup=0.5, precision="mixed")
     steps = []
     for _ in range(2):
         with Operations() as operations:
@@ -292,7 +293,7 @@ def test_a_replayed_step_is_the_step_itself():
 @needs_cuda
 def test_each_replay_draws_new_dropout():
     one_window = TOKENS[:25]
-    options = TrainOptions(steps=12, batch_size=1, lr=1e-12, dropout=0.3)
+    options = TrainOptions(steps=12, batch_size=1, lr=1e-12, dropout=0.3, cuda_graph=True)
     losses = Trainer(both("cuda")[1], one_window, options, 0).run()
     assert len(set(losses)) == 12
 
