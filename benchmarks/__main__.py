@@ -8,6 +8,7 @@ import tempfile
 PARTS = (
     "steps",
     "switches",
+    "products",
     "counts",
     "vocabularies",
     "growth",
@@ -30,6 +31,8 @@ PARTS = (
 )
 # Any other part is the `measure` of the module of its name.
 _ELSEWHERE = {
+    "switches": "steps:measure_switches",
+    "products": "steps:measure_products",
     "pretrained-pairs": "pretrained:measure_pairs",
     "large": "scaling:measure_large",
     "growth": "vocabularies:measure_growth",
@@ -38,21 +41,24 @@ _ELSEWHERE = {
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of: {', '.join(PARTS)}")
-    parts = parser.parse_args().parts or PARTS
-    if unknown := set(parts) - set(PARTS):
+    about = f"some of: {', '.join(PARTS)}. A few take a selection, as in steps:nanogpt,1"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=about)
+    parts = [part.replace(":", ",").split(",") for part in parser.parse_args().parts or PARTS]
+    if unknown := {name for name, *_ in parts} - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    from agpt_core.base.machine import cpu_name, usable_cores
+    from benchmarks import peers
 
-    print(f"{cpu_name()}, {usable_cores()} cores\n")
+    peers.unlock_mkl()
+    print(f"{peers.machine()}\n")
     print("| Work | agpt | Peer or limit | Ratio |\n|---|---:|---|---:|")
-    for part in parts:
+    for name, *selection in parts:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
             os.environ["AGPT_HOME"] = home
-            function = _ELSEWHERE.get(part, f"{part}:measure")
-            for row in pkgutil.resolve_name(f"benchmarks.{function}")():
+            function = _ELSEWHERE.get(name, f"{name}:measure")
+            for row in pkgutil.resolve_name(f"benchmarks.{function}")(*selection):
                 print("| " + " | ".join(row) + " |", flush=True)
+    print("", *(f"- {name}: {about}" for name, about in peers.libraries().items()), sep="\n")
 
 
 main()

@@ -17,6 +17,16 @@ Row = tuple[str, str, str, str]
 AGPT = [sys.executable, "-m", "agpt_tui"]
 
 
+def turn(call: Callable[[], object], seconds: float) -> list[float]:
+    """The time of each call that begins within so many seconds."""
+    times = []
+    ends = time.perf_counter() + seconds
+    while (began := time.perf_counter()) < ends:
+        call()
+        times.append(time.perf_counter() - began)
+    return times
+
+
 def race(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 5, seconds: float = 0.5
 ) -> dict[str, float]:
@@ -24,10 +34,7 @@ def race(
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            turn_ends = time.perf_counter() + seconds
-            while (began := time.perf_counter()) < turn_ends:
-                call()
-                times[name].append(time.perf_counter() - began)
+            times[name] += turn(call, seconds)
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 

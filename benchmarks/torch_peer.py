@@ -23,18 +23,19 @@ def twin_of(model: Transformer, device: str = "cpu") -> TorchTransformer:
 def optimizers_for(model: TorchTransformer, options: TrainOptions) -> list[torch.optim.Optimizer]:
     """PyTorch's own, fused where it offers that."""
     groups = model.param_groups()
+    decay = 0.0 if options.optimizer == "adam" else options.weight_decay
     decaying = groups["table"]
     optimizers: list[torch.optim.Optimizer] = []
     if options.optimizer == "muon":
-        scaled = {"weight_decay": options.decay, "adjust_lr_fn": "match_rms_adamw"}
+        scaled = {"weight_decay": decay, "adjust_lr_fn": "match_rms_adamw"}
         optimizers.append(torch.optim.Muon(groups["hidden"], options.lr, **scaled))
     else:
         decaying = decaying + groups["hidden"]
     adam_groups = [
-        {"params": decaying, "weight_decay": options.decay},
+        {"params": decaying, "weight_decay": decay},
         {"params": groups["vector"], "weight_decay": 0.0},
     ]
-    betas = 0.9, options.beta2
+    betas = options.beta1, options.beta2
     return [*optimizers, torch.optim.AdamW(adam_groups, options.lr, betas, fused=True)]
 
 
@@ -45,8 +46,9 @@ def stepper(
     threads: int = 1,
     *,
     compiled: bool = False,
+    autocast: bool = False,
 ) -> Callable[[], float]:
-    """Each call takes a step at a constant rate, in bfloat16 on a GPU, and reads its loss."""
+    """Each call takes a step at a constant rate, and reads its loss. A GPU always autocasts."""
     device = model.device
     optimizers = optimizers_for(model, options)
     parameters = list(model.module.parameters())
@@ -54,7 +56,7 @@ def stepper(
     model.set_dropout(options.dropout)
 
     def mean_loss(windows: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast or device.type == "cuda"):
             logits = model.module(windows[:, :-1])
             return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
