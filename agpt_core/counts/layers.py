@@ -62,18 +62,18 @@ class CountLayers:
         features = self.counts.features(tape.batch, tape)
         tape.saved[self.name] = features
         sqrt_probs, summary, followers = features
-        product(summary, tape.weights[self.summary], x, ADD, summary)
+        tape.run(product, summary, tape.weights[self.summary], x, ADD, summary)
         if sqrt_probs is not None:
-            product(sqrt_probs, tape.weights[self.prior], x, ADD, sqrt_probs)
+            tape.run(product, sqrt_probs, tape.weights[self.prior], x, ADD, sqrt_probs)
         if followers is not None:
             rows, contexts, symbols, shares, _ = followers
             embed_followers(rows, contexts, symbols, shares, tape.weights[self.followers], x)
 
     def input_backward(self, tape: Tape, d_x: Matrix) -> None:
         sqrt_probs, summary, followers = self._features(tape)
-        product(summary, d_x, tape.gradients[self.summary], TRANSPOSE_A, d_x)
+        tape.run(product, summary, d_x, tape.gradients[self.summary], TRANSPOSE_A, d_x)
         if sqrt_probs is not None:
-            product(sqrt_probs, d_x, tape.gradients[self.prior], TRANSPOSE_A, d_x)
+            tape.run(product, sqrt_probs, d_x, tape.gradients[self.prior], TRANSPOSE_A, d_x)
         if followers is not None:
             rows, contexts, symbols, shares, _ = followers
             d_table = tape.gradients[self.followers]

@@ -191,12 +191,12 @@ class WordLayers:
         add_weighted_rows(found.input_weights, 0, found.own, size, tape.weights[self.table], sums)
         x *= _INPUT_SCALE
         self.read.write(tape, sums, x, ADD)
-        product(found.summary, tape.weights[self.summary], x, ADD, x)
+        tape.run(product, found.summary, tape.weights[self.summary], x, ADD, x)
 
     def input_backward(self, tape: Tape, d_x: Matrix) -> None:
         """Turns `d_x` into the gradient of the tokens' rows."""
         found = self._features(tape)
-        product(found.summary, d_x, tape.gradients[self.summary], TRANSPOSE_A, d_x)
+        tape.run(product, found.summary, d_x, tape.gradients[self.summary], TRANSPOSE_A, d_x)
         add_weighted_rows_backward(
             found.input_weights,
             0,

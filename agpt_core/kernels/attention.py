@@ -8,6 +8,8 @@ Both kernels read the queries from the first `width` columns of `q`, and the key
 the last 2 × `width` columns of `kv`, so one [rows, 3 × width] matrix serves as both. `kv` holds
 windows of `length` rows. Query i is at row `at[i]` (ascending), and attends to that row and the
 `reach` rows before it in its window.
+
+`kernels.bfloat16` compiles both again, with its own packing and `multiply`.
 """
 
 import numpy as np
@@ -15,7 +17,16 @@ import numpy as np
 from agpt_core.base.arrays import FloatsOut, Ints, Matrix, MatrixOut
 from agpt_core.kernels.emit import LANES
 from agpt_core.kernels.jit import kernel, routine
-from agpt_core.kernels.matmul import ADD, WIDTH, multiply, pack, pack_transposed, transpose
+from agpt_core.kernels.matmul import (
+    ADD,
+    WIDTH,
+    multiply,
+    pack,
+    pack_in_place,
+    pack_left,
+    pack_transposed,
+    transpose,
+)
 from agpt_core.kernels.vector import (
     LOG2_E,
     LOWEST,
@@ -35,7 +46,8 @@ _one_per_query = stack_space(WIDTH)
 
 
 def scratch_size(length: int, head_size: int) -> int:
-    return WIDTH * (2 * length + max(head_size, WIDTH))
+    """For two blocks of scores, a panel and a packed left operand."""
+    return 2 * length * WIDTH + (WIDTH + length) * max(head_size, WIDTH)
 
 
 @routine
@@ -110,6 +122,7 @@ def attend(
     sums = _one_per_query()
     panel = pointer(scratch)
     scores = panel + head_size * WIDTH
+    space = scores + length * WIDTH
     first = 0
     while first < len(at):
         count, low, keys = _next_block(at, first, length, reach, positions)
@@ -118,11 +131,14 @@ def attend(
             k = pointer(kv) + ((low + 1) * stride - 2 * width + head * head_size)
             query = pointer(q) + (first * q_stride + head * head_size)
             pack_transposed(query, q_stride, head_size, count, panel)
-            multiply(k, stride, 1, keys, head_size, panel, scores, WIDTH, lanes, 0, panel)
+            left = pack_left(k, stride, 1, keys, head_size, space)
+            multiply(left, panel, scores, WIDTH, lanes, 0, panel)
             _mask(scores, keys, positions, reach)
             for half in range(0, lanes, LANES):
                 _exponentiate(scores + half, keys, scale, maxima + half, sums + half)
-            multiply(k + width, 1, stride, head_size, keys, scores, panel, WIDTH, lanes, 0, panel)
+            pack_in_place(scores, keys)
+            left = pack_left(k + width, 1, stride, head_size, keys, space)
+            multiply(left, scores, panel, WIDTH, lanes, 0, panel)
             for half in range(0, lanes, LANES):
                 inv_sum = splat(1.0) / load(sums + half, LANES)
                 for cell in range(half, head_size * WIDTH, WIDTH):
@@ -164,6 +180,7 @@ def attend_backward(
     weights = pointer(scratch)
     d_scores = weights + length * WIDTH
     panel = d_scores + length * WIDTH
+    space = panel + max(head_size, WIDTH) * WIDTH
     first = 0
     while first < len(at):
         count, low, keys = _next_block(at, first, length, reach, positions)
@@ -175,10 +192,12 @@ def attend_backward(
             query = pointer(q) + q_at
             d_mixed = pointer(d_out) + out_at
             pack_transposed(query, q_stride, head_size, count, panel)
-            multiply(k, stride, 1, keys, head_size, panel, weights, WIDTH, WIDTH, 0, panel)
+            left = pack_left(k, stride, 1, keys, head_size, space)
+            multiply(left, panel, weights, WIDTH, WIDTH, 0, panel)
             _mask(weights, keys, positions, reach)
             pack_transposed(d_mixed, width, head_size, count, panel)
-            multiply(k + width, stride, 1, keys, head_size, panel, d_scores, WIDTH, WIDTH, 0, panel)
+            left = pack_left(k + width, stride, 1, keys, head_size, space)
+            multiply(left, panel, d_scores, WIDTH, WIDTH, 0, panel)
             for lane in range(count):
                 dot = splat(0.0)
                 for j in range(0, head_size, LANES):
@@ -193,14 +212,18 @@ def attend_backward(
                     store(weights + cell, LANES, weight)
                     d_score = weight * ((load(d_scores + cell, LANES) - mean) * d_scale)
                     store(d_scores + cell, LANES, d_score)
-            multiply(k, 1, stride, head_size, keys, d_scores, panel, WIDTH, WIDTH, 0, panel)
+            d_k = pointer(d_kv) + k_at
+            for factors, source, step, target in (
+                (d_scores, query, q_stride, d_k),
+                (weights, d_mixed, width, d_k + width),
+            ):
+                left = pack_left(factors, WIDTH, 1, keys, count, space)
+                for j in range(0, head_size, WIDTH):
+                    wide = min(WIDTH, head_size - j)
+                    pack(source + j, step, count, wide, panel)
+                    multiply(left, panel, target + j, stride, wide, ADD, panel)
+            pack_in_place(d_scores, keys)
+            left = pack_left(k, 1, stride, head_size, keys, space)
+            multiply(left, d_scores, panel, WIDTH, WIDTH, 0, panel)
             transpose(panel, WIDTH, head_size, count, pointer(d_q) + q_at, q_stride)
-            for j in range(0, head_size, WIDTH):
-                wide = min(WIDTH, head_size - j)
-                d_k = pointer(d_kv) + (k_at + j)
-                d_v = d_k + width
-                pack(query + j, q_stride, count, wide, panel)
-                multiply(d_scores, WIDTH, 1, keys, count, panel, d_k, stride, wide, ADD, panel)
-                pack(d_mixed + j, width, count, wide, panel)
-                multiply(weights, WIDTH, 1, keys, count, panel, d_v, stride, wide, ADD, panel)
         first += count

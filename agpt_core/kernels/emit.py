@@ -6,14 +6,11 @@ from llvmlite import ir
 from numba import config
 from numba.core import cgutils, codegen
 
-
-def _host_lanes() -> int:
-    features = config.CPU_FEATURES
-    enabled = (codegen.get_host_cpu_features() if features is None else features).split(",")
-    return 16 if "+avx512f" in enabled else 8 if "+avx" in enabled else 4
-
-
-LANES = _host_lanes()
+_FEATURES = (
+    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+).split(",")
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+HAS_BFLOAT16 = LANES == 16 and "+avx512bf16" in _FEATURES
 
 FLOAT = ir.FloatType()
 INT = ir.IntType(32)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -44,17 +45,32 @@ _may_compile = ContextVar("may_compile", default=True)
 
 def kernel(function: F) -> F:
     """Compile a function that Python calls. It releases the GIL and checks no bounds."""
+    return _kernel(function, Path(function.__code__.co_filename))
+
+
+def variant(original: F, module: str, **replacements: object) -> F:
+    """Compile a kernel's source again, with some of the global names that it uses replaced.
+
+    `module` is the file that defines the replacements, whose source then keys the cache.
+    """
+    source = inspect.unwrap(original)
+    function = FunctionType(source.__code__, source.__globals__ | replacements)
+    function.__qualname__ = f"{Path(module).stem}.{source.__name__}"
+    function.__annotations__ = source.__annotations__
+    return cast(F, _kernel(function, Path(module)))
+
+
+def _kernel(function: F, module: Path) -> F:
     hints = typing.get_type_hints(function, include_extras=True)
     signature = tuple(_numba_type(hints[name]) for name in inspect.signature(function).parameters)
     try:
-        dispatcher = _through_cache(function, signature)
+        dispatcher = _through_cache(function, signature, _cache_folder(module))
     except OSError:  # with a full or read-only disk, every process compiles for itself
         dispatcher = _compiled(function, signature, cache=False)
     return cast(F, dispatcher)
 
 
-def _through_cache(function: Callable[..., Any], signature: Signature) -> Any:
-    folder = _cache_folder(Path(function.__code__.co_filename))
+def _through_cache(function: Callable[..., Any], signature: Signature, folder: Path) -> Any:
     with _locked(folder), _cache_in(folder):
         try:
             return _compiled(function, signature, cache=True)

@@ -8,9 +8,12 @@ to type the unrolled form. `product` blocks a whole product for the caches.
 
 On a small model's layers this beats BLAS, which packs both operands and needs another pass for the
 bias, the ReLU and the residual sum. Its result does not depend on the thread count.
+
+`kernels.bfloat16` compiles `product` again, with its own packing and multiply-add.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -32,6 +35,8 @@ from agpt_core.kernels.vector import (
 )
 
 WIDTH = 2 * LANES
+VALUES_PER_WORD = 1
+"""In the 32-bit words that the micro-kernel reads."""
 
 # Flags of the fused epilogue, applied in this order.
 ADD = 1  # c += a @ b
@@ -42,9 +47,13 @@ GATE = 8  # ReLU's backward pass: zero where `extra`, [rows, columns], is not po
 TRANSPOSE_A = 16
 TRANSPOSE_B = 32
 
-_DEPTH = 256  # a panel this deep stays in L1
-_BLOCK = 65_536  # and this many values of `a` in L2
+_DEPTH = 256  # a panel this many words deep stays in L1
+_BLOCK = 65_536  # and this many words of `a` in L2
 _panel_space = stack_space(_DEPTH * WIDTH)
+_block_space = stack_space(_BLOCK)
+
+Left = tuple[Pointer, int, int, int, int]
+"""The micro-kernel's left operand: address, row stride, depth stride, rows and depth, in words."""
 
 _PARAMETERS = {
     "a": POINTER,
@@ -61,16 +70,28 @@ _PARAMETERS = {
 }
 
 
-@primitive(types.void, *(ADDRESS if t is POINTER else types.intp for t in _PARAMETERS.values()))
-def multiply(builder: Builder, *args: Value) -> None:
-    """c[:rows, :columns] = a[:rows, :depth] @ panel[:depth, :columns], with rows, depth ≥ 1."""
-    kind = ir.FunctionType(ir.VoidType(), list(_PARAMETERS.values()))
-    function = cgutils.get_or_insert_function(builder.module, kind, "agpt_multiply_panel")
-    if function.is_declaration:
-        function.linkage = "linkonce_odr"
-        function.attributes.add("noinline")
-        _MicroKernel(function).emit()
-    builder.call(function, args)
+def micro_kernel(name: str, fma: Callable[..., Value], height: int) -> Any:
+    """The primitive `multiply(left, panel, c, c_stride, columns, flags, extra)`.
+
+    It sets c[:rows, :columns] = left @ panel[:depth, :columns], with rows, depth ≥ 1. Only `fma`
+    interprets the operands' words. A tile is `height` rows tall: 6 or 8.
+    """
+    parameters = [ADDRESS if t is POINTER else types.intp for t in _PARAMETERS.values()]
+
+    @primitive(types.void, types.Tuple(parameters[:5]), *parameters[5:])
+    def multiply(builder: Builder, left: Value, *args: Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), list(_PARAMETERS.values()))
+        function = cgutils.get_or_insert_function(builder.module, kind, f"agpt_multiply_{name}")
+        if function.is_declaration:
+            function.linkage = "linkonce_odr"
+            function.attributes.add("noinline")
+            _MicroKernel(function, fma, height).emit()
+        builder.call(function, [*cgutils.unpack_tuple(builder, left), *args])
+
+    return multiply
+
+
+multiply = micro_kernel("float32", emit.fma, height=6)
 
 
 class _Cell(NamedTuple):
@@ -87,18 +108,22 @@ class _Cell(NamedTuple):
 class _MicroKernel:
     """Emits the LLVM function that `multiply` calls."""
 
-    def __init__(self, function: ir.Function) -> None:
+    def __init__(self, function: ir.Function, fma: Callable[..., Value], height: int) -> None:
+        self.fma = fma
+        self.height = height
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.args = dict(zip(_PARAMETERS, function.args, strict=True))
-        self.sums = [self.builder.alloca(FLOATS) for _ in range(12)]
+        self.sums = [self.builder.alloca(FLOATS) for _ in range(2 * height)]
 
     def emit(self) -> None:
         b = self.builder
+        eights = b.and_(self.args["rows"], INDEX(-8))
         with b.if_else(b.icmp_signed(">", self.args["columns"], INDEX(LANES))) as (wide, narrow):
             with wide:
-                self.tiles(6, self.rows_in_sixes(), vectors=2)
+                covered = self.rows_in_sixes() if self.height == 6 else eights
+                self.tiles(self.height, covered, vectors=2)
             with narrow:
-                self.tiles(8, b.and_(self.args["rows"], INDEX(-8)), vectors=1)
+                self.tiles(8, eights, vectors=1)
         b.ret_void()
 
     def rows_in_sixes(self) -> Value:
@@ -136,7 +161,7 @@ class _MicroKernel:
             for offset, row in zip(offsets, sums, strict=True):
                 factor = emit.splat(b, b.load(b.gep(column, [offset])))
                 for total, value in zip(row, values, strict=True):
-                    b.store(emit.fma(b, factor, value, b.load(total)), total)
+                    b.store(self.fma(b, factor, value, b.load(total)), total)
 
     def write(self, first: Value, sums: list[list[Value]]) -> None:
         b = self.builder
@@ -223,6 +248,19 @@ def transpose(
 
 
 @routine
+def pack_left(
+    a: Pointer, row_stride: int, depth_stride: int, rows: int, depth: int, space: Pointer
+) -> Left:
+    """a[:rows, :depth] as a left operand. Floats are read in place, and need no `space`."""
+    return a, row_stride, depth_stride, rows, depth
+
+
+@routine
+def pack_in_place(panel: Pointer, depth: int) -> None:
+    """Make a panel of [depth, WIDTH] floats, which they already are."""
+
+
+@routine
 def pack(source: Pointer, stride: int, depth: int, columns: int, panel: Pointer) -> None:
     """panel = source[:depth, :columns], padded with zeros."""
     for _ in range(depth):
@@ -271,13 +309,16 @@ def product(a: Matrix, b: Matrix, c: MatrixOut, flags: int, extra: Matrix) -> No
             for at in range(tile_columns):
                 c[0, j + at] = panel[at] + extra[0, j + at]
         return
-    height = _BLOCK // min(depth, _DEPTH)
+    space = _block_space()
+    max_depth = _DEPTH * VALUES_PER_WORD
+    height = _BLOCK // min((depth + VALUES_PER_WORD - 1) // VALUES_PER_WORD, _DEPTH)
     for i in range(0, rows, height):
         tile_rows = min(height, rows - i)
-        for k in range(0, depth, _DEPTH):
-            tile_depth = min(_DEPTH, depth - k)
+        for k in range(0, depth, max_depth):
+            tile_depth = min(max_depth, depth - k)
             tile_flags = (flags if k + tile_depth == depth else flags & ADD) | (ADD if k else 0)
-            left = pointer(a) + (i * row_stride + k * depth_stride)
+            block = pointer(a) + (i * row_stride + k * depth_stride)
+            left = pack_left(block, row_stride, depth_stride, tile_rows, tile_depth, space)
             for j in range(0, columns, WIDTH):
                 tile_columns = min(WIDTH, columns - j)
                 if flags & TRANSPOSE_B:
@@ -288,19 +329,7 @@ def product(a: Matrix, b: Matrix, c: MatrixOut, flags: int, extra: Matrix) -> No
                     pack(pointer(b) + (k * columns + j), columns, tile_depth, tile_columns, panel)
                 out = pointer(c) + (i * columns + j)
                 extra_at = pointer(extra) + (i * columns + j if flags & GATE else j)
-                multiply(
-                    left,
-                    row_stride,
-                    depth_stride,
-                    tile_rows,
-                    tile_depth,
-                    panel,
-                    out,
-                    columns,
-                    tile_columns,
-                    tile_flags,
-                    extra_at,
-                )
+                multiply(left, panel, out, columns, tile_columns, tile_flags, extra_at)
 
 
 @kernel

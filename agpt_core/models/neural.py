@@ -16,7 +16,7 @@ from agpt_core.models.base import MOST_CONSTANTS, GradientModel
 from agpt_core.models.kinds import ModelOptions
 from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import Parameter, Parameters
-from agpt_core.nn.tape import Tape
+from agpt_core.nn.tape import Tape, Variants
 
 if TYPE_CHECKING:
     from agpt_core.nn.sampled import Sample
@@ -122,6 +122,7 @@ class NeuralModel(GradientModel):
         tape.gradients = {}
         tape.dropout = 0.0
         tape.sample = None
+        tape.variants = {}
         return tape
 
     def gradient(
@@ -132,11 +133,12 @@ class NeuralModel(GradientModel):
         dropout: float = 0.0,
         dropout_seed: int = 0,
         sample: "Sample | None" = None,
+        variants: Variants | None = None,
     ) -> float:
         """Return `weight` times the batch's summed loss, and write its gradient to `gradients`.
 
         With a `sample`, the loss is the sampled softmax's, and the gradients of the tables that
-        `prepare_sampling` named are laid out by the sample's slots.
+        `prepare_sampling` named are laid out by the sample's slots. `variants` is for the tape.
         """
         windows = batch.windows()
         self.check_windows(windows, batch.length, batch.length)
@@ -145,6 +147,7 @@ class NeuralModel(GradientModel):
         tape.dropout = dropout
         tape.dropout_seed = dropout_seed
         tape.sample = sample
+        tape.variants = variants or {}
         tape.saved["loss.weight"] = weight
         if self.is_replayable:
             tape.replay(self._forward_backward, windows)

@@ -34,7 +34,7 @@ from agpt_core.nn.layers import (
     TiedOutput,
     TransposedLinear,
 )
-from agpt_core.nn.tape import Tape
+from agpt_core.nn.tape import Tape, Variants
 
 if TYPE_CHECKING:
     from agpt_core.counts.layers import CountLayers
@@ -288,13 +288,14 @@ class Transformer(CountedModel, NeuralModel):
         dropout: float = 0.0,
         dropout_seed: int = 0,
         sample: "Sample | None" = None,
+        variants: Variants | None = None,
     ) -> float:
         if self.options.reads_words and not sample:  # its one backward pass is the sampled one
             from agpt_core.nn.sampled import Sample
 
             self.prepare_sampling()
             sample = Sample(self.vocab_size)
-        return super().gradient(batch, gradients, weight, dropout, dropout_seed, sample)
+        return super().gradient(batch, gradients, weight, dropout, dropout_seed, sample, variants)
 
     @property
     def is_replayable(self) -> bool:

@@ -172,7 +172,7 @@ class SampledOutput:
         table.take(shared, 0, vectors[: len(shared)], "clip")
         vectors[len(shared) :] = 0
         np.subtract(bias[0].take(shared), sample.log_probs, offsets[0, : len(shared)])
-        product(h, vectors, logits, TRANSPOSE_B | BIAS, offsets)
+        tape.run(product, h, vectors, logits, TRANSPOSE_B | BIAS, offsets)
         own_logits(h, table, bias, own, sample.slots.of, logits)
         tape.saved[self.name] = h, vectors
 
@@ -185,11 +185,11 @@ class SampledOutput:
         first = len(sample.shared)
         for name in self.tables:
             as_rows(tape.gradients[name], len(slots.of))[: slots.count] = 0
-        product(d_logits, vectors, d_h, 0, h)
+        tape.run(product, d_logits, vectors, d_h, 0, h)
         add_weighted_rows(d_logits, first, own, own.shape[1], tape.weights[self.table], d_h)
         d_table = tape.gradients[self.table]
         d_vectors = tape.buffer(f"{self.name}.d_vectors", *vectors.shape)
-        product(d_logits, h, d_vectors, TRANSPOSE_A, h)
+        tape.run(product, d_logits, h, d_vectors, TRANSPOSE_A, h)
         d_table[:first] = d_vectors[:first]
         add_weighted_rows_backward(d_logits, first, own, own.shape[1], slots.of, h, d_table)
         if self.bias:

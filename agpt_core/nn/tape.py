@@ -1,7 +1,7 @@
 """One thread's working memory for a forward and a backward pass."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from agpt_core.base.arrays import Floats, Ints, Matrix, Windows
 from agpt_core.nn.batch import Batch
 from agpt_core.nn.parameters import aligned_zeros
 
+Variants = Mapping[Any, Callable[..., object]]
 _Calls = list[tuple[Callable[..., object], tuple[Any, ...]]]
 _MAX_RECORDINGS = 16
 
@@ -51,6 +52,8 @@ class Tape:
         """Seeds this pass's dropout."""
         self.sample: Any = None
         """With a sampled softmax, this pass's `nn.sampled.Sample`."""
+        self.variants: Variants = {}
+        """Kernels that `run` calls in place of others: in mixed precision, bfloat16's."""
         self._storage: dict[str, Floats] = {}
         self._views: dict[tuple[str, tuple[int, ...]], Any] = {}
         self._recordings: dict[Hashable, _Recording] = {}
@@ -59,6 +62,7 @@ class Tape:
 
     def run(self, function: Callable[..., object], *arguments: Any) -> None:
         """Call `function(*arguments)`, and record the call if this pass is being recorded."""
+        function = self.variants.get(function, function)
         calls = self._calls
         if calls is None:
             function(*arguments)
@@ -75,7 +79,8 @@ class Tape:
         take a seventh of a small model's step.
         """
         sampled = self.sample and len(self.sample.shared)
-        key = run_pass, windows.shape, id(self.gradients), bool(self.dropout), sampled
+        switches = bool(self.dropout), bool(self.variants), sampled
+        key = run_pass, windows.shape, id(self.gradients), switches
         if recording := self._recordings.get(key):
             recording.windows[:] = windows
             for function, arguments in recording.calls:

@@ -7,10 +7,12 @@ import numpy as np
 
 from agpt_core.base.parallel import parallel_map
 from agpt_core.base.workspace import Arrays
+from agpt_core.kernels.emit import HAS_BFLOAT16
 from agpt_core.models.neural import NeuralModel
 from agpt_core.nn.batch import Batch, Text
 from agpt_core.nn.optimizers import Optimizer
 from agpt_core.nn.parameters import checked_tensor
+from agpt_core.nn.tape import Variants
 from agpt_core.training.engine import Engine, StepResult
 from agpt_core.training.options import OPTIMIZERS, TrainOptions, shard_count
 
@@ -52,6 +54,12 @@ class NumbaEngine(Engine[NeuralModel]):
         self._gradients = [parameters.views(flat) for flat in self.optimizer.gradients]
         self._best = parameters.flat.copy() if options.patience else np.empty(0, np.float32)
         self._results: list[StepResult] = []
+        self._variants: Variants = {}
+        if options.precision == "mixed" and HAS_BFLOAT16:
+            from agpt_core.kernels.bfloat16 import VARIANTS
+
+            self.precision = "bfloat16"
+            self._variants = VARIANTS
 
     @property
     def step_mode(self) -> str:
@@ -88,7 +96,10 @@ class NumbaEngine(Engine[NeuralModel]):
             seed = zlib.crc32(key.encode())
             part = batch.part(self._rows[shard])
             sample = sampling.draw(shard, seed) if sampling else None
-            return self.model.gradient(part, self._gradients[shard], weight, dropout, seed, sample)
+            gradients = self._gradients[shard]
+            return self.model.gradient(
+                part, gradients, weight, dropout, seed, sample, self._variants
+            )
 
         loss = sum(parallel_map(shard_loss, range(shards), threads))
         if sampling:

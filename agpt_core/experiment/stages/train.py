@@ -127,7 +127,9 @@ def _describe(job: Job, inputs: Inputs) -> Description:
 def _engine_code(options: TrainOptions) -> list[str]:
     optimizer = OPTIMIZERS[options.optimizer].on(options.engine)
     sampling = ["agpt_core.nn.sampled"] if options.sampled else []
-    return [ENGINES[options.engine], optimizer.code_path, *sampling]
+    is_mixed = options.precision == "mixed" and options.engine == "numba"
+    mixed = ["agpt_core.kernels.bfloat16"] if is_mixed else []
+    return [ENGINES[options.engine], optimizer.code_path, *sampling, *mixed]
 
 
 def _train(

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from agpt_core.kernels import activations
 from agpt_core.kernels.attention import attend, attend_backward, scratch_size
+from agpt_core.kernels.bfloat16 import VARIANTS
 from agpt_core.kernels.loss import cross_entropy
 from agpt_core.kernels.matmul import (
     ADD,
@@ -33,21 +34,30 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
 
+def rounded(x):
+    """To bfloat16's eight significant bits, with ties to even."""
+    fraction, exponent = np.frexp(np.asarray(x, float))
+    return np.ldexp(np.round(fraction * 256) / 256, exponent)
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
 @given(
     sizes,
-    sizes,
+    sizes | st.just(1031),
     sizes,
     st.sampled_from([0, ADD, BIAS, BIAS | RELU, BIAS | ADD, GATE]),
     st.sampled_from([0, TRANSPOSE_A, TRANSPOSE_B]),
 )
-def test_product_at_any_size(rows, depth, columns, flags, transposed):
+def test_product_at_any_size(is_mixed, rows, depth, columns, flags, transposed):
     a, b, before = (
         normal(rows, depth),
         normal(depth, columns, seed=1),
         normal(rows, columns, seed=2),
     )
     extra = normal(rows if flags & GATE else 1, columns, seed=3)
-    expected = a.astype(float) @ b + before * bool(flags & ADD) + extra * bool(flags & BIAS)
+    rounds = is_mixed and (rows, flags | transposed) != (1, BIAS)
+    expected = rounded(a) @ rounded(b) if rounds else a.astype(float) @ b
+    expected += before * bool(flags & ADD) + extra * bool(flags & BIAS)
     expected = (
         np.maximum(expected, 0)
         if flags & RELU
@@ -60,9 +70,16 @@ def test_product_at_any_size(rows, depth, columns, flags, transposed):
     a, b = (
         x.T.copy() if transposed == flag else x for x, flag in ((a, TRANSPOSE_A), (b, TRANSPOSE_B))
     )
-    product(a, b, out, flags | transposed, extra)
+    (VARIANTS[product] if is_mixed else product)(a, b, out, flags | transposed, extra)
     np.testing.assert_allclose(out, expected, atol=3e-4)
     assert (fenced[-40:] == 7).all()
+
+
+def test_bfloat16_rounds_ties_to_even_and_keeps_what_is_not_finite():
+    values = np.float32([[1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8 - 2**-20, 1e30, np.inf, np.nan]])
+    out = np.empty_like(values)
+    VARIANTS[product](np.float32([[1]]), values, out, 0, values)
+    np.testing.assert_array_equal(out, [[1, 1 + 2**-6, -1 - 2**-7, rounded(1e30), np.inf, np.nan]])
 
 
 def test_one_row_times_a_wide_output_layer():
@@ -122,6 +139,39 @@ def test_attention_and_its_gradient(batch, length, heads, size, reach, share):
     assert (d_q * along_q).sum() + (d_kv * along_kv).sum() == pytest.approx(
         (up - down) / 2e-6, abs=2e-3
     )
+
+
+@given(st.integers(1, 2), st.integers(1, 70), st.integers(1, 3), st.integers(1, 37))
+def test_mixed_attention_rounds_the_operands_of_each_product(batch, length, heads, size):
+    rows, width = batch * length, heads * size
+    qkv, d_out = normal(rows, 3 * width), normal(rows, width, seed=1)
+    forward = qkv, qkv, np.arange(rows, dtype=np.int32), length, length
+    out, log_sums = np.empty_like(d_out), np.empty((heads, rows), np.float32)
+    fenced = np.full(scratch_size(length, size) + 40, np.nan, np.float32)
+    d_qkv = np.zeros_like(qkv)
+    VARIANTS[attend](*forward, out, log_sums, fenced[:-40])
+    VARIANTS[attend_backward](*forward, out, log_sums, d_out, d_qkv, d_qkv, fenced[:-40])
+    assert np.isnan(fenced[-40:]).all()
+
+    def by_head(x):  # [parts, batch, heads, length, size]
+        return x.astype(float).reshape(batch, length, -1, heads, size).transpose(2, 0, 3, 1, 4)
+
+    def assert_is_product(found, weights, values):
+        # A weight within float32's error of a tie may round the other way.
+        allowed = (rounded(weights + 2e-5) - rounded(weights - 2e-5)) @ abs(rounded(values))
+        assert (abs(found - rounded(weights) @ rounded(values)) <= allowed + 2e-5).all()
+
+    (q, k, v), (mixed,), (d_mixed,) = by_head(qkv), by_head(out), by_head(d_out)
+    scores = np.where(np.tri(length), rounded(q) @ rounded(k).swapaxes(2, 3) / size**0.5, -np.inf)
+    exps = np.exp(scores - scores.max(-1, keepdims=True))
+    sums = exps.sum(-1, keepdims=True)
+    assert_is_product(mixed * sums, exps, v)
+    d_probs = rounded(d_mixed) @ rounded(v).swapaxes(2, 3)
+    d_scores = exps / sums * (d_probs - (mixed * d_mixed).sum(-1, keepdims=True)) / size**0.5
+    d_q, d_k, d_v = by_head(d_qkv)
+    assert_is_product(d_q, d_scores, k)
+    assert_is_product(d_k, d_scores.swapaxes(2, 3), q)
+    assert_is_product(d_v, (exps / sums).swapaxes(2, 3), d_mixed)
 
 
 @given(sizes, st.sampled_from([1, 30]))

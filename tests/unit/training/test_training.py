@@ -21,6 +21,7 @@ from agpt_core.training.trainer import Batches, Callback, Trainer
 from tests.support import encode, losses, prose, queue
 
 TOKENS, TOKENIZER = encode(prose(20_000))
+HAS_BFLOAT16 = "agpt_core.training.numba_engine.HAS_BFLOAT16"
 
 
 def trainer(threads=1, validate=None, **options):
@@ -30,9 +31,15 @@ def trainer(threads=1, validate=None, **options):
     return Trainer(model, TOKENS, settings, 7, threads=threads, validate=validate)
 
 
+@pytest.fixture(params=["float32", "mixed"])
+def precision(request, monkeypatch):
+    monkeypatch.setattr(HAS_BFLOAT16, True)  # a CPU without the instructions emulates them
+    return request.param
+
+
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "adam"])
-def test_any_thread_count_gives_the_same_bits(optimizer):
-    trainers = [trainer(threads, optimizer=optimizer) for threads in (1, 2, 5)]
+def test_any_thread_count_gives_the_same_bits(optimizer, precision):
+    trainers = [trainer(threads, optimizer=optimizer, precision=precision) for threads in (1, 2, 5)]
     curves = [one.run() for one in trainers]
     assert len(trainers[0].engine.optimizer.gradients) == 4
     assert curves[0] == curves[1] == curves[2]
@@ -40,13 +47,33 @@ def test_any_thread_count_gives_the_same_bits(optimizer):
     assert curves[0][-1] < curves[0][0] - 0.5
 
 
-def test_a_restored_trainer_ends_on_the_same_bits():
-    whole, first, second = trainer(), trainer(), trainer()
+def test_a_restored_trainer_ends_on_the_same_bits(precision):
+    whole, first, second = (trainer(precision=precision) for _ in range(3))
     begun = [first.advance()[0].loss for _ in range(8)]
     second.model.load(first.model.tensors())
     second.restore(first.state())
     assert begun + second.run() == whole.run()
     assert second.model.parameters.flat.tobytes() == whole.model.parameters.flat.tobytes()
+
+
+@pytest.mark.parametrize("sampled", [0, 8])
+def test_mixed_precision_follows_float32_and_scores_in_it(monkeypatch, sampled):
+    monkeypatch.setattr(HAS_BFLOAT16, True)
+    exact, mixed = trainer(sampled=sampled), trainer(sampled=sampled, precision="mixed")
+    assert (exact.engine.precision, mixed.engine.precision) == ("float32", "bfloat16")
+    expected, found = exact.run(), mixed.run()
+    assert found[0] != expected[0]
+    np.testing.assert_allclose(found, expected, rtol=3e-3)
+    exact.model.load(mixed.model.tensors())
+    scores = [token_losses(t.model, TOKENS, range(1, 300), TOKENIZER.size) for t in (exact, mixed)]
+    np.testing.assert_array_equal(*scores)
+
+
+def test_mixed_precision_is_float32_on_a_cpu_without_bfloat16(monkeypatch):
+    monkeypatch.setattr(HAS_BFLOAT16, False)
+    mixed = trainer(precision="mixed")
+    assert mixed.engine.precision == "float32"
+    assert mixed.run() == trainer().run()
 
 
 def test_early_stopping_keeps_the_best_epoch():
