@@ -54,10 +54,13 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 USER_PATHS: dict[str, str] = {}
 """For the working copy of each plugin file in this process, the path that its author knows."""
-KEEP_A_FILE = 'A run keeps a file that its code names, as in Path(__file__).parent / "words.txt".'
+KEEP_A_FILE = (
+    "A run's code snapshot includes a file that the code names, as in Path(__file__).parent / "
+    '"words.txt".'
+)
 KEEP_A_MODULE = (
-    "A run keeps a module of yours that an import statement names, if it is beside the plugin or "
-    "on PYTHONPATH."
+    "A run's code snapshot includes a module of yours that an import statement names, if it is "
+    "beside the plugin or on PYTHONPATH."
 )
 
 

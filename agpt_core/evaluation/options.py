@@ -14,14 +14,14 @@ PAIRS_ACCURACY = "pairs_accuracy"
 class EvalOptions(Options):
     protocol: Protocol = Field(
         "heldout",
-        description="heldout scores the held-out part, and validation the slice for tuning. "
-        "whole scores all of a text, and is the default for another corpus. "
-        "published trains on the whole corpus and scores 4,096 of its tokens.",
+        description="The text to score. heldout is the test set, and validation the validation "
+        "slice. whole is all of a text, and is the default for another corpus. published trains "
+        "on the whole corpus and scores 4,096 of its tokens.",
     )
     repeats: Literal["score", "skip"] | None = Field(
         None,
-        description="Whether text that repeats earlier text is scored. Unset, a ready-made part "
-        "is scored whole, and a part that agpt cut is scored without its repeats.",
+        description="Whether to score passages that duplicate earlier text. By default they are "
+        "scored in a predefined split, and skipped in a split that agpt made.",
     )
     max_positions: int | None = Field(None, ge=1, description="Score at most this many tokens.")
     corpus: str | None = Field(None, description="Score on this corpus instead.")

@@ -278,7 +278,9 @@ def _check_enough(corpus: Corpus, options: EvalOptions, selection: Selection) ->
     if selection.positions:
         message += f" ({selection.positions} of the {minimum} tokens that a score needs)"
     if selection.oov_words and selection.positions + selection.oov_words >= minimum:
-        hint = 'Raise corpus.vocab_size, or set corpus.tokenizer = "bpe", which spells any word.'
+        hint = (
+            'Raise corpus.vocab_size, or set corpus.tokenizer = "bpe", which can encode any word.'
+        )
         raise InputError(f"{message}: the vocabulary lacks its words.", hint)
     if len(selection.tokens) >= minimum:
         raise InputError(

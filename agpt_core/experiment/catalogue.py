@@ -160,7 +160,7 @@ def corpora_at_hand(plan: Plan) -> dict[str, bool]:
 
 def corpus_status(plan: Plan) -> str:
     return ", ".join(
-        short_name(source) if at_hand else f"{short_name(source)} (not at hand)"
+        short_name(source) if at_hand else f"{short_name(source)} (not downloaded)"
         for source, at_hand in corpora_at_hand(plan).items()
     )
 

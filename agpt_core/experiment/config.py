@@ -69,13 +69,17 @@ class RunChoice(Options):
 
 
 class SynthChoice(Options):
-    method: str = Field(NO_METHOD, description="Where the training text comes from.")
+    method: str = Field(
+        NO_METHOD,
+        description="Train on the corpus (none), on a file, or on text sampled from the corpus's "
+        "trie.",
+    )
 
 
 class ModelChoice(Options):
     kind: str = Field("transformer", description="The model.")
     init: str | None = Field(
-        None, description="A run, a checkpoint or hf:NAME to start from. It brings its sizes."
+        None, description="A run, a checkpoint or hf:NAME to start from. It fixes the architecture."
     )
 
 

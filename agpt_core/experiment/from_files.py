@@ -137,7 +137,8 @@ def warn_of_other_code(checkpoint: Checkpoint, plugins: Sequence[str]) -> None:
         if not any(map(find_code(plugin).matches, recorded.values())):
             warnings.warn(
                 f"{checkpoint.path.name} was not trained with this version of "
-                f"{split_pin(plugin)[0]}, so its results may differ. A run's id brings its code.",
+                f"{split_pin(plugin)[0]}, so its results may differ. Give the run's id to use its "
+                "code snapshot.",
                 AgptWarning,
                 stacklevel=1,
             )

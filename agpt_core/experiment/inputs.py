@@ -153,7 +153,7 @@ def check_same_training_text(
         return
     run = path.parent.name
     raise InputError(
-        f"{run} cannot be trained further: the agpt that began it {problem}.",
+        f"{run} cannot be trained further: the version of agpt that started it {problem}.",
         f"Start a new run. To start from these weights, add --init {run}.",
     )
 
@@ -240,7 +240,9 @@ def _check_no_unknown_symbols(corpus: Corpus, workspace: Workspace) -> None:
     if isinstance(corpus.tokenizer, CharTokenizer) and len(corpus.train) < len(trained):
         symbols = symbols_in(split.text, split.checksum, trained, workspace)
         lacking = unknown_symbols_error(set(symbols) - set(corpus.tokenizer.symbols))
-        raise InputError(lacking.message, "Leave out --vocab, and the text brings its own.")
+        raise InputError(
+            lacking.message, "Leave out --vocab to build the vocabulary from the text."
+        )
 
 
 def _needs_marker(config: RunConfig, sources: Sources) -> bool:

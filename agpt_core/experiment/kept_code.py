@@ -157,13 +157,17 @@ def _unchanged(path: str, version: str) -> Code:
     if Path(path).is_file() and (code := read_code(path)).matches(version):
         if code.version != version:
             others = ", ".join(name for name in code.files if name != code.entry)
-            said = f"This run recorded {path} alone, so these are used as they are today: {others}."
+            said = (
+                f"This run recorded {path} alone, so these files are used in their current state: "
+                f"{others}."
+            )
             warnings.warn(said, AgptWarning, stacklevel=1)
         return code
     state = "has changed since" if Path(path).exists() else "is missing"
     raise InputError(
         f"The run's code is gone: this store has no copy of it, and {path} {state}.",
-        "Put the old file back. Or start a new run with today's code: `agpt run --current-code`.",
+        "Put the old file back. Or start a new run with the current code: `agpt run "
+        "--current-code`.",
     )
 
 

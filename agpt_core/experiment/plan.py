@@ -102,7 +102,7 @@ class Plan:
 def parse_seeds(text: str) -> tuple[int, ...]:
     words = text.replace(",", " ").split()
     if not words or not all(w.isdecimal() and len(w) < 20 and int(w) <= MAX_SEED for w in words):
-        raise InputError(f"{text!r} is no list of seeds.", "Give whole numbers, as in 42,44.")
+        raise InputError(f"{text!r} is not a list of seeds.", "Give whole numbers, as in 42,44.")
     return tuple(map(int, words))
 
 
@@ -143,7 +143,7 @@ def make_plan(
     candidates = _with_common_split(planner.candidates())
     distinct = _distinct(candidates, preset.baseline)
     if not distinct:
-        raise InputError("No arm has anything to sample.", "Set synth.method, as to wrap.")
+        raise InputError("No arm has anything to sample.", "Set synth.method, for example to wrap.")
     kept_arms = {run.arm for run in distinct}
     resolved = planner.resolved_preset([run for run in candidates if run.arm in kept_arms])
     runs = _for_each_seed(distinct, planner.seeds)
@@ -284,11 +284,13 @@ class _Planner:
         notes = [f"No run uses {key}." for key in changed if key not in used_keys]
         for arm in self.arms:
             if arm not in kept_arms:
-                notes.append(f"The arm {arm} has nothing of its own to run.")
+                notes.append(f"The arm {arm} only duplicates the runs of other arms.")
         if "train.recipe" in self.overrides.settings | self.overrides.sweep:
             own = merge(self.preset.settings, *(self.preset.arms[a].settings for a in self.arms))
             if fixed := [key for key in RECIPE_KEYS if key in own]:
-                notes.append(f"The preset's own {', '.join(fixed)} win over train.recipe.")
+                notes.append(
+                    f"The preset's own {', '.join(fixed)} take precedence over train.recipe."
+                )
         tuned = (run.config for run in runs if run.config.kind.name == HF_KIND)
         if any(c.task is Task.TRAIN and c.train.lr > _HIGHEST_FINE_TUNING_LR for c in tuned):
             notes.append("That train.lr will undo a model's pretraining. Fine-tune at about 5e-5.")

@@ -142,7 +142,7 @@ class PluginFiles:
             raise InputError(
                 f"With {origin}, the files of the plugin {self.plugin.name} are too large for a "
                 f"run to keep: over {MAX_PLUGIN_BYTES // 10**6} MB.",
-                "Open large files by an absolute path or a key, and not through __file__.",
+                "Open large files by an absolute path or a config key, not through __file__.",
             )
         self.contents[place] = origin.read_bytes()
         self.origins[place] = origin

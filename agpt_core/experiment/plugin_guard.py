@@ -20,7 +20,9 @@ _OPEN_THEIR_OWN_FILES = {"agpt_core", "importlib", "linecache", "pdb"}
 def refuse_if_local(file: object) -> None:
     """Raise InputError if a module's file is the user's source, and not an installed copy."""
     if isinstance(file, str) and is_local_source(file):
-        raise InputError(f"It loads {file}, which its run does not keep.", KEEP_A_MODULE)
+        raise InputError(
+            f"It loads {file}, which is not in the run's code snapshot.", KEEP_A_MODULE
+        )
 
 
 @functools.cache
@@ -45,7 +47,10 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             return
         for module in _callers():
             if module is None:
-                said = f"It reads {path} from the current folder, which its run does not keep."
+                said = (
+                    f"It reads {path} from the current folder, which is not in the run's code "
+                    "snapshot."
+                )
                 raise InputError(said, KEEP_A_FILE)
             if module.partition(".")[0] in _OPEN_THEIR_OWN_FILES:
                 return

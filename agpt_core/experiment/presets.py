@@ -167,7 +167,7 @@ def preset_from_table(table: dict[str, Any], name: str, folder: Path) -> Preset:
         ) from None
     if preset.baseline is not None and preset.baseline not in preset.arms:
         raise InputError(
-            f"The baseline {preset.baseline} is no arm.", suggest(preset.baseline, preset.arms)
+            f"The baseline {preset.baseline} is not an arm.", suggest(preset.baseline, preset.arms)
         )
     preset.plugins = [absolute_plugin(plugin, folder) for plugin in preset.plugins]
     preset.sweep = anchored_sweep(preset.sweep, folder)

@@ -118,7 +118,8 @@ def _check_one_budget(searched: Collection[str], given: Settings) -> None:
     for key, other in itertools.product(searched, [*searched, *given]):
         if other not in merge({other: None}, {key: None}):
             raise InputError(
-                f"{key} cannot be searched beside {other}: each sets how long a trial trains.",
+                f"{key} cannot be searched together with {other}: each sets how long a trial "
+                "trains.",
                 "Keep one of the two.",
             )
 

@@ -151,8 +151,7 @@ class Copy:
 
 
 _NOTE = (
-    "A match is the longest stretch just before a token that the training text holds too, "
-    "in tokens."
+    "A match is the longest context of a token that also occurs in the training text, in tokens."
 )
 
 

@@ -103,9 +103,7 @@ def read_text(
     except InputError as error:
         if "corpus.sha256" not in text.settings:
             raise
-        raise InputError(
-            f"The scored text is not as it was. {error.message}", _ANOTHER_TEXT
-        ) from None
+        raise InputError(f"The scored text has changed. {error.message}", _ANOTHER_TEXT) from None
     return prepare_inputs(config, sources, workspace), config.eval
 
 

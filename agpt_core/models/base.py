@@ -44,7 +44,7 @@ class VocabularyGrowth:
                 continue
             if tensor.shape[axis] + self.added != size or tensor.shape[axis] < self.old_size:
                 raise InputError(
-                    f"Its tensor {name!r} cannot take on {self.added:,} more tokens.",
+                    f"Its tensor {name!r} cannot grow by {self.added:,} tokens.",
                     "Train on text that its vocabulary covers.",
                 )
             old, rest = np.split(tensor, [self.old_size], axis)
@@ -178,7 +178,7 @@ class LanguageModel(ABC):
     def load_grown(self, tensors: Arrays, growth: VocabularyGrowth) -> None:
         """As `load`, from a model with a smaller vocabulary."""
         raise InputError(
-            "This kind of model cannot take on new tokens.",
+            "This kind of model cannot grow its vocabulary.",
             "Train on text that its vocabulary covers.",
         )
 

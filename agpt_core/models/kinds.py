@@ -49,7 +49,7 @@ class ModelOptions(Options):
         128,
         ge=1,
         le=MAX_CONTEXT,
-        description="The context: tokens in a training or scoring window.",
+        description="The context length, in tokens.",
     )
 
     @property
@@ -133,7 +133,7 @@ class EngineComponent(Component):
             return replace(self, engine=engine, code=self.torch_code)
         raise InputError(
             f"The {self.role} {self.name!r} runs on the {self.engine} engine only.",
-            "Set train.engine and train.device in the other arms alone.",
+            "Set train.engine and train.device only in the other arms.",
         )
 
 
@@ -182,7 +182,10 @@ class TransformerOptions(ModelOptions):
     d_model: _Width = 64
     n_layers: int = Field(2, ge=1, le=128, description="Transformer blocks.")
     n_heads: int | None = Field(
-        None, ge=1, description="Attention heads. Unset, they are 16 wide, or as near as divides."
+        None,
+        ge=1,
+        description="Attention heads. By default the head size is 16, or the nearest divisor "
+        "of d_model.",
     )
     norm: Literal["layer", "rms"] = Field("layer", description="LayerNorm or RMSNorm.")
     mlp: Literal["relu", "relu2", "gelu", "swiglu"] = Field(
@@ -192,25 +195,26 @@ class TransformerOptions(ModelOptions):
         4.0, gt=0, le=64, description="The MLP's hidden width, as a multiple of d_model."
     )
     bias: bool = Field(True, description="Give linear layers and LayerNorm a bias.")
-    tied: bool = Field(False, description="Use the embedding as the output layer too.")
+    tied: bool = Field(False, description="Tie the input and output embeddings.")
     prior: int = Field(
         0,
         ge=0,
         le=_MAX_PRIOR,
-        description="The order of the Kneser-Ney prior that the transformer reads, or 0.",
+        description="The order of a Kneser-Ney n-gram model whose predictions the network "
+        "refines. 0 is off.",
     )
     recent: int = Field(
         0,
         ge=0,
         le=_MAX_RECENT,
-        description="How many tokens back it looks for what followed the same context, or 0.",
+        description="The length in tokens of an n-gram cache over the preceding text. 0 is off.",
     )
     contexts: Literal["basic", "rich", "words", "rich-v1"] = Field(
         "basic",
-        description="Which contexts recent looks for. basic has four lengths. rich has sixteen "
-        "contexts of tokens, words and lines, and needs a prior. words is the counted model for "
-        "large vocabularies: unless set, it has prior = 5, recent = 2000 and train.sampled = 256. "
-        "rich-v1 is the rich of 0.2.0's runs.",
+        description="The contexts that the n-gram cache matches. basic has four n-gram lengths. "
+        "rich has sixteen contexts of tokens, words and lines, and needs a prior. words suits "
+        "large vocabularies, and defaults to prior = 5, recent = 2000 and train.sampled = 256. "
+        "rich-v1 is rich as in 0.2.0.",
     )
 
     @model_validator(mode="before")
@@ -384,7 +388,7 @@ class TransformerOptions(ModelOptions):
 class NgramOptions(ModelOptions):
     order: int = Field(7, ge=1, le=MAX_DEPTH, description="The n of the n-gram: 2 is a bigram.")
     smoothing: Literal["kneser-ney", "laplace"] = Field(
-        "kneser-ney", description="Interpolated modified Kneser-Ney, or add one to every count."
+        "kneser-ney", description="Interpolated modified Kneser-Ney, or add-one smoothing."
     )
 
     def counting_flops(self, tokens: int) -> int:
@@ -420,22 +424,28 @@ class GraphAttentionOptions(TrigramOptions):
         "or the last few (windowed).",
     )
     substrate: Literal["pmi", "transition", "random"] = Field(
-        "pmi", description="What places tokens on the sphere. random is the control."
+        "pmi",
+        description="The static embedding that defines a token's neighbours. random is the "
+        "control.",
     )
     dimensions: int = Field(3, ge=2, le=256, description="The substrate's dimensions.")
-    pmi_window: int = Field(1, ge=1, le=32, description="How far apart two tokens co-occur.")
+    pmi_window: int = Field(
+        1, ge=1, le=32, description="The co-occurrence window for PMI, in tokens."
+    )
     neighbours: int = Field(4, ge=0, le=255, description="Neighbours of each token.")
-    rope: bool = Field(True, description="Rotate queries and keys by their position.")
+    rope: bool = Field(True, description="Use rotary position embeddings (RoPE).")
     curvature: bool = Field(False, description="Add an edge's curvature, scaled, to its score.")
-    plasticity: bool = Field(False, description="Learn a number for each edge, added to its score.")
+    plasticity: bool = Field(
+        False, description="Add a learned bias for each edge to its attention score."
+    )
     window: int = Field(4, ge=1, le=MAX_CONTEXT, description="Earlier positions, when windowed.")
     fraction: float = Field(
         0.25, ge=0, le=1, description="The share of positions with full attention, when mixed."
     )
     rule: Literal["stride", "random", "entropy"] = Field(
         "stride",
-        description="How mixed picks them: evenly, at random, or where the token leaves the next "
-        "least certain.",
+        description="How mixed picks those positions: evenly, at random, or by the highest "
+        "next-token entropy.",
     )
 
     @property
@@ -478,9 +488,13 @@ class HfOptions(ModelOptions):
         1024, ge=1, le=MAX_CONTEXT, description=ModelOptions.model_fields["seq_len"].description
     )
     pretrained: str | None = Field(
-        None, description="Its name and commit, or its folder and checksum. model.init sets it."
+        None,
+        description="The pretrained model's name and commit, or its folder and checksum. "
+        "model.init sets it.",
     )
-    parameters: int | None = Field(None, ge=1, description="Its size. model.init sets it.")
+    parameters: int | None = Field(
+        None, ge=1, description="Its parameter count. model.init sets it."
+    )
     max_seq_len: int | None = Field(
         None, ge=1, description="The longest context that it can read. model.init sets it."
     )

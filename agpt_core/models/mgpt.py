@@ -70,7 +70,7 @@ def parse_mgpt(content: bytes) -> tuple[dict[str, Any], int, Arrays]:
         parts.setdefault(name, []).append(values.reshape(rows, columns))
         at = start + values.nbytes
     if at != len(content):
-        raise InputError("It goes on after its last matrix.")
+        raise InputError("It has extra bytes after its last matrix.")
     sizes = {"d_model": width, "n_layers": layers, "n_heads": heads, "seq_len": seq_len}
     tensors = {name: np.hstack(pieces) for name, pieces in parts.items()}
     return {"kind": "transformer", **sizes}, vocab_size, tensors

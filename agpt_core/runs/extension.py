@@ -55,7 +55,7 @@ def add_steps(store: Store, runs: Sequence[Run], steps: int) -> list[Run]:
     experiment = _experiment_of(store, runs)
     parents = [run for run in _without_continued(_extendable(runs)) if _can_train_further(run)]
     if not parents:
-        hint = "Only a network that has finished training can."
+        hint = "That needs a neural model that has finished training."
         raise InputError("None of these runs can be trained further.", hint)
     _check_run_limit(store, experiment, len(parents))
     check_can_continue(store, parents)

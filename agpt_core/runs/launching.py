@@ -82,8 +82,8 @@ def check_search_can_continue(store: Store, runs: Sequence[Run]) -> None:
     scored_then = trial.metrics.scored_sha256, trial.metrics.positions
     if (selection.checksum, selection.positions) != scored_then:
         raise InputError(
-            f"The search {trial.experiment} cannot go on: the agpt that began it scored its "
-            f"trials on another part of {scored.split.name}.",
+            f"The search {trial.experiment} cannot continue: the version of agpt that started it "
+            f"scored its trials on another part of {scored.split.name}.",
             "Start a new search.",
         )
 

@@ -322,7 +322,7 @@ class _Seeds:
 def _finish(store: Store, runs: Sequence[Run], progress: Progress) -> None:
     """Wait for the runs. Only a failure is the version's own doing."""
     ended = progress.wait(store, runs) if runs else []
-    hint = "Run the command again to go on."
+    hint = "Run the command again to continue."
     if len(ended) < len(runs):
         raise RunError("A run was removed meanwhile.", hint)
     for run in ended:
@@ -360,7 +360,10 @@ def _test(
     if not best:
         reason = "It is the best so far."
         if history.series:
-            reason = "No earlier best has this score on this text, so it faced no other version."
+            reason = (
+                "No earlier best has this score on this text, so there was no version to compare "
+                "with."
+            )
         first = Try(experiment=own.experiment, decision=Decision.FIRST, reason=reason)
         first = replace(first, runs=[run.id for run in runs], series=series)
         return replace(against(history.best(), first), against=None)
@@ -382,10 +385,12 @@ def _test(
             rival = _Seeds(store, best.experiment, None)
         if active and count > FIRST_SEEDS:
             progress.say(
-                f"No difference shows yet. Going to {count} seeds, of {max_seeds} at most."
+                f"No significant difference yet. Going to {count} seeds, of at most {max_seeds}."
             )
         elif active:
-            progress.say(f"Running {best.experiment} again, as it lacks runs by today's agpt.")
+            progress.say(
+                f"Running {best.experiment} again, as it has no runs from this version of agpt."
+            )
         _finish(store, active, progress)
         done = [run for run in ended(rival, count, active) if run.state == "done"]
         if not done:
@@ -445,7 +450,7 @@ def _fresh_seeds(history: History, asked: Sequence[int]) -> list[int]:
     used = {run.seed for run in history.runs_of(history.experiments.values())}
     for seed in used.intersection(asked):
         hint = "Leave --seeds out, or give others."
-        raise InputError(f"The seed {seed} is not fresh: {history.name} has had it.", hint)
+        raise InputError(f"The seed {seed} is not new: {history.name} has used it.", hint)
     unused = (seed for seed in itertools.count(_FIRST_CONFIRMING_SEED) if seed not in used)
     return list(dict.fromkeys(asked)) or list(itertools.islice(unused, CONFIRMING_SEEDS))
 

@@ -58,7 +58,10 @@ def files_of(source: str) -> list[Path]:
         hint = f"Give a file, a folder or a name. {suggest(path.name, NAMED)}"
         raise InputError(f"There is no corpus at {source}.", hint)
     if not path.is_file():
-        raise InputError(f"{source} is not a file, and runs read it anew.", "Save it to one first.")
+        raise InputError(
+            f"{source} is not a file, and each run must be able to reread it.",
+            "Save it to a file first.",
+        )
     return [path]
 
 
@@ -169,7 +172,7 @@ def ready_made_roles(source: str, names: Sequence[str], every_file: bool) -> dic
             return {}
         choices = {"for the splits": including(members, set(names) - set(members))}
         message = f"{source} holds files that are named as splits, and {strays[0]}, which is not."
-        raise SettingNeeded(message, choices | {"to cut all its files as one text": EVERY_FILE})
+        raise SettingNeeded(message, choices | {"to split all its files as one text": EVERY_FILE})
     evaluation: Role = "valid" if "test" in words(members) else "test"
     return {name: _ROLES.get(found[name][1], evaluation) for name in members}
 

@@ -96,7 +96,7 @@ def _json_pair(path: Path, number: int, line: str) -> list[str]:
     except (ValueError, RecursionError):
         row = None
     if not isinstance(row, dict):
-        raise _refusal(path, number, "is no JSON object")
+        raise _refusal(path, number, "is not a JSON object")
     for field in _FIELDS:
         sentence = row.get(field)
         if not (isinstance(sentence, str) and sentence.strip()):

@@ -198,7 +198,7 @@ def document_mode(raw: RawCorpus, options: CorpusOptions) -> str:
     lines = raw.facts.lines if options.format != "text" else "running"
     if lines == "unclear" and any(_shares(raw, options)[: 1 + options.validation]):
         raise SettingNeeded(
-            f"The short lines of {options.source} may be a list, or text that runs on.",
+            f"The short lines of {options.source} may be a list, or continuous text.",
             {
                 "to shuffle them": {"documents": "lines"},
                 "to keep their order": {"documents": "none"},
@@ -283,7 +283,7 @@ def _assign_groups(
                 raise SettingNeeded(
                     f"{options.source} has too few documents, or too uneven, to set {share:.0%} of "
                     f"it aside: the largest, with its copies, is {sizes.max() / sizes.sum():.0%}.",
-                    {"to cut it in order, as running text": {"documents": "none"}},
+                    {"to split it in order, as running text": {"documents": "none"}},
                 )
         places[chosen] = place
     return places

@@ -298,7 +298,7 @@ def _check_header(file: TextFile, layout: _CsvLayout, has_header: bool | None) -
     if rival := _rival_header(layout):
         names = [rival, *(header[p] for p in wordy[:1] if header[p] not in layout.cells(p))]
         choices = {f"if {n[:40]!r} names the text": {"field": n.strip()} for n in names}
-        raise SettingNeeded(f"It is not plain which row is the header of {file.path}.", choices)
+        raise SettingNeeded(f"It is unclear which row is the header of {file.path}.", choices)
     is_unlike_rows = any(fmean(map(_is_name, layout.cells(place))) < 0.5 for place in wordy)
     if has_header or (not is_data and (is_unlike_rows or not wordy)):
         return

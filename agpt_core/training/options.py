@@ -51,7 +51,7 @@ class TrainOptions(Options):
     """
 
     recipe: Literal["modern", "published"] = Field(
-        "modern", description="A named set of the keys below, which they override."
+        "modern", description="A named set of defaults for the keys below."
     )
     steps: int = Field(1000, ge=0, le=10**9, description="Optimizer steps.")
     epochs: int | None = Field(
@@ -61,39 +61,40 @@ class TrainOptions(Options):
         None,
         gt=0,
         le=10**7,
-        description="A time budget, in place of steps. The run times its step, and records how "
-        "many it then takes. Unless train.threads is set, it uses one thread.",
+        description="A time budget, in place of steps. The run measures its step time to fix its "
+        "number of steps. Unless train.threads is set, it uses one thread.",
     )
     flops: float | None = Field(
         None,
         ge=1,
         le=1e24,
-        description="A budget of training FLOPs, in place of steps. Counting the text spends some.",
+        description="A budget of training FLOPs, in place of steps. It includes counting n-grams.",
     )
     tokens: int | None = Field(
         None,
         ge=1,
         le=10**15,
-        description="A budget of tokens read, in place of steps. Counting the text reads it once.",
+        description="A budget of training tokens, in place of steps. Counting n-grams costs one "
+        "pass.",
     )
     timed_steps: str | None = Field(
         None,
         pattern=r"^\d{1,20}:[1-9]\d{0,8}(,\d{1,20}:[1-9]\d{0,8})*$",
-        description="The steps that seconds came to for each seed, as in 1:540,2:528. A seed that "
-        "is listed is not timed. Pinned presets set it.",
+        description="Each seed's number of steps under a time budget, as in 1:540,2:528. A seed "
+        "that is listed is not timed. Pinned presets set it.",
     )
     further: tuple[Annotated[int, Field(ge=1, le=10**9)], ...] = Field(
         (),
-        description="Then train for each of these many steps more, with the schedule and the "
-        "optimizer begun afresh. `agpt extend --steps` adds one.",
+        description="Extra training phases, in steps. Each restarts the schedule and the "
+        "optimizer. `agpt extend --steps` adds one.",
     )
     patience: int | None = Field(
         None,
         ge=1,
-        description="Stop after this many checks with no gain on the validation slice, and keep "
-        "the best weights. Checks come each epoch, or else each tenth of the steps.",
+        description="Early stopping: stop after this many validation checks without improvement, "
+        "and keep the best weights. It checks every epoch, or else every tenth of the steps.",
     )
-    batch_size: int = Field(8, ge=1, le=65_536, description="Windows in a batch.")
+    batch_size: int = Field(8, ge=1, le=65_536, description="Sequences per batch.")
     accumulate: int = Field(
         1,
         ge=1,
@@ -103,17 +104,26 @@ class TrainOptions(Options):
     lr: float = Field(0.02, gt=0, description="The peak learning rate.")
     optimizer: str = Field(
         "muon",
-        description="muon trains the hidden matrices, with AdamW for the rest. adam has no decay.",
+        description="muon trains the hidden matrices, with AdamW for the rest. adam has no weight "
+        "decay.",
     )
-    beta1: float = Field(0.9, ge=0, lt=1, description="Adam's decay of the mean gradient.")
-    beta2: float = Field(0.99, gt=0, lt=1, description="Adam's decay of the squared gradient.")
+    beta1: float = Field(
+        0.9, ge=0, lt=1, description="Adam's β₁, the decay rate of the first moment."
+    )
+    beta2: float = Field(
+        0.99, gt=0, lt=1, description="Adam's β₂, the decay rate of the second moment."
+    )
     schedule: str = Field(
         "linear",
-        description="The learning rate after the warm-up. wsd is warm-up, stable, decay.",
+        description="The learning rate schedule after the warm-up. wsd is warm-up, stable, decay.",
     )
-    warmup: float = Field(0.02, ge=0, le=0.5, description="The share of steps that warm up.")
-    clip: float = Field(1.0, ge=0, description="The largest gradient norm, or 0 for no clipping.")
-    weight_decay: float = Field(0.1, ge=0, description="Decoupled decay of the matrices.")
+    warmup: float = Field(
+        0.02, ge=0, le=0.5, description="The fraction of the steps that warm up the learning rate."
+    )
+    clip: float = Field(1.0, ge=0, description="Clip the gradient to this norm. 0 is off.")
+    weight_decay: float = Field(
+        0.1, ge=0, description="Decoupled weight decay, applied to matrices only."
+    )
     dropout: float = Field(
         0.0, ge=0, lt=1, description="Dropout on embeddings and residual branches."
     )
@@ -121,17 +131,20 @@ class TrainOptions(Options):
         0,
         ge=0,
         le=MAX_VOCABULARY + 1,
-        description="Train with a sampled softmax over this many tokens, such as 256, or with 0 "
-        "over the whole vocabulary. Scores and generation always use all of it.",
+        description="Train with a sampled softmax over this many tokens, such as 256. 0 is the "
+        "full softmax, which scoring and generation always use.",
     )
     order: Literal["random", "sequential"] = Field(
-        "random", description="Shuffle the windows anew each epoch, or take them in order."
+        "random", description="Shuffle the training sequences every epoch, or take them in order."
     )
     initialization: Literal["scaled", "published"] = Field(
-        "scaled", description="scaled starts blocks near the identity. published is N(0, 2/fan_in)."
+        "scaled",
+        description="The weight initialization. scaled starts each block near the identity. "
+        "published is N(0, 2/fan_in).",
     )
     engine: EngineName = Field(
-        "numba", description="numba is the faster on a CPU. torch needs the torch extra."
+        "numba",
+        description="The training backend. numba is faster on a CPU. torch needs the torch extra.",
     )
     device: str = Field(
         "cpu", description="cpu, cuda, cuda:N or mps. Any but cpu implies the torch engine."
@@ -151,8 +164,8 @@ class TrainOptions(Options):
         None,
         ge=1,
         le=1024,
-        description="Threads for a run. On numba they never change its result and, unset, runs "
-        "share the free cores. On torch they change its rounding and, unset, it takes one.",
+        description="Threads per run. On numba, the default is a share of the free cores, and "
+        "results do not depend on it. On torch, the default is 1, and it changes the rounding.",
     )
     checkpoint_seconds: float = Field(30, gt=0, description="The time between checkpoints.")
 
@@ -304,7 +317,11 @@ for _name, _summary, _options in (
 
 class WsdOptions(Options):
     cooldown: float = Field(
-        0.2, gt=0, le=1, description="The share of the steps after the warm-up that decay to 0."
+        0.2,
+        gt=0,
+        le=1,
+        description="The fraction of the steps after the warm-up in which the learning rate "
+        "decays to 0.",
     )
 
 

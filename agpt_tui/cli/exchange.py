@@ -41,25 +41,30 @@ def export(
         _What | None,
         Option(
             help="sweep plots --y against --x. frontier is each arm's best score at each budget. "
-            "winner is a search's best preset. tables are a "
-            "run's own, such as its depth profile. [default: by the format, or else comparison]"
+            "winner is a search's best preset. tables are one run's extra tables, such as its "
+            "depth profile. [default: by the format, or else comparison]"
         ),
     ] = None,
     format_: Annotated[
-        _Format | None, Option("--format", help="[default: by the suffix of --out, or else md]")
+        _Format | None,
+        Option("--format", help="The output format. [default: the extension of --out, or else md]"),
     ] = None,
     out: Annotated[
         Path | None, Option(help="The file to write, or for hf the folder. [default: stdout]")
     ] = None,
     x: Annotated[
         str | None,
-        Option("--x", help="A metric, a setting or seconds. For curves: step, tokens or seconds."),
+        Option(
+            "--x",
+            help="The x axis: a metric, a setting or seconds. For curves: step, tokens or seconds.",
+        ),
     ] = None,
     y: Annotated[
         str | None,
         Option(
             "--y",
-            help="As --x. For curves: loss, train, heldout, difference, lr or gradient_norm.",
+            help="The y axis, as for --x. For curves: loss, train, heldout, difference, lr or "
+            "gradient_norm.",
         ),
     ] = None,
     log: Annotated[
@@ -68,14 +73,17 @@ def export(
     with_sd: WithSd = False,
     checkpoints: Annotated[
         bool,
-        Option("--checkpoints", help="Put the models in a bundle too. They can quote the corpus."),
+        Option(
+            "--checkpoints",
+            help="Include the checkpoints in a bundle. They can leak the training text.",
+        ),
     ] = False,
     force: Force = False,
     baseline: Baseline = None,
     metric: ScoreName = None,
     pool_code: PoolCode = False,
 ) -> None:
-    """Write tables, pictures, a preset, a model, a sample, or a bundle for another store."""
+    """Export tables, plots, a preset, a model, a sample, or a bundle of runs to share."""
     from agpt_core.runs.queue.processes import open_store
     from agpt_core.runs.reports.export import ExportOptions, export_runs
     from agpt_core.runs.reports.selection import Selection
@@ -100,7 +108,7 @@ def import_(
     bundle: Annotated[Path, Argument(help="A .agpt file, from `agpt export`.")],
     as_json: Json = False,
 ) -> None:
-    """Add a bundle's runs to this store. It runs no code, and changes no finished run."""
+    """Import the runs of a bundle. It executes no code, and changes no finished run."""
     from agpt_core.base.printable import counted
     from agpt_core.runs.queue.processes import open_store
     from agpt_core.runs.reports.bundles import import_bundle
@@ -126,7 +134,7 @@ def checkout(
     target: Annotated[str, Argument(metavar="RUN|EXPERIMENT")],
     out: Annotated[Path, Option(metavar="FOLDER", help="No file in it is overwritten.")],
 ) -> None:
-    """Write a run's code into a folder, with a preset that runs it."""
+    """Write a run's code snapshot to a folder, with a preset that runs it."""
     import shlex
 
     from agpt_core.runs.queue.processes import open_store

@@ -31,11 +31,13 @@ if TYPE_CHECKING:
 def presets(
     preset: Annotated[
         str | None,
-        Argument(help="Print this one. For an experiment or a run, print one that reproduces it."),
+        Argument(
+            help="The preset to print. An experiment or a run gives a preset that reproduces it."
+        ),
     ] = None,
-    keys: Annotated[bool, Option("--keys", help="List the keys that a preset may set.")] = False,
+    keys: Annotated[bool, Option("--keys", help="List every config key.")] = False,
 ) -> None:
-    """List the presets, or print one."""
+    """List the presets (experiment configs), or print one."""
     from agpt_core.base.printable import printable
     from agpt_core.experiment.catalogue import key_tables, preset_table
     from agpt_tui.cli.output import print_tables
@@ -70,7 +72,7 @@ def run(
     sets: Sets = None,
     sweep: Sweeps = None,
     arm: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Run only this arm. Repeats.")
+        list[str] | None, Option(metavar="NAME", help="Run only this arm (variant). Repeatable.")
     ] = None,
     seeds: Seeds = None,
     corpus: OtherCorpus = None,
@@ -81,10 +83,12 @@ def run(
     name: Name = "",
     detach: Detach = False,
     foreground: Foreground = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="List the runs, and start none.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the runs without starting them.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Run a preset, and compare its arms."""
+    """Run a preset, and compare its arms (variants)."""
     from agpt_core.base.errors import InputError
     from agpt_core.runs.control import preset_or_experiment
     from agpt_core.runs.queue.processes import open_store
@@ -141,11 +145,12 @@ def tune(
         Option(
             metavar="KEY=VALUES",
             help="A range, as in train.lr=1e-3..1e-1:log, or a list, as in model.d_model=32,64. "
-            "Repeats. [default: the preset's [search]]",
+            "Repeatable. [default: the preset's [search]]",
         ),
     ] = None,
     trials: Annotated[
-        int | None, Option(min=1, max=MAX_TRIALS, help="[default: the preset's, or 20]")
+        int | None,
+        Option(min=1, max=MAX_TRIALS, help="The number of trials. [default: the preset's, or 20]"),
     ] = None,
     metric: ScoreName = None,
     sets: Sets = None,
@@ -157,7 +162,10 @@ def tune(
         bool, Option("--each-arm", help="Give every arm the same search, and compare the winners.")
     ] = False,
     seeds: Annotated[
-        str | None, Option(metavar="42,44", help="For the confirmation. Trials take another.")
+        str | None,
+        Option(
+            metavar="42,44", help="The seeds that retest the winner. Trials use a different one."
+        ),
     ] = None,
     corpus: OtherCorpus = None,
     encoding: Encoding = None,
@@ -166,10 +174,12 @@ def tune(
     scheduler: Scheduler = None,
     name: Name = "",
     detach: Detach = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and start nothing.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show the plan without starting it.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Search for better settings on the validation slice, then confirm the winner."""
+    """Search hyperparameters, then retest the winner on held-out text."""
     from pathlib import Path
 
     from agpt_core.experiment.search import SearchOverrides, plan_search, written_space
@@ -210,13 +220,16 @@ def _print_search_plan(plan: "SearchPlan", *, as_json: bool) -> None:
 
 
 def extend(
-    target: Annotated[str, Argument(metavar="EXPERIMENT|RUN", help="A run selects its table row.")],
+    target: Annotated[
+        str,
+        Argument(metavar="EXPERIMENT|RUN", help="A run selects all seeds of its configuration."),
+    ],
     seeds: Annotated[
         str | None, Option(metavar="1,2,3", help="Run whichever of these seeds are missing.")
     ] = None,
     steps: Annotated[
         int | None,
-        Option(min=1, max=10**9, help="Train finished runs for this many steps more."),
+        Option(min=1, max=10**9, help="Train finished runs for this many more steps."),
     ] = None,
     detach: Detach = False,
     as_json: Json = False,
@@ -230,7 +243,9 @@ def extend(
     from agpt_tui.cli.launching import announce_plugins, follow_and_report
 
     if (seeds is None) == (steps is None):
-        raise InputError("Give either --seeds or --steps.", "For both, extend twice: seeds first.")
+        raise InputError(
+            "Give either --seeds or --steps.", "To do both, run extend twice, with --seeds first."
+        )
     store = open_store()
     runs = select(store, [target])
     announce_plugins(plugin for run in runs for plugin in run.config.pinned_plugins)
@@ -242,7 +257,7 @@ def extend(
 
 
 def resume(targets: Targets, detach: Detach = False, as_json: Json = False) -> None:
-    """Finish stopped, interrupted or failed runs, from their checkpoints, or a search."""
+    """Resume stopped, interrupted or failed runs, or a search."""
     from agpt_core.runs import control
     from agpt_core.runs.queue.processes import open_store
     from agpt_core.runs.store.lookup import select

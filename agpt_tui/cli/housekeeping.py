@@ -17,7 +17,10 @@ def stop(targets: Targets) -> None:
     store = open_store()
     stopping = control.stop(store, select(store, targets))
     if any(run.state == "running" for run in stopping):
-        say(f"Waiting for them to save. One that is silent for {SILENT_SECONDS} s is killed.")
+        say(
+            f"Waiting for them to save. A run that does not respond for {SILENT_SECONDS} s is "
+            "killed."
+        )
     stopped = control.wait(store, stopping)
     for run in stopped:
         if run.error:
@@ -30,7 +33,7 @@ def stop(targets: Targets) -> None:
 
 def remove(
     targets: Targets,
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask, even on a terminal.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
 ) -> None:
     """Delete runs that have ended, with their checkpoints and logs."""
     import sys
@@ -55,7 +58,7 @@ def data(
     names: Annotated[list[str] | None, Argument(help="Fetch these.", show_default=False)] = None,
     as_json: Json = False,
 ) -> None:
-    """List the named corpora, or fetch some."""
+    """List the named corpora, or download some."""
     from agpt_core.base.errors import InputError, suggest
     from agpt_core.base.paths import data_dir
     from agpt_core.base.tables import Cell, Table
@@ -85,7 +88,7 @@ def data(
 
 def cache(
     action: Annotated[
-        Literal["show", "clear"], Argument(help="clear keeps the entries that running runs use.")
+        Literal["show", "clear"], Argument(help="clear deletes every entry that is not in use.")
     ] = "show",
     as_json: Json = False,
 ) -> None:

@@ -17,17 +17,21 @@ def lens(
     model: Model,
     other: Annotated[str | None, Argument(help="A second model, to compare it with.")] = None,
     text: Annotated[
-        str | None, Option(metavar="FILE", help="Score all of this. [default: the scored text]")
+        str | None,
+        Option(
+            metavar="FILE",
+            help="The text to score, in full. [default: the text that MODEL was scored on]",
+        ),
     ] = None,
     passages: Annotated[
-        int, Option(min=0, max=100, help="How many to print of the best, and of the worst.")
+        int, Option(min=0, max=100, help="How many of the best and of the worst passages to print.")
     ] = 3,
     encoding: Encoding = None,
     vocab: Vocab = None,
     plugins: Plugins = None,
     as_json: Annotated[bool, Option("--json", help="List each scored token's loss.")] = False,
 ) -> None:
-    """Show where in a text a model's loss falls, or where two models differ."""
+    """Show per-token loss over a text, or where two models differ."""
     from agpt_core.base.errors import InputError
     from agpt_core.lens.comparison import Lens
     from agpt_core.lens.subjects import open_subject, scored_text, whole_text

@@ -37,17 +37,20 @@ def try_(
         Option(metavar="NAME", help="The score to decide by. [default: the last try's, or ppl]"),
     ] = None,
     max_seeds: Annotated[
-        int, Option(help="It begins with 3 seeds, and adds more while no difference shows.")
+        int,
+        Option(
+            help="Start with 3 seeds, and add up to this many until a difference is significant."
+        ),
     ] = DEFAULT_TRY_SEEDS,
     corpus: OtherCorpus = None,
     encoding: Encoding = None,
     jobs: Jobs = None,
     as_json: Json = False,
 ) -> None:
-    """Test today's code and settings against the best so far, on the validation slice.
+    """Test a change against the best version so far, on the validation slice.
 
     The exit status is 0 for first or keep, 3 for discard, 4 for undecided, and 1 if it crashed or
-    diverged. No file of yours is changed.
+    diverged. Your files are not changed.
     """
     from agpt_core.experiment.presets import load_preset
     from agpt_core.runs.loop import read_history, try_version
@@ -75,7 +78,10 @@ def try_(
     else:
         print_facts(try_facts(past, tried))
         if tried.decision == "keep" and sets:
-            say("The next try reads the preset, so write the values of --set into it.", "dim")
+            say(
+                "--set applies to this try only. To keep those values, write them into the preset.",
+                "dim",
+            )
         elif tried.against and not (tried.became_best or sets):
             say(f"To see the change: agpt diff {tried.against} {tried.experiment}", "dim")
     raise typer.Exit(1 if tried.failure else _EXIT_STATUS[str(tried.decision)])
@@ -111,12 +117,12 @@ def history(
 def confirm(
     preset: _Tried,
     seeds: Annotated[
-        str | None, Option(metavar="42,44", help="[default: five that it has not had]")
+        str | None, Option(metavar="42,44", help="The seeds to run. [default: five unused ones]")
     ] = None,
     jobs: Jobs = None,
     as_json: Json = False,
 ) -> None:
-    """Test the best version against the first, on held-out text and fresh seeds."""
+    """Test the best version against the first, on held-out text and new seeds."""
     from agpt_core.experiment.plan import parse_seeds
     from agpt_core.runs.loop import confirm_best, read_history
     from agpt_core.runs.queue.processes import open_store

@@ -30,7 +30,7 @@ _PYTHONS_FORMAT = warnings.formatwarning
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # reading a store allocates many, and frees few
 
 app = typer.Typer(
-    help="A terminal laboratory for small language models. With no command, it opens the TUI.",
+    help="Train and compare small language models. With no command, open the terminal UI.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -82,7 +82,8 @@ def _open_tui(
     if context.invoked_subcommand is None:
         if not sys.stderr.isatty():  # which Textual draws on
             raise InputError(
-                "The TUI needs a terminal, on stderr too.", "`agpt --help` lists the commands."
+                "The TUI needs a terminal, and stderr is not one.",
+                "`agpt --help` lists the commands.",
             )
         os.environ.setdefault("TEXTUAL_FPS", "120")  # input latency is up to one frame
         from agpt_tui.app import run_app

@@ -49,7 +49,9 @@ def evaluate_pairs(
         return _print_alone(model, score_of(model, find_trained_model(model)), as_json)
     if plugins:
         hint = "Name its checkpoint file, to score that under other code."
-        raise InputError("A run is scored with the code that it kept, and no --plugin.", hint)
+        raise InputError(
+            "A run is scored with its code snapshot, so --plugin does not apply.", hint
+        )
     for run in skipped:
         say(f"Note: {run.id} is left out, as it has no finished model.", "yellow")
     scored: list[Run] = []

@@ -23,7 +23,7 @@ def runs(
             "--filter",
             metavar="WORDS",
             help="Only runs with these words in an id, name, note, arm or corpus, or with a "
-            "setting such as train.lr=0.01. Repeats.",
+            "setting such as train.lr=0.01. Repeatable.",
         ),
     ] = None,
     as_json: Json = False,
@@ -51,9 +51,7 @@ def runs(
 
 def note(
     target: Annotated[str, Argument(metavar="RUN|EXPERIMENT")],
-    text: Annotated[
-        str | None, Argument(help='It is added to the note. "" clears the note.')
-    ] = None,
+    text: Annotated[str | None, Argument(help='The text to append. "" clears the note.')] = None,
     name: Annotated[str | None, Option(help="Name it, to use in place of its id.")] = None,
 ) -> None:
     """Add to the note on a run or an experiment, name it, or print its note."""

@@ -26,14 +26,18 @@ from agpt_tui.cli.parameters import (
 def build(
     corpus: Corpus,
     depth: Depth = None,
-    reverse: Annotated[bool, Option("--reverse", help="Build the suffix trie.")] = False,
-    builder: Annotated[str | None, Option(help="sort or compact. [default: sort]")] = None,
+    reverse: Annotated[
+        bool, Option("--reverse", help="Build the trie of the reversed text.")
+    ] = False,
+    builder: Annotated[
+        str | None, Option(help="The algorithm: sort or compact. [default: sort]")
+    ] = None,
     sets: Sets = None,
     encoding: Encoding = None,
     name: Name = "",
     as_json: Json = False,
 ) -> None:
-    """Build and profile the trie of a whole text."""
+    """Build and profile the trie (prefix tree) of a whole text."""
     from agpt_tui.cli.launching import SingleRun, read_settings
 
     options = {
@@ -58,12 +62,20 @@ def sample(
     method: Annotated[
         str, Option(help="wrap, wormhole-v1, wormhole-v2, suffix-link or attention-bridge.")
     ] = "wrap",
-    tunnel: Annotated[str | None, Option(help="walk or skip. [default: walk]")] = None,
-    layout: Annotated[str | None, Option(help="stream or aligned. [default: stream]")] = None,
+    tunnel: Annotated[
+        str | None,
+        Option(help="For wormholes: walk emits a leaf's edge, and skip omits it. [default: walk]"),
+    ] = None,
+    layout: Annotated[
+        str | None,
+        Option(help="stream, or aligned to restart every --seq-len tokens. [default: stream]"),
+    ] = None,
     seq_len: SeqLen = None,
-    tokens: Annotated[int | None, Option(help="The length. [default: 10000000]")] = None,
+    tokens: Annotated[
+        int | None, Option(help="How many tokens to sample. [default: 10000000]")
+    ] = None,
     holdout: Annotated[
-        bool, Option("--holdout", help="Sample from the training part only.")
+        bool, Option("--holdout", help="Sample from the training split only.")
     ] = False,
     seed: Seed = 42,
     out: Out = None,
@@ -105,8 +117,8 @@ def train(
     steps: Annotated[int | None, Option(help="Optimizer steps. [default: 1000]")] = None,
     seq_len: SeqLen = None,
     lr: Annotated[float | None, Option(help="The peak learning rate. [default: 0.02]")] = None,
-    d_model: Annotated[int | None, Option(help="The width. [default: 64]")] = None,
-    n_layers: Annotated[int | None, Option(help="Blocks. [default: 2]")] = None,
+    d_model: Annotated[int | None, Option(help="The model's width. [default: 64]")] = None,
+    n_layers: Annotated[int | None, Option(help="Transformer layers. [default: 2]")] = None,
     seed: Seed = 42,
     init: Annotated[
         str | None, Option(metavar="MODEL", help="A run, a checkpoint or hf:NAME to start from.")
@@ -116,7 +128,7 @@ def train(
         str | None, Option(metavar="CORPUS", help="Score on all of this corpus.")
     ] = None,
     out: Annotated[
-        Path | None, Option(help="Write the checkpoint: .safetensors, or .model for MGPT.")
+        Path | None, Option(help="Write the checkpoint: .safetensors, or .model for µGPT's format.")
     ] = None,
     force: Force = False,
     plugins: Plugins = None,
@@ -128,7 +140,7 @@ def train(
 ) -> None:
     """Train and score one model.
 
-    A file from `agpt sample` brings its source's vocabulary, and is scored on its source.
+    A file from `agpt sample` uses its source corpus for the vocabulary and for scoring.
     """
     from agpt_core.experiment.from_files import training_settings
     from agpt_tui.cli.launching import SingleRun, find_trained_model, read_settings
@@ -165,20 +177,20 @@ def train(
 def evaluate(
     model: Model,
     corpus: Annotated[
-        str | None, Argument(help="A text, a table, a folder or a name. --pairs needs none.")
+        str | None, Argument(help="The corpus to score on. Optional with --pairs.")
     ] = None,
     pairs: Annotated[
         Path | None,
         Option(
-            help="A file or folder of minimal pairs. Without a corpus, MODEL may be an "
-            "experiment, and each of its runs gains the score pairs_accuracy."
+            help="A file or folder of minimal pairs, as in BLiMP. Without a corpus, MODEL may be "
+            "an experiment, and each of its runs gets the score pairs_accuracy."
         ),
     ] = None,
     protocol: Annotated[
         str | None,
         Option(
-            help="heldout, validation, whole or published. [default: heldout on the "
-            "model's own corpus, and whole on any other]"
+            help="The text to score: heldout, validation, whole or published. [default: heldout "
+            "on the model's own corpus, and whole on any other]"
         ),
     ] = None,
     max_positions: Annotated[int | None, Option(help="Score at most this many tokens.")] = None,

@@ -75,7 +75,7 @@ bench = typer.Typer(help="Time parts of agpt.", no_args_is_help=True, rich_marku
 @bench.command()
 def attention(
     max_length: Annotated[int, Option(min=8, max=16_384, help="The longest context.")] = 4096,
-    out: Annotated[Path | None, Option(help="Also write a picture or a table.")] = None,
+    out: Annotated[Path | None, Option(help="Also write a plot or a table.")] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:

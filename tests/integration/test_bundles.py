@@ -200,7 +200,7 @@ def with_a_broken_checkpoint(path):
 SPOILED = {
     "cut short": (lambda path: path.write_bytes(path.read_bytes()[:-100]), "damaged"),
     "a flipped bit": (flip_a_bit, "damaged"),
-    "no zip": (lambda path: path.write_text("hello", encoding="utf-8"), "no bundle"),
+    "no zip": (lambda path: path.write_text("hello", encoding="utf-8"), "not a bundle"),
     "another zip": (lambda path: repack(path, {"a.txt": "a"}), "no bundle.json"),
     "no JSON": (with_entry("bundle.json", b"\xff{"), "cannot be read"),
     "newer": (lambda path: edit_manifest(path, lambda m: m.update(format=2)), "newer agpt"),

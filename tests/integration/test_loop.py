@@ -303,7 +303,7 @@ def test_confirm_takes_fresh_seeds_and_every_scoring_is_counted(store, preset, t
     assert first.tested().verdict == "better"
     assert [run.seed for run in first.runs] == [*range(1001, 1006)] * 2
     assert [run.seed for run in second.runs] == [*range(1006, 1011)] * 2
-    with pytest.raises(InputError, match="not fresh"):
+    with pytest.raises(InputError, match="not new"):
         confirm_best(store, preset, seeds=[2, 77], progress=HERE)
     (ordinary,) = execute(store, queue(store, tiny | QUICK, seeds=[1001]))
     assert ordinary.metrics.nll == first.runs[5].metrics.nll

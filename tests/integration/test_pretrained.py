@@ -262,7 +262,7 @@ def test_an_unfit_model_is_refused(copy, home, keys, message):
 
 def test_a_model_that_reads_ahead_is_refused(tmp_path):
     save_model(tmp_path / "encoder", "bert", intermediate_size=32)
-    with pytest.raises(InputError, match="it reads ahead"):
+    with pytest.raises(InputError, match="it sees future tokens"):
         agpt_core.load("hf:encoder")
 
 

@@ -74,7 +74,7 @@ def _check_some_readable(is_readable: np.ndarray, pairs: MinimalPairs) -> None:
     if not is_readable.any():
         raise InputError(
             f"Every pair of {pairs.name} has a character or word that the model lacks.",
-            'Train with corpus.tokenizer = "bpe" or "byte", which can spell anything.',
+            'Train with corpus.tokenizer = "bpe" or "byte", which can encode any text.',
         )
 
 

@@ -215,7 +215,9 @@ def _load_network(name: str, folder: Path | None, config: Any, **source: Any) ->
     )
     if missing := sorted(found["missing_keys"]):  # which transformers would fill at random
         lacking = f"it lacks {len(missing)} of its weights, such as {missing[0]}"
-        raise InputError(f"{name} is no whole causal language model: {lacking}.", _CAUSAL_HINT)
+        raise InputError(
+            f"{name} is not a complete causal language model: {lacking}.", _CAUSAL_HINT
+        )
     return network
 
 
@@ -226,7 +228,9 @@ def _check_causal(name: str, module: _Logits, length: int) -> None:
     changed = torch.cat((tokens[:-1], (tokens[-1:] + 1) % _vocab_size(module.network)))
     first, second = module(torch.stack((tokens, changed)))[:, :-1]
     if (first - second).abs().max() > 1e-4 * first.std():
-        raise InputError(f"{name} is not a causal language model: it reads ahead.", _CAUSAL_HINT)
+        raise InputError(
+            f"{name} is not a causal language model: it sees future tokens.", _CAUSAL_HINT
+        )
 
 
 def _vocab_size(network: Any) -> int:

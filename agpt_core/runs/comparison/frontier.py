@@ -96,8 +96,8 @@ def _best_point(
         best = min(rows, key=lambda row: row.mean(name))
     else:
         raise InputError(
-            f"{rows[0].arm} has no validation scores to choose its size by, "
-            "and choosing by the scored text would flatter it.",
+            f"{rows[0].arm} has no validation scores to choose its size by, and choosing by the "
+            "scored text would bias its score.",
             "Run it on held-out text with corpus.validation = true.",
         )
     size = {key: best.settings[key] for key in sizes if key in best.settings}

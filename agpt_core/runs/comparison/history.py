@@ -146,9 +146,14 @@ def _reason(group: Group) -> str:
         case Verdict.BETTER | Verdict.WORSE:
             return f"It is {group.verdict}{seeds}."
         case Verdict.UNDETECTED if group.seeds_needed:
-            return f"No difference shows{seeds}. --max-seeds {group.seeds_needed} may settle it."
+            return (
+                f"No significant difference{seeds}. --max-seeds {group.seeds_needed} may settle it."
+            )
         case Verdict.UNDETECTED if group.need is Need.TEXT:
-            return f"No difference shows{seeds}. The slice is too short to settle so little."
+            return (
+                f"No significant difference{seeds}. The validation slice is too short to detect "
+                "one this small."
+            )
         case Verdict.UNDETECTED:
             return f"No difference shows{seeds}."
         case Verdict.NOT_COMPARABLE:

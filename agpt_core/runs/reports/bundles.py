@@ -381,7 +381,7 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Ru
 
 
 def damaged(reason: str) -> InputError:
-    return InputError(f"It is damaged, or is no bundle: {reason}.", "Ask for it again.")
+    return InputError(f"It is damaged, or is not a bundle: {reason}.", "Ask for it again.")
 
 
 class Bundle:

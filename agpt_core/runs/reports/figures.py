@@ -49,7 +49,7 @@ def save_plots(plots: Sequence[Plot], path: Path, format_: str) -> None:
     if not first.series:
         raise InputError(first.empty, "Name other runs, or choose another --x or --y.")
     if len(first.legend) > MAX_STYLES:
-        raise InputError(f"A picture can tell {MAX_STYLES} lines apart.", "Name fewer runs.")
+        raise InputError(f"A plot can show at most {MAX_STYLES} lines.", "Name fewer runs.")
     columns = min(2, len(plots))
     rows = math.ceil(len(plots) / columns)
     size = (6.5, 4.5) if columns == 1 else (8, 3 * rows)

@@ -163,7 +163,9 @@ def confirmation_finding(confirmation: Confirmation) -> str:
     metric = ranking.metric
     if first == best:
         score = f"{metric.label} {metric.text(ranking.score(ranking.groups[0]))}"
-        return f"On held-out text, {best} has {score}, with no other version to face ({ids})."
+        return (
+            f"On held-out text, {best} has {score}, with no other version to compare with ({ids})."
+        )
     group = confirmation.tested()
     if not (group and group.against):
         return f"{best} and {first} have different held-out texts, so there is no verdict ({ids})."
@@ -180,10 +182,13 @@ def history_notes(history: History) -> list[str]:
     confirmations = history.confirmations()
     notes = list(map(confirmation_finding, confirmations))
     if len({tried.series for tried in history.tries if tried.series}) > 1:
-        notes.insert(0, "Each `first` has another text or score, and compares with none before it.")
+        notes.insert(
+            0,
+            "Each `first` has a new text or score, so it is not comparable with earlier versions.",
+        )
     best = history.best()
     if best and best.against and all(one.versions[-1] != best.experiment for one in confirmations):
-        notes.append("The best of many tries is partly luck. Quote what `agpt confirm` gives.")
+        notes.append("The best of many tries is partly luck. Report the result of `agpt confirm`.")
     return [*notes, heldout_note(history)]
 
 

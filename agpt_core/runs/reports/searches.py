@@ -13,8 +13,8 @@ from agpt_core.runs.reports.runs import run_result, scored_on
 from agpt_core.runs.store.records import Run
 
 _CHOSEN_NOTE = (
-    "Each trial has one seed, and the best of many is partly luck. "
-    "The confirmation says what the winner is worth."
+    "Each trial has one seed, and the best of many is partly luck. Report the confirmation, which "
+    "retests the winner."
 )
 
 
@@ -95,13 +95,13 @@ def _notes(findings: Findings) -> list[str]:
         )
     if not findings.arm and {run.arm for run in findings.confirmation} == {START_ARM}:
         notes.append(f"The {WINNER_ARM} is the starting recipe, so there is nothing to compare.")
-    resuming = f"To go on: agpt resume {experiment.id}"
+    resuming = f"To continue: agpt resume {experiment.id}"
     if experiment.search_state == "stopped":
         notes.append(f"The search is stopped: {search_progress(findings)}. {resuming}")
     elif experiment.search_state == "failed":
         notes.append(f"The search failed. {experiment.search_error} {resuming}")
     elif experiment.search_state == "running":
-        notes.append(f"The search goes on: {search_progress(findings)}.")
+        notes.append(f"The search is running: {search_progress(findings)}.")
     return notes
 
 

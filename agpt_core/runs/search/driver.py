@@ -66,7 +66,7 @@ class Driver:
         for run in interrupted:
             self.restarts[run.id] += 1
             if self.restarts[run.id] > _MAX_RESTARTS:
-                raise RunError(f"{run.id} is interrupted again and again.", run.error or "")
+                raise RunError(f"{run.id} keeps being interrupted.", run.error or "")
             with self.store.writing():
                 if self._is_running():
                     requeue(self.store, [run])

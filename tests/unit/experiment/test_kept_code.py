@@ -213,7 +213,7 @@ def test_a_local_module_that_is_not_kept_is_never_run(way, is_late, tmp_path, mo
         use_plugins(["p.py"])
         SCHEDULES["mine"].load()(0)
 
-    with pytest.raises(InputError, match=r"lib.*\.py, which its run does not keep"):
+    with pytest.raises(InputError, match=r"lib.*\.py, which is not in the run.s code snapshot"):
         run()
     assert not Path("ran").exists()
 
@@ -260,5 +260,5 @@ def test_the_working_copy_is_made_again_if_deleted(tmp_path):
 def test_a_run_that_recorded_only_its_plugin_says_which_files_are_todays(tmp_path):
     write_files(tmp_path, {"p.py": "import a  # of 0.2.0", "a.py": ""})
     recorded = pin("p.py", hashlib.sha256(Path("p.py").read_bytes()).hexdigest())
-    with pytest.warns(AgptWarning, match=r"as they are today: a\.py"):
+    with pytest.warns(AgptWarning, match=r"in their current state: a\.py"):
         find_code(recorded)

@@ -184,7 +184,7 @@ def test_local_presets_come_first(tmp_path):
         ("[corpus]\nholdout = 0", "nothing held out"),
         ("[corpus]\nencoding = 'rot13'", "no such text encoding"),
         ("[synth]\nmethod = 'file'", "synth.path must be set"),
-        ("baseline = 'x'", "is no arm"),
+        ("baseline = 'x'", "is not an arm"),
         ("seeds\u00a0= [1]", r"line 1.*seeds\\xa0"),
         ("[synth]\nmethod = 'WRAP'", "Did you mean wrap"),
         ("seeds = [-1]", "seeds"),

@@ -205,7 +205,7 @@ def test_the_passages_are_where_the_gap_is():
 def test_another_text_is_scored_whole_even_when_the_corpus_has_changed(trained, mixed, tmp_path):
     subject, _ = trained(NGRAM)
     mixed.write_text(prose(9000), encoding="utf-8")
-    with pytest.raises(InputError, match="not as it was"):
+    with pytest.raises(InputError, match="scored text has changed"):
         lens_of(subject)
     (tmp_path / "other.txt").write_text("the €nd", encoding="utf-8")
     lens = Lens(subject, None, whole_text(subject, "other.txt"), Workspace())

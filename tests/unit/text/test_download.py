@@ -131,12 +131,12 @@ async def test_the_tui_fetches_a_corpus_or_says_why_not(server, store, tmp_path,
     monkeypatch.setitem(NAMED, "book", corpus_at(f"{server}/gone"))
     app = AgptApp(store)
     async with app.run_test() as pilot:
-        await see(app, "book (not at hand)")
+        await see(app, "book (not downloaded)")
         await pilot.click("#fetch")
         await see(app, "Nothing was fetched", "404")
         monkeypatch.setitem(NAMED, "book", corpus_at(f"{server}/whole"))
         await pilot.press("escape", "f")
-        await settle(app, lambda: "not at hand" not in screen_text(app))
+        await settle(app, lambda: "not downloaded" not in screen_text(app))
     assert NAMED["book"].read() == TEXT
 
 
