@@ -134,7 +134,7 @@ class TrainedModel:
         return TokenScores(token_texts, losses, len(scored), len(scored.encode()), left_out)
 
     def score_pairs(self, pairs: AnyPath) -> Score:
-        """How often a grammatical sentence gets a lower loss than its ungrammatical twin.
+        """How often a grammatical sentence gets a lower loss than its ungrammatical partner.
 
         Args:
             pairs: A file or a folder of minimal pairs, in BLiMP's or Zorro's form.

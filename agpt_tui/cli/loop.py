@@ -39,7 +39,7 @@ def try_(
     max_seeds: Annotated[
         int,
         Option(
-            help="Start with 3 seeds, and add up to this many until a difference is significant."
+            help="Start with 3 seeds, and add more, up to this total, until there is a verdict."
         ),
     ] = DEFAULT_TRY_SEEDS,
     corpus: OtherCorpus = None,

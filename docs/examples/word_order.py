@@ -1,4 +1,4 @@
-"""A score of one's own: does the model prefer a passage to a copy with two tokens swapped?"""
+"""A score of your own: does the model prefer a passage to a copy with two tokens swapped?"""
 
 import hashlib
 
