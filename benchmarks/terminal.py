@@ -50,6 +50,19 @@ class Terminal:
                 return time.perf_counter() - began
         raise TimeoutError(f"The TUI never showed {words!r}.")
 
+    def seconds_until_still(self) -> float:
+        """Until the last output before the app and its children go idle."""
+        began = drawn = time.perf_counter()
+        while True:
+            used = self._cpu_seconds()
+            for _ in self._read(0.3):
+                drawn = time.perf_counter()
+            if self._cpu_seconds() - used < 0.035:
+                return drawn - began
+
+    def _cpu_seconds(self) -> float:
+        return sum(sum(each.cpu_times()[:4]) for each in (self.app, *self.app.children()))
+
     def key_delays(self, keys_and_answers: Iterable[tuple[str, str]]) -> str:
         delays = []
         for key, answer in keys_and_answers:
