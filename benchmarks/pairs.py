@@ -2,7 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from agpt_core.text.pairs import read_pairs
 from agpt_core.text.tokenizers import Tokenizer
 from agpt_core.training.options import TrainOptions
 from agpt_core.training.trainer import Trainer
-from benchmarks.timing import Row, shown
+from benchmarks.timing import Row, race, shown
 
 
 def _loop(model: LanguageModel, tokenizer: Tokenizer, sentences: list[str]) -> Doubles:
@@ -37,8 +39,10 @@ def _choices(losses: Doubles) -> Doubles:
     return np.sign((losses[1::2] - losses[::2]).round(7))
 
 
-def _transformer(corpus: Corpus) -> LanguageModel:
-    model = Transformer(TransformerOptions(), corpus.tokenizer.size)
+def _transformer(corpus: Corpus, **keys: Any) -> LanguageModel:
+    model = Transformer(TransformerOptions(**keys), corpus.tokenizer.size)
+    model.set_token_bytes(corpus.tokenizer.pieces)
+    model.build(corpus.train_tokens, Workspace())
     model.initialize(0, "scaled")
     Trainer(model, corpus.train_tokens, TrainOptions(steps=50), seed=0).run()
     return model
@@ -50,25 +54,40 @@ def _kneser_ney(corpus: Corpus) -> LanguageModel:
     return model
 
 
+_MODELS: dict[str, tuple[str, Callable[[Corpus], LanguageModel]]] = {
+    "default transformer": ("char", _transformer),
+    "default transformer, BPE": ("bpe", _transformer),
+    "Kneser-Ney": ("char", _kneser_ney),
+    "counted": ("char", partial(_transformer, prior=7, recent=4096)),
+    "counted, rich": ("char", partial(_transformer, prior=7, recent=4096, contexts="rich")),
+    "counted, words, BPE": ("bpe", partial(_transformer, contexts="words")),
+}
+
+
+def _rows(name: str, sentences: list[str]) -> Iterator[Row]:
+    tokenizer, make = _MODELS[name]
+    corpus = load_corpus(CorpusOptions(source="shakespeare", tokenizer=tokenizer))
+    model = make(corpus)
+    score = partial(sentence_losses, model, corpus.tokenizer, sentences)
+    losses = score(usable_cores())
+    began = time.perf_counter()
+    expected = _loop(model, corpus.tokenizer, sentences)
+    looped = time.perf_counter() - began
+    differing = int((_choices(losses) != _choices(expected)).sum())
+    contenders = {str(threads): partial(score, threads) for threads in (1, usable_cores())}
+    for threads, took in race(contenders, rounds=3).items():
+        yield (
+            f"Zorro, {name}, {threads} of {usable_cores()} cores",
+            shown(took),
+            f"A sentence at a time, {shown(looped)}. {differing} choices differ",
+            f"{looped / took:.1f}× faster",
+        )
+
+
 def measure() -> Iterator[Row]:
     if "ZORRO" not in os.environ:
         yield "Zorro", "", "Set ZORRO to the folder of its paradigms", ""
         return
     sentences = read_pairs(os.environ["ZORRO"]).sentences
-    corpus = load_corpus(CorpusOptions(source="shakespeare"))
-    for name, make in (("default transformer", _transformer), ("Kneser-Ney", _kneser_ney)):
-        model = make(corpus)
-        began = time.perf_counter()
-        expected = _loop(model, corpus.tokenizer, sentences)
-        looped = time.perf_counter() - began
-        for threads in dict.fromkeys((1, usable_cores())):
-            began = time.perf_counter()
-            losses = sentence_losses(model, corpus.tokenizer, sentences, threads)
-            took = time.perf_counter() - began
-            differing = int((_choices(losses) != _choices(expected)).sum())
-            yield (
-                f"Zorro, {name}, {threads} of {usable_cores()} cores",
-                shown(took),
-                f"A sentence at a time, {shown(looped)}. {differing} choices differ",
-                f"{looped / took:.1f}× faster",
-            )
+    for name in _MODELS:
+        yield from _rows(name, sentences)

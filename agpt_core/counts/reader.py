@@ -19,6 +19,7 @@ from agpt_core.counts.recent import (
     NgramCache,
     TokenTraits,
     find_gaps,
+    find_gaps_apart,
 )
 from agpt_core.nn.batch import Batch, Text, check_tokens
 from agpt_core.nn.tape import Tape
@@ -160,10 +161,7 @@ class Counts:
         """Index each row alone. No gap then leads out of its row."""
         tokens = windows.reshape(-1)
         check_tokens(tokens, self.vocab_size)
-        gaps = np.zeros((len(self.contexts), len(tokens) + 1), np.int32)
-        if self.recent:
-            workspace = Workspace()
-            gaps[:, :-1] = np.hstack([self._gaps(row[:-1], workspace) for row in windows])
+        gaps = find_gaps_apart(windows, self.contexts, self.traits, self.recent)
         return IndexedText(tokens, span=range(len(tokens)), origin=0, gaps=gaps)
 
     def checked(self, batch: Batch) -> Batch:

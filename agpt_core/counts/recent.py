@@ -30,6 +30,7 @@ from agpt_core.base.arrays import (
     MatrixOut,
     Tokens,
     UInt64sOut,
+    Windows,
 )
 from agpt_core.base.parallel import parallel_map
 from agpt_core.base.workspace import Arrays, Workspace
@@ -206,6 +207,13 @@ class _GapIndexer:
         table = self._latest, self._keys, self._before
         _link(tokens, classes, letters, int(kind), size, self.reach, known, *table, gaps)
 
+    def link_apart(self, windows: Windows, gaps: Ints) -> None:
+        """Set the gaps within each row, which end to end have the places of `gaps`."""
+        kind, size, _ = self.context
+        classes, letters = self.traits
+        table = self._latest, self._keys, self._before
+        _link_rows(windows, classes, letters, int(kind), size, self.reach, *table, gaps)
+
 
 def find_gaps(
     tokens: Tokens,
@@ -221,6 +229,16 @@ def find_gaps(
         _GapIndexer(contexts[row], traits, reach, len(tokens)).link(tokens, 0, gaps[row])
 
     parallel_map(link, range(len(contexts)), workspace.threads, workspace.progress)
+    return gaps
+
+
+def find_gaps_apart(
+    windows: Windows, contexts: tuple[Context, ...], traits: TokenTraits, reach: int
+) -> Gaps:
+    """As `find_gaps` of the rows end to end, with each row a text of its own."""
+    gaps = np.zeros((len(contexts), windows.size + 1), np.int32)
+    for context, own in zip(contexts, gaps, strict=True):
+        _GapIndexer(context, traits, reach, windows.shape[1]).link_apart(windows, own)
     return gaps
 
 
@@ -288,6 +306,25 @@ def _link(
         keys[at & mask] = key
         before[at & mask] = latest[bucket]
         latest[bucket] = at
+
+
+@kernel
+def _link_rows(
+    windows: Windows,
+    classes: Bytes,
+    letters: Ints,
+    kind: int,
+    size: int,
+    reach: int,
+    latest: IntsOut,
+    keys: UInt64sOut,
+    before: IntsOut,
+    gaps: IntsOut,
+) -> None:
+    for row in range(len(windows)):
+        latest[:] = 0
+        own = gaps[row * windows.shape[1] :]
+        _link(windows[row, :-1], classes, letters, kind, size, reach, 0, latest, keys, before, own)
 
 
 _HALF_AGE = np.float32(1000)  # a match this far back has half the weight

@@ -83,7 +83,7 @@ def _mask(scores: Pointer, keys: int, positions: Pointer, reach: int) -> None:
 
 
 @routine
-def _exponentiate(
+def exponentiate(
     scores: Pointer, keys: int, scale: np.float32, maxima: Pointer, sums: Pointer
 ) -> None:
     """scores = 2^((scores − maxima)·scale), for one vector of queries. Sets `maxima` and `sums`."""
@@ -135,7 +135,7 @@ def attend(
             multiply(left, panel, scores, WIDTH, lanes, 0, panel)
             _mask(scores, keys, positions, reach)
             for half in range(0, lanes, LANES):
-                _exponentiate(scores + half, keys, scale, maxima + half, sums + half)
+                exponentiate(scores + half, keys, scale, maxima + half, sums + half)
             pack_in_place(scores, keys)
             left = pack_left(k + width, 1, stride, head_size, keys, space)
             multiply(left, scores, panel, WIDTH, lanes, 0, panel)

@@ -144,9 +144,9 @@ class LanguageModel(ABC):
         return losses.sum(axis=1, where=np.arange(length) < lengths[:, None])
 
     @property
-    def shares_prefixes(self) -> bool:
-        """Whether `sentence_nll` computes only once what a row shares with the row above."""
-        return False
+    def prefix_tree_positions(self) -> int:
+        """A batch's size, if `sentence_nll` skips what a row shares with the row above, or 0."""
+        return 0
 
     def check_windows(self, windows: Windows, length: int, last: int) -> None:
         """Refuse windows, of which `length` tokens are read, that would give a wrong result."""

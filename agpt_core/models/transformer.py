@@ -16,7 +16,6 @@ import numpy as np
 from agpt_core.base.arrays import Doubles, Floats, Ints, Longs, Matrix, Tokens, Windows
 from agpt_core.kernels import activations
 from agpt_core.kernels.attention import attend, attend_backward, scratch_size
-from agpt_core.kernels.loss import cross_entropy
 from agpt_core.kernels.matmul import BIAS, product
 from agpt_core.models.base import Decoder
 from agpt_core.models.counted import CountedModel
@@ -52,6 +51,9 @@ _ACTIVATIONS = {
 # A tied table also makes the logits, which an embedding's usual std would make far too large.
 _TIED_STD = 0.05
 _WORDS_STD = 0.1
+# A larger batch of sentences shares more prefixes, and pays as far as its logits stay small.
+_TREE_POSITIONS = (1024, 4096)
+_TREE_LOGITS = 1 << 22
 
 
 class _Scratch(NamedTuple):
@@ -405,42 +407,44 @@ class Transformer(CountedModel, NeuralModel):
         return self.output(tape, x, rows)
 
     @property
-    def shares_prefixes(self) -> bool:
-        return type(self) is Transformer and not self.counts
+    def prefix_tree_positions(self) -> int:
+        # The cache of words is updated along a window, and cannot follow a branch.
+        if type(self) is not Transformer or (self.options.reads_words and self.options.recent):
+            return 0
+        return int(np.clip(_TREE_LOGITS // self.vocab_size, *_TREE_POSITIONS))
 
     def sentence_nll(self, windows: Windows, lengths: Longs, symbols: int) -> Doubles:
-        """The rows form a trie, and only its nodes go through the layers."""
-        if not self.shares_prefixes:
+        """The rows form a prefix tree, and only its nodes go through the layers."""
+        if not self.prefix_tree_positions:
             return super().sentence_nll(windows, lengths, symbols)
+        from agpt_core.kernels import prefix_tree  # here, so that training never compiles it
+
         length = windows.shape[1] - 1
         self.check_windows(windows, length, length)
-        is_scored = np.arange(length) < lengths[:, None]  # [batch, length]
-        is_shared = np.logical_and.accumulate(windows[1:] == windows[:-1], axis=1)[:, 1:]
-        is_node = is_scored.copy()
-        is_node[1:] &= ~(is_shared & is_scored[:-1])
-        rows = np.flatnonzero(is_node).astype(np.int32)
-        # Each position's node: its own, or the latest above it. Padding's is never attended to.
-        numbers = is_node.cumsum().reshape(-1, length) - 1
-        nodes = np.maximum.accumulate(numbers * is_node)  # [batch, length]
-        tape = self.tape()
-        tokens = flat_tokens(windows[:, :-1])[rows]
+        positions = prefix_tree.find_nodes(windows, lengths)
+        depths = positions % (length + 1)
+        text = self.read_apart(windows)
+        assert text is not None
+        tape = self.tape(Batch(text, positions, 1, histories=depths))
+        tokens = flat_tokens(windows.take(positions))
         x = self.embed(tape, tokens)  # [nodes, width]
-        scratch = _Scratch.of(tape, self.options, len(x), length)
+        scratch = _Scratch(
+            tape.buffer("scratch.attention", prefix_tree.tree_scratch_size(length, x.shape[1])),
+            tape.buffer("scratch.branch", *x.shape),
+        )
         for block in self.blocks:
             attention = block.attention
-            if block is self.blocks[0]:
-                q = self._look_up_qkv(attention, tape, tokens)
+            if block is self.blocks[0] and not self.counts:
+                qkv = self._look_up_qkv(attention, tape, tokens)
             else:
-                q = attention.project(tape, x)
-            self.rope.forward_at(q, rows % length)
-            kv = tape.rows_at("keys_and_values", q, nodes.reshape(-1))
-            attention.attend_into(tape, x, q, kv, rows, length, scratch)
+                qkv = attention.project(tape, x)
+            self.rope.forward_at(qkv, depths)
+            mixed = scratch.branch
+            prefix_tree.attend_to_ancestors(qkv, depths, attention.heads, mixed, scratch.attention)
+            attention.out.add_to(tape, mixed, x)
             block.mlp.forward(tape, x, scratch)
-        losses = np.empty(len(rows))
-        targets = flat_tokens(windows[:, 1:])[rows]
-        logits = self.output(tape, x, rows)
-        cross_entropy(logits, targets, min(symbols, self.vocab_size), 0.0, losses)
-        return losses[nodes].sum(axis=1, where=is_scored)
+        logits = self.output(tape, x, np.arange(len(x), dtype=np.int32))
+        return prefix_tree.sum_losses(logits, min(symbols, self.vocab_size), windows, lengths)
 
     def _look_up_qkv(self, attention: Attention, tape: Tape, tokens: Ints) -> Matrix:
         def project_vocabulary() -> Matrix:

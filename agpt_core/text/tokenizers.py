@@ -222,9 +222,11 @@ class CharTokenizer(Tokenizer):
 
     def encode_each(self, lines: Sequence[str]) -> tuple[Tokens, Longs]:
         tokens = self._look_up("".join(lines))
-        lengths = np.array([len(line) for line in lines], np.int64)
-        is_known = np.ones(len(lines), np.bool_)
+        lengths = np.fromiter(map(len, lines), np.int64)
         lacking = np.flatnonzero(tokens == self.size)
+        if not len(lacking):
+            return tokens, lengths
+        is_known = np.ones(len(lines), np.bool_)
         is_known[np.searchsorted(np.cumsum(lengths), lacking, side="right")] = False
         return tokens[np.repeat(is_known, lengths)], lengths * is_known
 

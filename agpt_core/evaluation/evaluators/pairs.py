@@ -4,10 +4,12 @@ Each sentence is a text of its own, read after the tokenizer's opening token. A 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import count
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from agpt_core.base.arrays import Doubles, Longs
+from agpt_core.base.arrays import Doubles, Longs, Windows
 from agpt_core.base.errors import InputError, RunError
 from agpt_core.base.parallel import parallel_map
 from agpt_core.evaluation.evaluators import Evaluation, Score, evaluator
@@ -19,9 +21,6 @@ from agpt_core.text.pairs import MinimalPairs, read_pairs
 from agpt_core.text.tokenizers import Tokenizer
 
 _TIE = 1e-9  # the same losses, summed in another order, differ by less than this share
-# A model that shares prefixes gains from larger batches, as far as their logits stay small.
-_SHARING_ROWS = (1024, 4096)
-_SHARING_LOGITS = 1 << 22
 
 
 @evaluator
@@ -86,15 +85,19 @@ def sentence_losses(
     progress: Callable[[float], None] | None = None,
 ) -> Doubles:
     """Each sentence's summed loss in nats, or NaN if the tokenizer cannot spell it."""
+    # Equal sentences are scored once, so that they tie whatever the batches' rounding.
+    distinct = dict(zip(sentences, count()))
     tokens, lengths = tokenizer.encode_each(sentences)
-    tokens = np.concatenate((tokens, tokenizer.opening()))  # so that the index -1 is the opening
     firsts = np.cumsum(lengths) - lengths
+    (opening,) = tokenizer.opening()
+    longest = int(lengths.max(initial=0))
+    padded = sliding_window_view(np.pad(tokens, (1, longest)), longest + 1)
 
-    def windows_of(rows: Longs) -> np.ndarray:
-        """[rows, longest + 1]: the opening, each sentence, and more openings as padding."""
-        places = np.arange(-1, lengths[rows].max(initial=0))
-        is_own = (places >= 0) & (places < lengths[rows, None])
-        return tokens[np.where(is_own, firsts[rows, None] + places, -1)]
+    def windows_of(rows: Longs) -> Windows:
+        """[rows, longest + 1]: the opening, each sentence, and what follows it as padding."""
+        windows = padded[firsts[rows], : lengths[rows].max() + 1]
+        windows[:, 0] = opening
+        return windows
 
     def nll(rows: Longs) -> Doubles:
         windows = windows_of(rows)
@@ -103,10 +106,7 @@ def sentence_losses(
         (window,) = windows
         return token_losses(model, window, range(1, len(window)), tokenizer.size).sum(keepdims=True)
 
-    # Equal sentences are scored once, so that they tie whatever the batches' rounding.
-    first_rows: dict[str, int] = {}
-    twins = [first_rows.setdefault(sentence, row) for row, sentence in enumerate(sentences)]
-    rows = np.array([first_rows[sentence] for sentence in sorted(first_rows)], np.int64)
+    rows = np.array(sorted(distinct.values(), key=sentences.__getitem__), np.int64)
     batches = _batches(model, rows[lengths[rows] > 0], lengths)
     found = parallel_map(nll, batches, threads if model.thread_safe else 1, progress)
     losses = np.full(len(sentences), np.nan)
@@ -114,7 +114,7 @@ def sentence_losses(
         if not np.isfinite(own).all():
             raise RunError("The model's loss on a sentence is non-finite.", "Lower train.lr.")
         losses[batch] = own
-    return losses[twins]
+    return losses[np.fromiter(map(distinct.__getitem__, sentences), np.int64)]
 
 
 def _batches(model: LanguageModel, rows: Longs, lengths: Longs) -> list[Longs]:
@@ -122,9 +122,8 @@ def _batches(model: LanguageModel, rows: Longs, lengths: Longs) -> list[Longs]:
     is_long = lengths[rows] > model.context
     batches = list(rows[is_long, None])
     rows = rows[~is_long]
-    if model.shares_prefixes:
+    if positions := model.prefix_tree_positions:
         groups = [rows]
-        positions = int(np.clip(_SHARING_LOGITS // model.vocab_size, *_SHARING_ROWS))
     else:  # by length, so that nothing is padded
         groups = [rows[lengths[rows] == length] for length in np.unique(lengths[rows])]
         positions = model.rows_per_call

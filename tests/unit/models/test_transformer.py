@@ -208,3 +208,17 @@ def test_a_replayed_step_has_the_bits_of_the_step_itself(switches, dropout):
     replayed, plain = results
     assert (replayed[0], plain[0]) == (True, False)
     assert replayed[1:] == plain[1:]
+
+
+@pytest.mark.parametrize(("width", "heads"), [(32, 2), (15, 3), (37, 1)])
+def test_no_bit_of_a_sentences_loss_depends_on_the_rest_of_its_prefix_tree(width, heads):
+    model, _ = make(width, heads, length=40)
+    rng = np.random.default_rng(0)
+    windows = rng.choice(np.uint16([0, 3, 9]), (60, 41), p=[0.9, 0.05, 0.05])
+    windows = windows[np.lexsort(windows.T[::-1])]
+    lengths = rng.integers(2, 41, len(windows))
+    together = model.sentence_nll(windows, lengths, 10)
+    for window, length, loss in zip(windows, lengths, together, strict=True):
+        own = window[: length + 1]
+        assert loss == model.sentence_nll(own[None], np.array([length]), 10)[0]
+        assert loss == pytest.approx(token_losses(model, own, range(1, len(own)), 10).sum(), 1e-6)
