@@ -28,6 +28,7 @@ _CONVERSION = 1
 """Part of the cache's key. Raise it when the same files would give another checkpoint."""
 _WEIGHTS_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+_ADAPTER_FILE = "adapter_config.json"
 
 _Files = Callable[[str], Path | None]
 """A model's file of that name, if it has one."""
@@ -97,10 +98,25 @@ def _in_folder(name: str, folder: Path) -> tuple[str, _Files]:
 def _config_file(name: str, files: _Files) -> Path:
     if config := files(CONFIG_FILE):
         return config
+    _check_no_adapter(name, files)
     raise InputError(f"{name} has no {CONFIG_FILE}.", "Name a model of transformers.")
 
 
+def _check_no_adapter(name: str, files: _Files) -> None:
+    """transformers would apply one, or ignore it, by whether peft is installed."""
+    try:
+        adapter = files(_ADAPTER_FILE)
+    except InputError:  # a model that was downloaded before needs no network
+        return
+    if adapter:
+        raise InputError(
+            f"{name} has a peft adapter, in {_ADAPTER_FILE}.",
+            "Merge it with peft's merge_and_unload(), and save that model to a new folder.",
+        )
+
+
 def _weight_files(name: str, files: _Files) -> list[Path]:
+    _check_no_adapter(name, files)
     if whole := files(_WEIGHTS_FILE):
         return [whole]
     shards = []

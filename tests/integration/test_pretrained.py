@@ -251,6 +251,9 @@ def test_a_missing_extra_is_named(gpt2, monkeypatch):
         ({"vocab_size": 70_000}, "70,000 tokens, past the limit of 65,000"),
         ({"vocab_size": 300}, "its model only 300"),
         ({"quantization_config": {"bits": 4}}, "is quantized"),
+        ({"model_type": None, "architecture": "resnet18"}, "an image model of timm"),
+        ({"model_type": "fuyu", "text_config": {"model_type": "timm_wrapper"}}, "of timm"),
+        ({"model_type": "gemma3n", "vision_config": {"model_args": {}}}, "of timm"),
     ],
 )
 def test_an_unfit_model_is_refused(copy, home, keys, message):
@@ -258,6 +261,17 @@ def test_an_unfit_model_is_refused(copy, home, keys, message):
     with pytest.raises(InputError, match=message):
         agpt_core.load("hf:copy")
     assert not Cache(home).entries()
+
+
+def test_an_adapter_is_refused_with_or_without_its_base_model(copy):
+    pretrained_checkpoint("hf:copy")
+    adapter = {"peft_type": "LORA", "base_model_name_or_path": "some/model"}
+    (copy / "adapter_config.json").write_text(json.dumps(adapter), encoding="utf-8")
+    with pytest.raises(InputError, match="has a peft adapter"):
+        agpt_core.load("hf:copy")
+    (copy / "config.json").unlink()
+    with pytest.raises(InputError, match="has a peft adapter"):
+        agpt_core.load("hf:copy")
 
 
 def test_a_model_that_reads_ahead_is_refused(tmp_path):
@@ -297,6 +311,21 @@ def test_neither_a_folder_nor_a_checkpoint_chooses_code(offline, gpt2, copy, tmp
 
 def test_no_layer_is_swapped_for_a_kernel_from_the_hub(offline, gpt2):
     assert not agpt_core.load(f"hf:{gpt2}").model.module.network.use_kernels
+
+
+def test_no_model_fetches_a_kernel_of_its_own(offline, tmp_path, monkeypatch):
+    folder = save_model(tmp_path / "rwkv", "rwkv")
+    for needed in ("ninja", "torch_cuda", "kernels"):
+        module = "transformers.models.rwkv.modeling_rwkv"
+        monkeypatch.setattr(f"{module}.is_{needed}_available", lambda: True)
+    asked = []
+    fetch = "transformers.integrations.hub_kernels.get_kernel"
+    monkeypatch.setattr(fetch, lambda name, **_: asked.append(name))
+    bpb = agpt_core.load("hf:rwkv").score(TEXT).bpb
+    assert not asked
+    bits = plain_bits(plain_model(folder), byte_level().encode(TEXT).ids, CONTEXT)
+    assert bpb == pytest.approx(bits / len(TEXT.encode()), rel=1e-5)
+    assert asked  # as transformers does on its own
 
 
 @pytest.mark.parametrize("is_nested", [False, True])

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -174,6 +175,8 @@ def _architecture(name: str, keys: dict[str, Any]) -> Any:
     """A config from its JSON, which can pick a class of `transformers` and nothing else."""
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
+    if _names_timm(keys):  # which fetches and unpickles whatever its arguments name
+        raise InputError(f"{name} is, or holds, an image model of timm.", _CAUSAL_HINT)
     kind = keys.get("model_type")
     if kind not in CONFIG_MAPPING:
         raise InputError(
@@ -187,6 +190,14 @@ def _architecture(name: str, keys: dict[str, Any]) -> Any:
     if is_masked or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{name} is not a causal language model, but a {kind}.", _CAUSAL_HINT)
     return config
+
+
+def _names_timm(keys: Any) -> bool:
+    if not isinstance(keys, dict):
+        return False
+    is_wrapper = str(keys.get("model_type")).startswith("timm")
+    has_arguments = "architecture" in keys or "model_args" in keys
+    return is_wrapper or has_arguments or any(map(_names_timm, keys.values()))
 
 
 def _without_code(keys: Any) -> Any:
@@ -205,14 +216,18 @@ def _without_code(keys: Any) -> Any:
 def _load_network(name: str, folder: Path | None, config: Any, **source: Any) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    network, found = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        folder,
-        config=config,
-        dtype=torch.float32,
-        output_loading_info=True,
-        use_kernels=False,  # by default it may swap layers for code that it fetches from the Hub
-        **source,
-    )
+    # A model may fetch a kernel as it is built, whatever `use_kernels` and USE_HUB_KERNELS say.
+    # RWKV does, and falls back to PyTorch.
+    refusal = ImportError("agpt runs no kernel from the Hub")
+    with patch("transformers.integrations.hub_kernels.get_kernel", side_effect=refusal):
+        network, found = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            output_loading_info=True,
+            use_kernels=False,  # by default it may swap layers for code from the Hub
+            **source,
+        )
     if missing := sorted(found["missing_keys"]):  # which transformers would fill at random
         lacking = f"it lacks {len(missing)} of its weights, such as {missing[0]}"
         raise InputError(
