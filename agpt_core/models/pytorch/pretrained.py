@@ -3,6 +3,7 @@
 A module that starts from scratch computes each of its tensors from sizes and random draws, by
 PyTorch's own operations. Whatever is loaded, from a file of any format or from a global, enters
 those operations without having come out of one. So it shows, even behind a fresh output layer.
+So do values that change between two operations, in a tensor whose memory was lent to numpy.
 """
 
 import weakref
@@ -13,17 +14,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from agpt_core.models.base import MOST_CONSTANTS
+
+_PIECE = 4096
 
 
 def loads_values(build_and_run: Callable[[int], object]) -> bool:
     """`build_and_run` takes a seed, makes the module, and calls it."""
 
     def outside_values(seed: int) -> dict[int, int]:
-        with torch.no_grad(), _OutsideValues() as mode:
+        with torch.no_grad(), _OutsideValues() as mode, _LentToNumpy(mode):
             build_and_run(seed)
         return mode.sizes
 
@@ -35,12 +39,14 @@ def loads_values(build_and_run: Callable[[int], object]) -> bool:
 
 
 class _OutsideValues(TorchDispatchMode):
-    """Finds the tensors that an operation reads, but that none made."""
+    """Finds the values that an operation reads, but that none made."""
 
     def __init__(self) -> None:
         super().__init__()
         self.sizes: dict[int, int] = {}
-        """The number of values in each, by their checksum. A mask or a constant has none."""
+        """The number of values in each piece, by its checksum. A mask or a constant has none."""
+        self.lent: weakref.WeakKeyDictionary[Any, np.ndarray] = weakref.WeakKeyDictionary()
+        """By storage that numpy can write to, its values as PyTorch left them."""
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @classmethod
@@ -48,18 +54,54 @@ class _OutsideValues(TorchDispatchMode):
         return False  # which would import the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in _dense_tensors((args, kwargs)):
+        read = _dense_tensors((args, kwargs))
+        for tensor in read:
             if (storage := tensor.untyped_storage()) not in self._known:
                 self._known.add(storage)
-                whole = tensor.new_empty(0).set_(storage)  # the tensor may be one row of many
-                values = whole.real.cpu().float().numpy()
-                self.sizes[zlib.crc32(values.tobytes())] = (
-                    len(values) if len(np.unique(values)) > 2 else 0
-                )
+                self._add(_all_values(tensor))
+            elif storage in self.lent:
+                self._add_changes(self.lent[storage], _all_values(tensor))
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket is not torch.ops.aten.set_:  # which is how a file's bytes come in
             self._known.update(tensor.untyped_storage() for tensor in _dense_tensors(result))
+        for tensor in read:
+            if tensor.untyped_storage() in self.lent:
+                self.lend(tensor)
         return result
+
+    def lend(self, tensor: Tensor) -> None:
+        self.lent[tensor.untyped_storage()] = _all_values(tensor).copy()
+
+    def _add(self, values: np.ndarray) -> None:
+        self.sizes[zlib.crc32(values.tobytes())] = len(values) if len(np.unique(values)) > 2 else 0
+
+    def _add_changes(self, before: np.ndarray, after: np.ndarray) -> None:
+        """In pieces, since under one seed a loaded value may equal the draw that it replaces."""
+        if len(before) == len(after):  # a view in another dtype is left out
+            is_new = before != after
+            for start in range(0, len(after), _PIECE):
+                self._add(after[start : start + _PIECE][is_new[start : start + _PIECE]])
+
+
+class _LentToNumpy(TorchFunctionMode):
+    """Finds the tensors that share memory with an array, as in `weight.data.numpy()[:] = x`."""
+
+    def __init__(self, outside: _OutsideValues) -> None:
+        super().__init__()
+        self._outside = outside
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
+            self._outside.lend(args[0])
+        return result
+
+
+def _all_values(tensor: Tensor) -> np.ndarray:
+    """Of its storage, since it may be one row of many."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        whole = tensor.new_empty(0).set_(tensor.untyped_storage())
+        return whole.real.cpu().float().numpy()
 
 
 def _dense_tensors(values: Any) -> list[Tensor]:

@@ -18,6 +18,7 @@ from torch import nn
 from agpt_core.base.errors import InputError, RunError
 from agpt_core.models.checkpoint import Checkpoint, Description, read_checkpoint
 from agpt_core.models.kinds import MODELS
+from agpt_core.models.pytorch.pretrained import loads_values
 from agpt_core.plugins import torch_model
 from agpt_core.training.options import TrainOptions
 from agpt_core.training.trainer import Trainer
@@ -293,6 +294,30 @@ def test_a_module_that_loads_weights_is_never_unseen(corpus, tmp_path, source):
         assert metrics.seen == ("unknown" if is_pretrained else "unseen")
         saved = read_checkpoint(tmp_path / "model.safetensors").description
         assert saved.provenance.complete != is_pretrained
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.numpy, np.asarray, np.from_dlpack])
+def test_weights_that_are_written_through_numpy_count_as_loaded(view):
+    def loads(edit):
+        def build_and_run(seed):
+            torch.manual_seed(seed)
+            layer = nn.Linear(12, 12)
+            edit(layer.weight.data)
+            layer(torch.ones(12))
+
+        return loads_values(build_and_run)
+
+    def computed_after_a_look(weight):
+        view(weight).std()
+        weight.copy_(torch.arange(144.0).reshape(12, 12).sin())
+
+    rng = np.random.default_rng(0)
+    stored = rng.normal(size=(12, 12))
+    assert loads(lambda weight: np.copyto(view(weight), stored))
+    assert loads(lambda weight: np.copyto(view(weight[2:])[:8], stored[:8]))
+    assert not loads(lambda weight: np.copyto(view(weight), rng.normal(size=(12, 12))))
+    assert not loads(lambda weight: view(weight).fill(0))
+    assert not loads(computed_after_a_look)
 
 
 def test_a_teacher_that_is_read_only_in_training_counts_as_loaded_weights():
