@@ -91,6 +91,8 @@ TERMS = {
     "tunnel": "a cap's edge, which only copies the text",
     "transition": "a walk's jump back to the top of the trie",
     "D*": "the depth at which branching has all but ended",
+    "branching %": "the share of the text's positions whose path still branches at this depth",
+    "forks": "the nodes that branch at this depth, as a share of their peak",
     "density": "tokens of a walk for each transition",
     "routed": "the share of transitions that the method itself chose",
     "real 8-grams": "the fraction of a walk's 8-grams that occur in the source",

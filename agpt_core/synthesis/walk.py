@@ -5,6 +5,7 @@ from there. So a walk costs a draw, a copy and a look-up of where to re-enter.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -80,6 +81,7 @@ class Router(ABC):
         aligned_to: int | None = None,
         marker: int | None = None,
         trace: bool = False,
+        watch: Callable[[Tokens], None] | None = None,
     ) -> Sample:
         """Walk until there are `count` tokens.
 
@@ -90,6 +92,7 @@ class Router(ABC):
             aligned_to: Restart from the root at every multiple of this many tokens.
             marker: A token to emit at each transition.
             trace: Record where each token came from, in `origins`.
+            watch: Gets the tokens so far, each time there are about a million more.
         """
         state = np.zeros(MARKER + 1, np.int64)
         random = np.random.SeedSequence([seed, 2]).generate_state(1, np.uint64)
@@ -101,6 +104,8 @@ class Router(ABC):
         origins = np.full(count if trace else 0, -1, np.int64)
         while state[WRITTEN] < count:
             self.advance(state, out, origins, min(count, int(state[WRITTEN]) + _CHUNK))
+            if watch:
+                watch(out[: state[WRITTEN]])
             if workspace:
                 workspace.progress(int(state[WRITTEN]) / count)
         walks = int(state[WALKS])

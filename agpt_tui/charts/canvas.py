@@ -121,6 +121,7 @@ class Area:
         self.y_axis = y_axis
         self.characters = np.full((rows, columns), ord(" "))
         self.styles = np.full((rows, columns), "dim", object)
+        self._marked: set[tuple[int, int]] = set()
 
     def across(self, x: Doubles | float) -> Doubles:
         """In dots."""
@@ -141,8 +142,20 @@ class Area:
 
     def draw_markers(self, series: Series) -> None:
         across, down = self._inside(self.across(series.x), self.down(series.y))
-        self.characters[down // 4, across // 2] = ord(_marker(series))
-        self.styles[down // 4, across // 2] = _colour(series, self.dark)
+        for row, column in zip((down // 4).tolist(), (across // 2).tolist(), strict=True):
+            cell = row, column
+            if series.shape is Shape.BEST:
+                cell = self._free_cell_near(row, column)
+            else:
+                self._marked.add(cell)
+            self.characters[cell] = ord(_marker(series))
+            self.styles[cell] = _colour(series, self.dark)
+
+    def _free_cell_near(self, row: int, column: int) -> tuple[int, int]:
+        """A star stands beside its point's marker, which says whose point it is."""
+        near = [(row, column + 1), (row, column - 1), (row - 1, column), (row + 1, column)]
+        inside = ((r, c) for r, c in near if 0 <= r < self.rows and 0 <= c < self.columns)
+        return next((cell for cell in inside if cell not in self._marked), (row, column))
 
     def draw_lines(self, lines: Sequence[Series]) -> None:
         """A cell has one colour. Lines that share cells alternate, so that none hides another."""
@@ -398,7 +411,7 @@ def _draw_series(plot: Plot, area: Area) -> None:
     if plot.cursor is not None:
         area.draw_cursor(plot.cursor)
     area.draw_lines([series for series in plot.series if series.shape in _WITH_LINE])
-    for series in sorted(plot.series, key=lambda series: series.layer):
+    for series in sorted(plot.series, key=lambda one: (one.shape is Shape.BEST, one.layer)):
         if series.shape in _WITH_MARKERS:
             area.draw_markers(series)
 

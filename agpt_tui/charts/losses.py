@@ -110,6 +110,7 @@ def loss_plot(cache: CurveCache, scene: Scene, view: View, width: int, height: i
     if view.zoom > 1.01:
         title += f" · zoom {view.zoom:.0f}×"
     keys = dict.fromkeys(key.rpartition(".")[2] for run in scene.shown for key in run.point)
+    keys.pop("further", None)  # its value says "steps"
     if keys and cursor is None:  # the legend may have room only for their values
         title += f" · by {', '.join(keys)}"
     start, stop = plot.x_range

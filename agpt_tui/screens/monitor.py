@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
 from textual import on
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
-from textual.widgets import Input
+from textual.widgets import Input, Static
 
 from agpt_core.base.machine import total_memory
 from agpt_core.runs.comparison import preset_baseline, searched_metric
@@ -18,9 +19,11 @@ from agpt_core.runs.store.records import Run
 from agpt_tui.charts.canvas import Picture
 from agpt_tui.charts.losses import CHANGES
 from agpt_tui.charts.memory import draw_memory
+from agpt_tui.charts.output import has_output, output_path
 from agpt_tui.dialogs import LogView
 from agpt_tui.screens import extending, run_actions
 from agpt_tui.screens.base import LabScreen, titled
+from agpt_tui.text import literal
 from agpt_tui.widgets.chart import Chart
 from agpt_tui.widgets.fields import Field
 from agpt_tui.widgets.hints import Hint
@@ -56,6 +59,17 @@ def _runs_to_chart(runs: list[Run], selected: Run | None) -> list[Run]:
     return trials if trials and shows_trials else others
 
 
+def _path_words(run: Run, path: Path | None) -> str:
+    """A path has lines of its own, with no border, so that a terminal can select it."""
+    is_sample = run.config.until == "sample"
+    if path:
+        what = "The text is in" if is_sample else "Later runs reuse this trie from the cache, in"
+        return f"{what}:\n{path}"
+    if run.state != "done":
+        return "The output's path appears here once the run has finished."
+    return "Its text is not in this store." if is_sample else "The cache holds no trie of this run."
+
+
 class MonitorScreen(LabScreen):
     TAB = "monitor"
     AUTO_FOCUS = "#runs"
@@ -64,10 +78,13 @@ class MonitorScreen(LabScreen):
         "keys act on all of its runs. On a run, its arm is drawn on top. The held-out curves come "
         "from a sample of the text, so they end near the score and not on it. An exact arm is a "
         "dotted level line, at its score. Click the chart to read values, and scroll to zoom. "
-        "Quitting stops nothing."
+        "A build or sample run shows its stages and its trie's profile or its text instead, with "
+        "the output's path below. Quitting stops nothing."
     )
     TERMS = ("experiment", "run", "arm", "seed", "baseline", "step", "loss", "held-out", "ppl")
+    TERMS += ("trial", "validation", "trie", "D*", "branching %", "forks", "density")
     BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("o", "copy_path", "copy path", tooltip="Copy the path of a sample or a trie"),
         Binding("s", "stop", "stop", tooltip="Stop, keeping a checkpoint"),
         Binding("r", "resume", "resume", tooltip="Resume what is unfinished"),
         Binding("c", "clone", "clone", tooltip="Launch again with changes"),
@@ -94,6 +111,8 @@ class MonitorScreen(LabScreen):
         self.loss = LossChart(self.curves)
         self.scores = Scores().add_class("-shown")
         self.memory = Chart("memory")
+        self.path_line = Static(id="path")
+        self.path: Path | None = None
         self.followed: str | None = None
 
     def compose_body(self) -> Iterable[Widget]:
@@ -108,6 +127,7 @@ class MonitorScreen(LabScreen):
                 with Horizontal(id="below"):
                     yield titled(self.scores, "Scores")
                     yield titled(self.memory, "Memory")
+        yield self.path_line
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._hint_at_other_panel)
@@ -115,7 +135,7 @@ class MonitorScreen(LabScreen):
     def _hint_at_other_panel(self) -> None:
         for panel, other in ((self.scores, "memory"), (self.memory, "scores")):
             hint = Hint("p", other, "screen.next_panel").content
-            panel.border_subtitle = "" if self.has_class("-wide") else hint
+            panel.border_subtitle = "" if {"-wide", "-output"} & self.classes else hint
 
     def show_snapshot(self) -> None:
         app = self.app
@@ -125,15 +145,17 @@ class MonitorScreen(LabScreen):
             self.list.opened.add(newest)
             app.experiment = app.experiment or newest
         self.list.show(app.snapshot, self.filter.value)
-        if app.experiment != self.followed and app.experiment in self.list.matching:
+        if app.selection != self.followed and app.experiment in self.list.matching:
             self.list.go_to(app.experiment)
-            self.followed = app.experiment
+            if app.selection in self.list.rows:
+                self.list.move_to(self.list.rows.index(app.selection))
+            self.followed = app.selection
         self._show_selection()
 
     @on(Rows.Moved)
     def _moved(self) -> None:
-        self.followed = self.list.experiment
-        self.app.experiment = self.followed
+        self.followed = self.list.current
+        self.app.select(self.followed)
         self._show_selection()
 
     @on(Input.Changed)
@@ -164,7 +186,9 @@ class MonitorScreen(LabScreen):
         metric = searched_metric([snapshot.experiments[name]] if own else [])
         scene = partial(self.scenes.build, charted + pinned, shown, self.list.run, baseline, metric)
         subject = self.subject
-        self.loss.show(scene)
+        output_of = subject if has_output(subject) else None
+        self.loss.show(scene, output_of)
+        self._show_path(output_of)
         self.detail.show(subject, brief=not self.has_class("-tall"))
         if charted and charted[0].trial:
             searches = Findings.of(snapshot.experiments[name], own)
@@ -177,6 +201,25 @@ class MonitorScreen(LabScreen):
             return draw_memory(self.curves, scene(), subject, budget_mb, dark, width, height)
 
         self.memory.paint(paint_memory)
+
+    def _show_path(self, run: Run | None) -> None:
+        if self.has_class("-output") != bool(run):
+            self.toggle_class("-output")
+            self._hint_at_other_panel()
+        path = output_path(run, self.app.store.home) if run else None
+        if path != self.path:
+            self.path = path
+            self.refresh_bindings()
+        words = literal(_path_words(run, path) if run else "")
+        if self.path_line.content != words:
+            self.path_line.update(words)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "copy_path" or self.path is not None
+
+    def action_copy_path(self) -> None:
+        self.app.copy_to_clipboard(str(self.path))
+        self.app.tell("Copied. If your terminal forbids that, select the path with Shift held.")
 
     def action_view(self, change: str) -> None:
         self.loss.change(CHANGES[change](self.loss.view))

@@ -1,11 +1,9 @@
 """Looking inside a trie, and at the text that each method makes of it."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-import numpy as np
 from rich.text import Text
 from textual import on
 from textual.binding import Binding, BindingType
@@ -31,7 +29,7 @@ from agpt_core.interactive.messages import (
     TrieNode,
     TrieProfile,
 )
-from agpt_core.runs.reports.plots import Plot, Series, Shape, line_plot
+from agpt_core.runs.reports.plots import Plot, profile_plot
 from agpt_core.synthesis.methods import METHODS
 from agpt_core.text.sources import locate
 from agpt_tui.charts.palette import colour
@@ -215,9 +213,8 @@ class TrieScreen(LabScreen):
 
     def _draw_profile(self, profile: TrieProfile) -> None:
         chart = self.query_one("#profile", Chart)
-        chart.plot(_profile_plot(profile))
-        d_star = profile.d_star or f"beyond {len(profile.nodes)}"
-        chart.border_title = f"Depth profile: D* {d_star}"
+        branching = 100 * profile.branching
+        chart.plot(profile_plot(profile.nodes, profile.entropy, branching, profile.d_star))
         chart.border_subtitle = f"{profile.radix_count:,} nodes, {profile.caps:,} caps"
 
     def _edge(self, node: TrieNode) -> Text:
@@ -289,20 +286,3 @@ class TrieScreen(LabScreen):
 def _child_row(child: TrieNode) -> list[Cell]:
     entropy = Shown("cap" if child.is_cap else f"{child.entropy:.2f}", child.entropy)
     return [child.mass, entropy, child.edge.replace(" ", "␣")]
-
-
-def _profile_plot(profile: TrieProfile) -> Plot:
-    depths = np.arange(1.0, len(profile.nodes) + 1)
-    forks = np.append(profile.nodes[:-1], 0)  # the leaves would dwarf the rest
-    curves = {
-        "branching %": 100 * profile.branching,
-        "entropy": 100 * profile.entropy / (profile.entropy.max() or 1),
-        "forks": 100 * forks / (forks.max() or 1),
-    }
-    plot = line_plot(depths, curves, Shape.LINE)
-    markers = [
-        Series(depths[2 * style + 2 :: 8], line.y[2 * style + 2 :: 8], style, Shape.MARKERS)
-        for style, line in enumerate(plot.series)
-    ]
-    series = [*plot.series, *markers][::-1]
-    return replace(plot, series=series, x_label="depth", y_range=(0, 100), cursor=profile.d_star)

@@ -48,6 +48,8 @@ class HintBorder(Widget):
         line = hint_line(self.hints, self.size.width - _CORNERS)
         rule = "─" * (self.size.width - line.cell_length - _CORNERS + 1)
         edge = "$foreground 30%"
+        if not line:
+            return Content.styled(f"╰{rule}───╯", edge)
         return Content.assemble((f"╰{rule} ", edge), line, (" ─╯", edge))
 
 

@@ -22,6 +22,7 @@ from agpt_core.runs.store.records import Run
 from agpt_tui.charts.canvas import MARGIN, Picture, draw, hint
 from agpt_tui.charts.intervals import draw_intervals
 from agpt_tui.charts.losses import View, loss_plot
+from agpt_tui.charts.output import draw_output, has_output
 from agpt_tui.text import literal
 from agpt_tui.widgets.chart import Chart, set_title
 from agpt_tui.widgets.hints import Hint, HintBorder
@@ -82,25 +83,30 @@ class LossChart(Chart):
         self.bottom = HintBorder()
         """For the screen to place below it."""
         self.bottom.hints = _hints(self.view)
+        self.output_of: Run | None = None
 
-    def show(self, build_scene: Callable[[], Scene]) -> None:
+    def show(self, build_scene: Callable[[], Scene], output_of: Run | None = None) -> None:
+        """`output_of` is a build or sample run, whose output takes the curves' place."""
         self.build_scene = build_scene
+        self.output_of = output_of
         view = self.view
+        self.bottom.hints = [] if output_of else _hints(view)
 
         def paint(dark: bool, width: int, height: int) -> Picture:
             scene = build_scene()
             self.cache.keep_only(run.id for run in (scene.runs if view.difference else scene.shown))
             if not scene.runs:
                 return draw(Plot(title="Loss", empty=_NO_RUNS), dark, width, height)
+            if output_of:
+                return draw_output(self.cache, scene, output_of, dark, width, height)
             return draw(loss_plot(self.cache, scene, view, width, height), dark, width, height)
 
         self.paint(paint)
 
     def change(self, view: View) -> None:
         self.view = view
-        self.bottom.hints = _hints(view)
         if self.build_scene:
-            self.show(self.build_scene)
+            self.show(self.build_scene, self.output_of)
 
     def _view_at_mouse(self, event: events.MouseEvent) -> View:
         offset = event.get_content_offset(self)
@@ -164,8 +170,8 @@ def _lines(run: Run, brief: bool) -> list[Text]:
         lines.append(Text(f"perplexity {metrics.ppl:.2f} · {metrics.seen}"))
     if brief and (note := run_note(run)):
         lines.append(_fact("note", note))
-    if run.sample:
-        lines.append(_fact("sample", " ".join(run.sample.split()), "italic"))
+    if run.sample and not has_output(run):
+        lines.append(_fact("model's sample", " ".join(run.sample.split()), "italic"))
     if not (brief and lines):
         lines += [_fact(name, fact) for name, fact in run_facts(run).items()]
     return lines

@@ -192,7 +192,7 @@ def test_more_steps_carry_on_the_curve_and_the_cost(store, study, tmp_path):
 
     faced = {g.label: g.against.label for g in compare(store.runs(), "small").groups if g.against}
     assert faced["wide"] == "small"
-    assert faced["wide further=20"] == "small further=20"
+    assert faced["wide +20 steps"] == "small +20 steps"
 
     # Only the latest of each line goes on, and from the start it comes to the same bits.
     grandchildren = finished(store, add_steps(store, store.runs(), 5))

@@ -14,6 +14,7 @@ from agpt_core.trie.options import BUILDERS, SHALLOWEST_SEARCHED
 
 _EXAMINED_TOKENS = 100_000
 _SHOWN_TOKENS = 300
+_LATEST_TOKENS = 2000
 _BYTES_PER_TOKEN = 2
 _TRIE_BYTES_PER_TOKEN = 5
 _BYTES_PER_WRITTEN_TOKEN = 14
@@ -64,12 +65,19 @@ class SampleStage(Stage):
 
 def _walk(job: Job, products: Products, options: WalkOptions) -> Tokens:
     assert products.router, "the build stage comes first"
+    tokenizer = products.inputs.corpus.tokenizer
+
+    def show_latest(tokens: Tokens) -> None:
+        job.workspace.record(tokens=len(tokens))
+        job.workspace.show(sample=tokenizer.decode(tokens[-_LATEST_TOKENS:]))
+
     sample = products.router.sample(
         options.tokens,
         job.config.seed,
         job.workspace,
         aligned_to=job.config.aligned_to,
-        marker=products.inputs.corpus.tokenizer.size if options.marker else None,
+        marker=tokenizer.size if options.marker else None,
+        watch=show_latest if job.config.task is Task.SAMPLE else None,
     )
     job.workspace.record(density=sample.density, routed_share=sample.routed_share)
     return sample.tokens
@@ -84,7 +92,6 @@ def _describe(job: Job, products: Products, tokens: Tokens) -> None:
     trie = products.router.trie if products.router else None
     copying = copy_diagnostics(without_markers, corpus.train_tokens, job.workspace, trie)
     job.workspace.record(tokens=len(tokens), **copying)
-    job.workspace.show(sample=corpus.tokenizer.decode(tokens[:_SHOWN_TOKENS]))
 
 
 def _write(job: Job, inputs: Inputs, tokens: Tokens) -> None:
@@ -98,3 +105,4 @@ def _write(job: Job, inputs: Inputs, tokens: Tokens) -> None:
         marker=inputs.vocab_size > tokenizer.size,
         aligned_to=job.config.aligned_to,
     )
+    job.workspace.show(sample=tokenizer.decode(tokens[:_SHOWN_TOKENS]))

@@ -88,6 +88,7 @@ def differing_keys(all_settings: Iterable[Settings]) -> list[str]:
 
 
 _CODE_DIGITS = 6
+_FURTHER = "train.further"
 
 
 def short_value(value: Any) -> str:
@@ -102,11 +103,21 @@ def short_value(value: Any) -> str:
 
 
 def short_setting(key: str, value: Any) -> str:
+    if key == _FURTHER and value:
+        return "".join(f"+{steps}" for steps in value) + " steps"
     return f"{key.rpartition('.')[2]}={short_value(value)}"
 
 
+def setting_words(settings: Settings) -> tuple[list[str], list[str]]:
+    """A label's words for each setting: with its key, and as briefly as can still be read."""
+    shown = {key: value for key, value in settings.items() if value or key != _FURTHER}
+    full = [short_setting(key, value) for key, value in shown.items()]
+    brief = [short_setting(k, v) if k == _FURTHER else short_value(v) for k, v in shown.items()]
+    return full, brief
+
+
 def run_label(run: Run, *, seed: bool = True) -> str:
-    words = [run.arm, *(short_setting(key, value) for key, value in run.named_point.items())]
+    words = [run.arm, *setting_words(run.named_point)[0]]
     if seed and run.seed is not None:
         words.append(str(run.seed))
     return " ".join(words)
@@ -144,8 +155,9 @@ def label_groups(groups: Sequence[Group]) -> None:
 
 
 def _set_labels(group: Group, distinguishing: Settings) -> None:
-    group.label = " ".join([group.arm, *(short_setting(*item) for item in distinguishing.items())])
-    group.brief_label = " ".join([group.arm, *map(short_value, distinguishing.values())])
+    full, brief = setting_words(distinguishing)
+    group.label = " ".join([group.arm, *full])
+    group.brief_label = " ".join([group.arm, *brief])
     if group.has_other_code:
         _append(group, f"code={short_code(group.first.code)}")
 

@@ -285,8 +285,9 @@ def paradigm_table(name: str, columns: Mapping[str, Sequence[Items]]) -> Table:
     return Table(title=title, columns=["paradigm", "items", *columns], rows=rows, note=note)
 
 
-def _paradigm_tables(comparison: Comparison) -> Iterator[Table]:
-    for ranking in comparison.studies:
+def paradigm_tables(rankings: Sequence[Ranking]) -> Iterator[Table]:
+    """One for each ranking whose score has items."""
+    for ranking in rankings:
         if isinstance(metric := ranking.metric, ItemMetric):
             columns = {
                 g.label: [metric.items(run.metrics) for run in g.runs] for g in ranking.groups
@@ -314,9 +315,12 @@ def frontier_table(frontier: Frontier, *, with_sd: bool = False) -> Table:
         "95% interval": _interval,
         "verdict": _verdict,
     }
-    notes = ["Each size is the best on the validation slice."]
+    notes = ["Each size is the one with the lowest loss on the validation slice."]
     if ranking.protocol == "validation":
-        notes.append("These are the scores that chose them, so they get no verdict.")
+        notes = [
+            f"Each size is the best by {ranking.metric.label} on {ranked_on(ranking)}.",
+            "These are the scores that chose them, so they get no verdict.",
+        ]
     if any(point.edges for point in frontier.points):
         notes.append("Where the best size is at the edge of those tried, a better may lie beyond.")
     if frontier.left_out:
@@ -386,7 +390,7 @@ def score_tables(comparison: Comparison, *, with_sd: bool = False) -> list[Table
 
 
 def detail_tables(comparison: Comparison) -> list[Table]:
-    tables = [*_paradigm_tables(comparison), *map(cost_table, comparison.studies)]
+    tables = [*paradigm_tables(comparison.studies), *map(cost_table, comparison.studies)]
     groups = [group for ranking in comparison.studies for group in ranking.groups]
     settings = settings_table(groups)
     return [*tables, settings] if len(settings["columns"]) > 1 else tables

@@ -27,7 +27,7 @@ from agpt_core.experiment.outcome import (
 from agpt_core.runs.comparison.axes import Axis, pareto_front, sweep_lines
 from agpt_core.runs.comparison.frontier import Frontier, FrontierPoint
 from agpt_core.runs.comparison.groups import Group, Ranking
-from agpt_core.runs.comparison.labels import differing_keys, short_setting, short_value
+from agpt_core.runs.comparison.labels import differing_keys, setting_words, short_value
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.curves import (
     Curve,
@@ -43,6 +43,7 @@ from agpt_core.runs.reports.comparisons import ranked_on
 from agpt_core.runs.store.records import Run
 
 Span = tuple[float, float]
+Column = Doubles | Sequence[object]
 
 
 class Label(NamedTuple):
@@ -59,11 +60,11 @@ class Label(NamedTuple):
 
 
 def label_of_run(run: Run) -> Label:
-    settings = " ".join(short_setting(key, value) for key, value in run.named_point.items())
+    settings, values = setting_words(run.named_point)
     arm = run.arm
     if run.trial:  # in a search of each arm, trials have their arm's name
         arm = f"{run.trial})" if run.arm == "trial" else f"{run.trial}) {run.arm}"
-    return Label(arm, settings, " ".join(map(short_value, run.named_point.values())))
+    return Label(arm, " ".join(settings), " ".join(values))
 
 
 def label_of_group(group: Group) -> Label:
@@ -714,7 +715,31 @@ def effect_plot(findings: Findings, key: str, *, drop_outliers: bool) -> Plot:
     return replace(plot, title=f"Validation {findings.metric.label} by setting", x_label=key)
 
 
-# Tables and timings
+# Tries, tables and timings
+
+
+def profile_plot(nodes: Column, entropy: Column, branching: Column, d_star: int | None) -> Plot:
+    """A trie by depth. `branching` is in percent, and the others are scaled to a peak of 100."""
+    depths = np.arange(1.0, len(nodes) + 1)
+    forks = np.append(_floats(nodes)[:-1], 0)  # the leaves would dwarf the rest
+    curves = {
+        "branching %": _floats(branching),
+        "entropy": 100 * _floats(entropy) / (_floats(entropy).max() or 1),
+        "forks": 100 * forks / (forks.max() or 1),
+    }
+    plot = line_plot(depths, curves, Shape.LINE)
+    markers = [
+        Series(depths[2 * style + 2 :: 8], line.y[2 * style + 2 :: 8], style, Shape.MARKERS)
+        for style, line in enumerate(plot.series)
+    ]
+    return replace(
+        plot,
+        series=[*plot.series, *markers][::-1],
+        title=f"Depth profile: D* {d_star or f'beyond {len(nodes)}'}",
+        x_label="depth",
+        y_range=(0, 100),
+        cursor=d_star,
+    )
 
 
 def table_plots(table: Table) -> list[Plot]:
