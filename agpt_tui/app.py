@@ -19,6 +19,7 @@ from agpt_tui.dialogs import Help
 from agpt_tui.feed import Snapshot, read_snapshot
 from agpt_tui.screens.base import SCREEN_NAMES, LabScreen
 from agpt_tui.shell import Shell
+from agpt_tui.themes import darken_light_theme
 
 _POLL_SECONDS = 1.0
 
@@ -58,6 +59,7 @@ class AgptApp(Shell):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
+        darken_light_theme(self)
         self._theme_file = store.home / "theme"
         self._is_quitting = False
 

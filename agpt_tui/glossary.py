@@ -1,6 +1,6 @@
 """What each term and column means, in a line. The screens show it where the term appears."""
 
-from agpt_core.experiment.metrics import METRICS
+from agpt_core.experiment.metrics import METRICS, ScoreMetric
 
 TERMS = {
     # An experiment.
@@ -21,7 +21,18 @@ TERMS = {
     "loss": "cross-entropy of the true next token, in nats; lower is better",
     "exact": "a count-based model, with no seed and no training steps",
     "temperature": "divides the logits before sampling; 0 is greedy decoding",
+    "minimal pairs": "grammatical sentences, each with an ungrammatical twin, as in BLiMP",
+    "paradigm": "one kind of minimal pair, such as subject-verb agreement",
+    "code version": "a checksum of the code that a run used; other code makes another row",
+    "outside model": "pretrained elsewhere (hf:NAME), so it may have seen the text",
+    "frontier": "each arm's best size at each budget of FLOPs, tokens or seconds",
+    "each-arm search": "an equal search for every arm; winners rerun on new seeds",
     # A comparison's columns.
+    "pairs_accuracy": "share of minimal pairs it gets right; 0.5 is chance",
+    "items": "how many pairs were scored",
+    "Δ points": "the change from the baseline's score, in percentage points",
+    "best size": "the settings of the arm's best row at this budget",
+    "of those tried": "edge means that a better size may lie beyond those tried",
     "n": "how many seeds the row has; exact means that the model has no randomness",
     "ppl": "perplexity, exp(mean loss); lower is better",
     "bpb": "bits per byte of UTF-8, which compares across tokenizers; lower is better",
@@ -111,3 +122,9 @@ def meaning_of(term: str) -> str:
     if key := schema().get(term):
         return key.field.description or ""
     return next((metric.meaning for metric in METRICS.values() if metric.label == term), "")
+
+
+def score_meaning(score: ScoreMetric) -> str:
+    """Also of a score that a plugin defines."""
+    is_known = score.name in METRICS or score.name == "pairs_accuracy"
+    return TERMS[score.name] if is_known else f"an evaluator's score; {score.direction}"

@@ -35,6 +35,9 @@ STATUS_STYLES = {
     "unfinished": "cyan",
 }
 
+# By the first character of a line of a unified diff.
+PATCH_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
 
 def bar(fraction: float, width: int) -> str:
     filled = round(width * min(max(fraction, 0), 1))

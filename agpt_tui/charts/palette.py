@@ -3,15 +3,15 @@
 # For a dark background and for a light one.
 _COLOURS = (
     ("#56b4e9", "#0072b2"),
-    ("#e69f00", "#b36b00"),
+    ("#e69f00", "#965800"),
     ("#2ec495", "#007a5a"),
     ("#e483b8", "#b0407f"),
-    ("#f0e442", "#7a7300"),
+    ("#f0e442", "#6b6400"),
     ("#a78bfa", "#6d3fd1"),
     ("#ff6b50", "#c8301a"),
     ("#d8d8d8", "#303030"),
-    ("#9bd050", "#4a8a00"),
-    ("#40e0e0", "#008b99"),
+    ("#9bd050", "#3d7000"),
+    ("#40e0e0", "#006f7a"),
 )
 _MARKERS = "●■▲◆▼○□△◇▽✚"  # one more than the colours, so that pairs repeat only after 110
 _BACKGROUNDS = {True: "#121212", False: "#e0e0e0"}

@@ -14,6 +14,7 @@ from rich.text import Text
 from agpt_core.base.errors import AgptError
 from agpt_core.base.printable import format_cell, printable
 from agpt_core.base.tables import Table, cell_value
+from agpt_tui.styles import PATCH_STYLES
 from agpt_tui.text import cell_text
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def print_line(message: str, style: str = "") -> None:
 def print_patch(patch: str) -> None:
     out = console()
     for line in patch.splitlines():
-        style = {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")
+        style = PATCH_STYLES.get(line[:1], "")
         out.print(Text(printable(line.expandtabs()), style), soft_wrap=True)
     print()
 

@@ -18,13 +18,13 @@ from agpt_core.experiment.presets import load_preset
 from agpt_core.runs.comparison.history import History, Try, preset_of
 from agpt_core.runs.loop import history_key
 from agpt_core.runs.reports import history as reports
-from agpt_core.runs.reports.diff import diff
 from agpt_core.runs.reports.plots import Plot
 from agpt_core.runs.store.records import Run
 from agpt_tui.background import Background
 from agpt_tui.dialogs import Ask, AskSeveral, Confirm, Dialog, Notice, Pick, PickFile, TextView
 from agpt_tui.feed import Snapshot
 from agpt_tui.launcher import run_command, split_parts
+from agpt_tui.screens.diffs import show_diff
 from agpt_tui.shell import Shell
 from agpt_tui.text import error_words, literal, one_line
 from agpt_tui.widgets.chart import Chart, set_title
@@ -160,14 +160,14 @@ class HistoryDialog(Dialog):
             if not tried.decision:
                 del facts["decision"]
         order = sorted(facts, key=lambda name: name not in ("running", "decision"))
-        lines = (one_line(f"{name:9}", "dim") + literal(facts[name]) for name in order)
+        lines = (Text.assemble((f"{name:8} ", "dim"), literal(facts[name])) for name in order)
         self.details.update(Text("\n").join(lines))
 
     @on(ResultsTable.Chosen)
     async def _watch_runs(self) -> None:
         if tried := self.tried:
             app = self.app
-            app.experiment = tried.experiment
+            app.select(tried.experiment)
             app.call_later(app.switch_mode, "monitor")
             self.dismiss()
 
@@ -209,14 +209,8 @@ class HistoryDialog(Dialog):
         tried, runs = self.tried, self.app.snapshot.by_experiment
         if not (tried and tried.against in runs and tried.experiment in runs):
             return self.app.tell("This version has none before it to differ from.")
-        old, new = runs[tried.against][:1], runs[tried.experiment][:1]
-
-        def text() -> str:
-            patches = [file.patch for file in diff(old, new).code]
-            return "\n\n".join(["\n".join(tried.changes), *patches])
-
         title = f"From {tried.against} to {tried.experiment}"
-        self.app.attempt("No diff", text, lambda it: self.app.push_screen(TextView(title, it)))
+        show_diff(self.app, title, runs[tried.against][0], runs[tried.experiment][0])
 
     def action_export(self) -> None:
         if not (self.view and self.view.history.tries):

@@ -4,33 +4,36 @@ from dataclasses import replace
 from functools import partial
 
 from textual.app import ComposeResult
-from textual.containers import Container, Horizontal, VerticalScroll
+from textual.containers import Container, Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
 from textual.widgets import Label, Static
 
-from agpt_core.base.errors import InputError
+from agpt_core.experiment.metrics import Metrics, default_score
 from agpt_core.experiment.settings import format_value
 from agpt_core.runs.comparison import preset_baseline
 from agpt_core.runs.comparison.axes import Axis, axes_of, default_axes
-from agpt_core.runs.comparison.frontier import budget_key, frontier
-from agpt_core.runs.comparison.groups import Ranking
+from agpt_core.runs.comparison.groups import Group, Ranking
 from agpt_core.runs.comparison.trials import Findings
+from agpt_core.runs.curves import CurveCache
 from agpt_core.runs.reports.plots import (
     Plot,
+    Scene,
     SweepView,
     effect_plot,
-    frontier_plot,
     interval_plot,
+    label_of_group,
+    plot_rows,
     progress_plot,
     sweep_plot,
 )
 from agpt_core.runs.store.records import Run
 from agpt_tui.charts.canvas import Picture, draw, draw_side_by_side
 from agpt_tui.charts.intervals import draw_intervals
+from agpt_tui.charts.losses import View, loss_plot
 from agpt_tui.feed import Snapshot
 from agpt_tui.reports import Report, SearchReport, StudyReport
-from agpt_tui.text import error_words, literal, one_line
-from agpt_tui.widgets.chart import Chart
+from agpt_tui.text import literal, one_line
+from agpt_tui.widgets.chart import Chart, set_title
 from agpt_tui.widgets.fields import Choice
 from agpt_tui.widgets.hints import Hint, set_hints
 from agpt_tui.widgets.tables import ResultsTable
@@ -38,7 +41,9 @@ from agpt_tui.widgets.tables import ResultsTable
 _MAX_BASELINES = 200
 _MAX_SWEEP_LINES = 20
 _MIN_EFFECT_WIDTH = 36
-_PANELS_AT_ONCE = 4
+_MAX_CURVES = 48
+_MIN_PLOT_HEIGHT = 8
+_MAX_LEGEND = 5
 
 
 class ComparisonPicker(Horizontal):
@@ -49,7 +54,10 @@ class ComparisonPicker(Horizontal):
         self.against = Choice(prompt="its baseline", id="baseline")
         self.runs: list[Run] = []
         self.baseline: str | None = None
+        self.metric: str | None = None
+        """The score that the user chose to rank by."""
         self._listed: dict[str, str] = {}
+        self._shown: str | None = None
 
     def compose(self) -> ComposeResult:
         yield self.experiment
@@ -63,12 +71,22 @@ class ComparisonPicker(Horizontal):
         return list(dict.fromkeys(filter(None, [self.experiment.picked, self.other.picked])))
 
     def show(self, snapshot: Snapshot, wanted: str | None) -> None:
-        """Offer the snapshot's experiments. Unless `wanted` is one, pick the newest."""
+        """Offer the snapshot's experiments. Unless `wanted` is one, pick the newest.
+
+        With another experiment, the second one and the score are cleared.
+        """
         listed = {
             id_: f"{runs[0].experiment_name} · {id_}" if runs[0].experiment_name else id_
             for id_, runs in reversed(snapshot.by_experiment.items())
         }
         picked = wanted if wanted in listed else next(iter(listed), None)
+        if picked == self.other.picked and self._shown == self.experiment.picked in listed:
+            picked = self._shown  # a row of the second experiment was selected
+        if picked != self._shown:
+            self._shown = picked
+            self.metric = None
+            self.other.offer({}, None)
+            self._listed = {}
         if listed != self._listed or picked != self.experiment.picked:
             self._listed = listed
             options = {id_: one_line(words) for id_, words in listed.items()}
@@ -147,14 +165,6 @@ def _draw_sweep(ranking: Ranking, view: SweepView, dark: bool, width: int, heigh
     return draw(replace(plot, x_label="", empty=empty), dark, width, height)
 
 
-def _draw_frontier(ranking: Ranking, dark: bool, width: int, height: int) -> Picture:
-    try:
-        plot = replace(frontier_plot(frontier(ranking)), x_label="")
-    except InputError as error:
-        plot = Plot(title="Frontier", empty=error_words(error))
-    return draw(plot, dark, width, height)
-
-
 def _draw_effects(findings: Findings, first: int, dark: bool, width: int, height: int) -> Picture:
     """As many of the search's settings as fit, from the `first` one on."""
     keys = list(findings.search.space)
@@ -171,7 +181,8 @@ _TITLES = {
     "intervals": "Change from the baseline, with its 95% interval",
     "frontier": "Frontier",
     "plot": "Plot",
-    "cost": "Text and cost",
+    "paradigms": "By paradigm",
+    "cost": "Cost and text",
     "settings": "Settings that differ",
     "progress": "Trials",
     "effects": "Settings",
@@ -189,11 +200,13 @@ _OWN_HINTS = {
 
 
 class ComparisonViews(Container):
+    """One plot or table at a time. The first stays above the others where both have room."""
+
     def __init__(self) -> None:
         super().__init__(id="views")
         self.intervals = Chart("intervals")
+        self.paradigms = ResultsTable("paradigms")
         self.frontier = Chart("frontier")
-        self.has_frontier = False
         self.sweep = SweepChart()
         self.cost = ResultsTable("cost")
         self.settings = ResultsTable("settings")
@@ -202,62 +215,95 @@ class ComparisonViews(Container):
         self.notes = Static()
         self.notes_panel = VerticalScroll(self.notes, id="notes")
         self.report: Report | None = None
-        self.current = 0
+        self.current: Widget = self.intervals
+        self.shown: Widget = self.intervals
+        """The lower of the panels in view."""
         self.first_effect = 0
 
     def compose(self) -> ComposeResult:
-        for panel in (*self._study_panels, self.progress, self.effects, self.notes_panel):
+        for panel in (
+            *(self.intervals, self.paradigms, self.frontier, self.sweep, self.cost, self.settings),
+            *(self.progress, self.effects, self.notes_panel),
+        ):
             panel.border_title = _TITLES[panel.id or ""]
             yield panel.add_class("panel")
 
     def on_resize(self) -> None:
-        self.show_view(self.current)
-
-    @property
-    def _study_panels(self) -> list[Widget]:
-        return [self.intervals, self.frontier, self.sweep, self.cost, self.settings]
+        self.show_panel(self.current)
 
     @property
     def panels(self) -> list[Widget]:
-        if isinstance(self.report, SearchReport):
+        report = self.report
+        if isinstance(report, SearchReport):
             return [self.progress, self.effects, self.notes_panel]
-        panels = [*self._study_panels, self.notes_panel]
-        return [panel for panel in panels if panel is not self.frontier or self.has_frontier]
+        if not isinstance(report, StudyReport):
+            return [self.intervals]
+        wanted: dict[Widget, object] = {
+            self.intervals: report.ranking.protocol,
+            self.paradigms: report.paradigms,
+            self.frontier: report.frontier,
+            self.sweep: True,
+            self.cost: report.ranking.protocol,
+            self.settings: len(report.settings["columns"]) > 1,
+            self.notes_panel: True,
+        }
+        return [panel for panel, is_wanted in wanted.items() if is_wanted]
 
-    def show_view(self, index: int) -> None:
-        panels = self.panels
-        self.current = index % len(panels)
-        is_large = self.screen.has_class("-wide") and self.screen.has_class("-tall")
-        shown = panels[:-1][:_PANELS_AT_ONCE] if is_large else [panels[self.current]]
-        following = panels[(index + 1) % len(panels)].id or ""
-        turning = [] if is_large else [Hint("v", following, "screen.next_view")]
+    @property
+    def _first_height(self) -> int | None:
+        """The height of the first panel, if another fits below it."""
+        height = self.size.height // 2
+        if self.report and self.panels[0] is self.intervals:
+            height = len(self.report.rows) + 3
+        is_shared = len(self.panels) > 1 and not self.screen.has_class("-view-only")
+        return height if is_shared and self.size.height - height >= _MIN_PLOT_HEIGHT else None
+
+    def _after(self, panel: Widget) -> Widget:
+        turning = self.panels[1:] if self._first_height else self.panels
+        shown = turning.index(panel) if panel in turning else 0
+        return turning[(shown + 1) % len(turning)]
+
+    def show_next(self) -> None:
+        self.show_panel(self._after(self.current))
+
+    def show_panel(self, wanted: Widget) -> None:
+        first, *others = self.panels
+        self.current = wanted if wanted in others else first
+        height = self._first_height
+        last = self.shown = others[0] if height and self.current is first else self.current
+        self.screen.set_class(self.current is not first, "-other-view")
         for panel in self.children:
-            panel.display = panel in shown
-        for panel in shown:
-            set_hints(panel, [*_OWN_HINTS.get(panel.id or "", []), *turning], self.size.width)
-
-    def show_panel(self, panel: Widget) -> None:
-        self.show_view(self.panels.index(panel))
+            is_above = bool(height) and panel is first
+            panel.display = is_above or panel is last
+            panel.styles.height = height if is_above else "1fr"
+        hints = [
+            Hint("v", self._after(last).id or "", "screen.next_view"),
+            Hint("f", "back" if self.screen.has_class("-view-only") else "full", "screen.full"),
+        ]
+        set_hints(first, [])
+        set_hints(last, [*_OWN_HINTS.get(last.id or "", []), *hints], self.size.width)
 
     def show(self, report: Report | None) -> None:
-        is_same_kind = type(report) is type(self.report)
-        self.report = report
-        self.has_frontier = isinstance(report, StudyReport) and bool(budget_key(report.ranking))
-        self.show_view(self.current if is_same_kind else 0)
+        before, self.report = self.report, report
+        is_same_table = before and report and before.name == report.name
+        opening = self.paradigms if self.paradigms in self.panels else self.panels[0]
+        self.show_panel(self.current if is_same_table else opening)
         self.notes.update(literal("\n".join(report.notes)) if report else "")
         if isinstance(report, StudyReport):
-            self.cost.show(report.cost, report.labels, report.best)
-            self.settings.show(report.settings, report.labels, report.best)
+            labels = [label_of_group(group) for group in report.ranking.groups]
+            self.cost.show(report.cost, labels, report.best)
+            self.settings.show(report.settings, labels, report.best)
             self.notes.update(literal("\n".join([*report.notes, report.cost["note"]])))
             self.sweep.show(report.ranking)
-            if self.has_frontier:
-                self.frontier.paint(partial(_draw_frontier, report.ranking))
+            if report.paradigms:
+                self.paradigms.show(report.paradigms)
+                set_title(self.paradigms, report.paradigms["title"])
+            if report.frontier:
+                self.frontier.plot(report.frontier)
         elif isinstance(report, SearchReport):
             self.progress.plot(progress_plot(report.findings, drop_outliers=True))
             self.scroll_effects(0)
         else:
-            self.cost.clear()
-            self.settings.clear()
             self.intervals.plot(Plot(empty="Nothing to plot yet."))
             self.sweep.show(None)
 
@@ -272,5 +318,49 @@ class ComparisonViews(Container):
 
         if ranking.protocol:
             self.intervals.paint(paint)
-        else:
-            self.intervals.plot(Plot(empty="These runs stop before scoring."))
+
+
+class CurvesAndCost(Vertical):
+    """What a large terminal shows beside the results."""
+
+    def __init__(self, cache: CurveCache) -> None:
+        super().__init__(id="beside")
+        self.cache = cache
+        self.curves = Chart("curves")
+        self.cost = ResultsTable("cost-beside")
+
+    def compose(self) -> ComposeResult:
+        self.cost.border_title = "Cost of a run"
+        yield self.curves.add_class("panel")
+        yield self.cost.add_class("panel")
+
+    def show(self, report: Report | None) -> None:
+        is_scored = isinstance(report, StudyReport) and bool(report.ranking.protocol)
+        self.screen.set_class(is_scored, "-scored")
+        if isinstance(report, StudyReport):
+            labels = [label_of_group(group) for group in report.ranking.groups]
+            self.cost.show(report.cost, labels, report.best)
+
+    def follow(self, ranking: Ranking, selected: Group) -> None:
+        self.curves.paint(partial(self._draw_curves, ranking, selected))
+        with self.cost.prevent(ResultsTable.Moved):
+            self.cost.move_to(self.cost.order.index(ranking.groups.index(selected)))
+
+    def _draw_curves(
+        self, ranking: Ranking, selected: Group, dark: bool, width: int, height: int
+    ) -> Picture:
+        """Of many rows: the selected one, its baseline, and then the best."""
+        by_score = sorted(ranking.groups, key=ranking.sort_key)
+        shown: list[Run] = []
+        for group in dict.fromkeys([selected, selected.against or selected, *by_score]):
+            if len(shown) < _MAX_CURVES:
+                shown += group.runs
+        runs = [run for group in ranking.groups for run in group.runs]
+        scene = Scene(runs, plot_rows(ranking.groups), shown, selected.first)
+        self.cache.keep_only(run.id for run in shown)
+        plot = loss_plot(self.cache, scene, View(), width, height)
+        if len(plot.legend) > _MAX_LEGEND:  # the plot of intervals names every marker
+            plot = replace(plot, legend=[entry for entry in plot.legend if entry.is_selected])
+        if default_score(run.metrics for run in shown) is not Metrics.ppl:
+            plot = replace(plot, title="Loss a token: tokenizers differ")
+        return draw(replace(plot, empty="These runs have no loss curves."), dark, width, height)

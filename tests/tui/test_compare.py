@@ -1,16 +1,23 @@
 """The Compare screen."""
 
+import json
 import threading
+from pathlib import Path
 
 import pytest
 
+from agpt_core.evaluation.evaluators import Score
 from agpt_core.experiment.metrics import Place, metrics_shown_in
+from agpt_core.experiment.presets import Arm
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.reports.comparisons import finding
+from agpt_core.runs.rescoring import add_score
 from agpt_tui.app import AgptApp
 from agpt_tui.glossary import meaning_of
 from agpt_tui.reports import reports_of
 from agpt_tui.widgets.form import PAGES
+from tests.support import queue
+from tests.support.in_process import start_no_process, work
 from tests.support.made_up import add_experiment, add_scaling_study
 from tests.support.pilot import at_rest, screen_text, see, settle
 
@@ -50,7 +57,7 @@ async def test_times_sort_by_value(store):
     async with app.run_test(size=(160, 45)) as pilot:
         await pilot.press("3")
         await see(app, "1m 05s")
-        table = app.screen.views.cost
+        table = app.screen.beside.cost
         table.focus()
         while table.heading != "time":
             await pilot.press("right")
@@ -175,7 +182,7 @@ async def test_any_metric_is_an_axis_and_the_pareto_front_is_marked(store):
         await see(app, "ppl against seconds (log)", "★ Pareto front")
         chart = app.screen.views.sweep
         plotted = "".join(strip.text for strip in chart.strips[1:])
-        assert (plotted.count("★"), plotted.count("●")) == (2, 1)
+        assert (plotted.count("★"), plotted.count("●")) == (2, 3)
         await pilot.press("X")
         await see(app, "ppl against seconds ─")
         assert chart.export_options() == ["--x=seconds", "--y=ppl", "--log=none"]
@@ -184,8 +191,133 @@ async def test_any_metric_is_an_axis_and_the_pareto_front_is_marked(store):
 async def test_runs_with_budgets_have_a_frontier(store):
     add_scaling_study(store)
     app = AgptApp(store)
-    async with app.run_test(size=(120, 36)) as pilot:
+    async with app.run_test(size=(80, 24)) as pilot:
         await pilot.press("3")
-        await see(app, "baseline")
+        await see(app, "[n] frontier")
         await pilot.press("v")
         await see(app, "Frontier: ppl at the best size", "1e11", "edge of those tried")
+        await pilot.press("n")
+        await see(app, "Frontier: python-docs", "-33.3", "d_model=32")
+
+
+async def test_eight_verdicts_and_intervals_fit_80_by_24_and_curves_and_cost_join_them(store):
+    arms = {f"a-rather-long-name-of-an-arm-{n}": {"train.steps": n} for n in range(1, 9)}
+    runs = add_experiment(store, arms, lambda arm, _, s: 100 + int(arm[-1]) ** 2 / 3 + s, steps=30)
+    app = AgptApp(store)
+    async with app.run_test(size=(80, 24)) as pilot:
+        await pilot.press("3")
+        await see(app, "Nothing beats the baseline", "verdict")
+        lines = (await at_rest(pilot)).splitlines()
+        for group in compare(runs).groups[1:]:
+            (line,) = (line for line in lines if f"to {group.interval[1]:+.1f} " in line)
+            assert ("worse" if group.verdict == "worse" else "not ") in line
+        await pilot.resize_terminal(120, 36)
+        await see(app, "Held-out loss", "Cost of a run", "9.0 s", "verdict")
+        table, beside = app.screen.results.region, app.screen.beside.region
+        assert (beside.x, beside.y) == (table.right, table.y)
+
+
+async def test_another_experiment_clears_with_but_a_row_of_it_does_not(store):
+    for name, steps in (("one", 1), ("two", 2), ("three", 3)):
+        add_experiment(store, {name: {"train.steps": steps}}, lambda *a: 7 + a[2], name=name)
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("3")
+        await see(app, "three has a perplexity")
+        picker = app.screen.picker
+        picker.other.value = "two-2"
+        await settle(app, lambda: app.screen.results.count == 2)
+        await pilot.press("end")
+        app.screen.sync()
+        assert (app.selection, picker.experiments) == ("two-2.1", ["three-3", "two-2"])
+        picker.against.value = "three"
+        await at_rest(pilot)
+        assert picker.experiments == ["three-3", "two-2"]
+        picker.experiment.value = "one-1"
+        await see(app, "one has a perplexity", "no other")
+        assert picker.experiments == ["one-1"]
+
+
+async def test_m_ranks_by_a_plugins_score_and_exports_follow(store, monkeypatch):
+    arms = {"a": {}, "b": {"train.steps": 1}}
+    for run in add_experiment(store, arms, lambda arm, _, seed: 7 + (arm == "b") + seed / 100):
+        value = 1 + (run.arm == "b") + run.seed / 100
+        add_score(store, run.id, Score("rhymes", [value], higher_is_better=True))
+    commands = []
+    monkeypatch.setattr("agpt_tui.screens.exporting.run_command", commands.append)
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("3")
+        await see(app, "Nothing beats the baseline")
+        await pilot.press("m")
+        await see(app, "an evaluator's score; higher is better")
+        await pilot.press("end", "up", "enter")
+        await see(app, "b is best: its rhymes of 2.020", "rhymes: an evaluator's score")
+        await pilot.press("e", "enter", "enter", "enter")
+        await settle(app, lambda: commands)
+    assert "--metric=rhymes" in commands[0]
+
+
+async def test_d_shows_what_differs_between_two_rows_and_versions_are_explained(store):
+    for code in ("aaaaaaaa", "bbbbbbbb"):
+        arms = {"a": {}, "b": {"train.lr": 0.5}}
+        add_experiment(store, arms, lambda arm, _, seed: 7 + seed, code=code)
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("3")
+        await see(app, "verdict")
+        await pilot.press("end", "d")
+        await see(app, "From a to b", "train.lr: 0.02 → 0.5")
+        await pilot.press("escape")
+        app.screen.picker.other.value = "study-1"
+        await see(app, "code=: the same settings on other code")
+        await pilot.press("home", "d", "end", "enter")
+        await see(app, "agpt's code: aaaaaa → bbbbbb")
+
+
+@pytest.mark.slow
+async def test_s_scores_minimal_pairs_and_shows_them_by_paradigm(store, tiny, monkeypatch):
+    pair = {"sentence_good": "un ilat", "sentence_bad": "un tali"}
+    Path("order.jsonl").write_text(json.dumps(pair), encoding="utf-8")
+    with monkeypatch.context() as patch:
+        start_no_process(patch)
+        queue(store, tiny, arms={"a": Arm(), "b": Arm(settings={"train.lr": 0.001})})
+        work(store)
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("3")
+        await see(app, "verdict")
+        await pilot.press("s", *"gone", "enter")
+        await see(app, "Scoring on pairs failed", "gone")
+        await pilot.press("escape", "s")
+        await see(app, "A minimal pair is")
+        await pilot.press(*"order.jsonl", "enter")
+        await see(app, "pairs_accuracy: share of minimal pairs", "by paradigm", "items")
+        shown = [row[2].value for row in app.screen.report.results["rows"]]
+    assert shown == [run.metrics["pairs_accuracy"] for run in store.runs()]
+
+
+def contrast(style):
+    def luminance(colour):
+        rgb = (channel / 255 for channel in colour.get_truecolor())
+        r, g, b = (c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in rgb)
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b
+
+    low, high = sorted(map(luminance, (style.color, style.bgcolor)))
+    return (high + 0.05) / (low + 0.05)
+
+
+async def test_coloured_words_can_be_read_in_the_light_theme(store, study):
+    app = AgptApp(store)
+    async with app.run_test(size=(120, 36)) as pilot:
+        await see(app, "agpt run quickstart")
+        await pilot.press("t")
+        for key, word in (("3", "did not finish"), ("2", "failed")):
+            await pilot.press(key)
+            await see(app, word)
+            await at_rest(pilot)
+            strips = app.screen._compositor.render_strips()
+            words = [s for strip in strips for s in strip if any(map(str.isalpha, s.text))]
+            coloured = [s for s in words if len(set(s.style.color.get_truecolor())) > 1]
+            assert coloured
+            assert [s.text for s in coloured if contrast(s.style) < 4.5] == []

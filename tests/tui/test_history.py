@@ -32,3 +32,14 @@ async def test_try_a_preset_twice_and_read_its_history(store, corpus, tmp_path):
         assert app.experiment == "quickstart-2"
         await pilot.press("h")
         await see(app, "keep ★")
+        await pilot.press("d")
+        await see(app, "train.lr: 0.0001 → 0.02")
+        await pilot.press("escape", "c")
+        await see(app, "Confirm the best?")
+        await pilot.press("y")
+        await see(app, "On held-out text, quickstart-2 against", "by 1 confirmation.")
+        await pilot.press("p")
+        await see(app, "another file")
+        await pilot.press("enter")
+        await see(app, "keep ★", "by 1 confirmation.")
+        assert len(app.screen_stack) == 2

@@ -1,12 +1,17 @@
 """The Monitor screen."""
 
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
+from agpt_core.experiment.workspaces import RunWorkspace
+from agpt_core.runs.comparison import compare
 from agpt_tui.app import AgptApp
 from agpt_tui.screens.form import FormScreen
 from tests.support import queue
+from tests.support.in_process import start_no_process, work
 from tests.support.made_up import add_experiment
 from tests.support.pilot import at_rest, fill, screen_text, see, settle, turn_to
 
@@ -119,3 +124,70 @@ async def test_a_name_and_a_note_are_kept_shown_and_found(store, study):
         await pilot.press("slash", *"warmup", "enter")
         await settle(app, lambda: list(app.screen.list.matching) == ["other-2"])
     assert store.experiment("other-2").remark == "try warmup"
+
+
+async def test_a_finished_build_and_sample_show_their_output_and_its_path(store, tiny, monkeypatch):
+    start_no_process(monkeypatch)
+    (build,) = queue(store, tiny | {"until": "build"})
+    wrap = {"synth.method": "wrap", "synth.tokens": 900}
+    (sample,) = queue(store, tiny | wrap | {"until": "sample"})
+    work(store)
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("2")
+        path = sample.folder / "sample.txt"
+        await see(app, "Sampled from corpus.txt", "✓ sample", "900 tokens", "Memory: peak")
+        text = await at_rest(pilot)
+        assert path.read_text(encoding="utf-8").split()[1] in text
+        assert str(path) in text.replace("\n", "")
+        assert "Loss curves" not in text
+        assert "model's sample" not in text
+        await pilot.press("o")
+        assert app.clipboard == str(path)
+        await pilot.press("1")
+        app.select(build.id)
+        await pilot.press("2")
+        await see(app, "Depth profile: D*", "branching %", "from the cache")
+        await pilot.press("o")
+        assert list(Path(app.clipboard).glob("*.npy"))
+        shutil.rmtree(app.clipboard)
+        await pilot.press("up")
+        await see(app, "The cache holds no trie")
+
+
+def test_a_walk_is_shown_as_it_grows_but_never_as_a_models_text(store, tiny, monkeypatch):
+    start_no_process(monkeypatch)
+    monkeypatch.setattr("agpt_core.synthesis.walk._CHUNK", 300)
+    shown = []
+    show = RunWorkspace.show
+
+    def watch(workspace, **status):
+        if "sample" in status:
+            shown.append((workspace.stage_name, len(status["sample"])))
+        show(workspace, **status)
+
+    monkeypatch.setattr(RunWorkspace, "show", watch)
+    wrap = tiny | {"synth.method": "wrap", "synth.tokens": 1000}
+    queue(store, wrap | {"until": "sample"})
+    work(store)
+    *growing, _ = (length for _, length in shown)
+    assert growing == sorted(set(growing))
+    assert (len(growing), growing[-1]) == (4, 1000)
+    shown.clear()
+    queue(store, wrap)
+    work(store)
+    assert shown
+    assert "sample" not in dict(shown)
+
+
+async def test_further_steps_are_labelled_so(store):
+    sweep = {"model.n_layers": [1, 2]}
+    runs = add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1], sweep=sweep, steps=20)
+    more = sweep | {"train.further": [[50]]}
+    runs += add_experiment(store, {"a": {}}, lambda *_: 6, seeds=[1], sweep=more, steps=20)
+    labels = [group.label for group in compare(runs).groups]
+    assert labels[1::2] == ["a n_layers=2", "a n_layers=2 +50 steps"]
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("2")
+        await see(app, "✓ n_layers=2 +50 steps", "2 +50 steps 2.")

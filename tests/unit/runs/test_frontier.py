@@ -2,14 +2,18 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from agpt_core.base.errors import InputError
+from agpt_core.evaluation.evaluators import Score
+from agpt_core.evaluation.items import Items
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.comparison.frontier import frontier
 from agpt_core.runs.reports.export import export_runs
 from agpt_core.runs.reports.plots import Shape, frontier_plot
 from agpt_core.runs.reports.selection import Selection
+from agpt_core.runs.rescoring import add_score
 from tests.support.made_up import add_experiment, add_scaling_study
 
 
@@ -63,3 +67,16 @@ def test_validation_scores_that_chose_a_size_get_no_verdict(store):
     )
     points = frontier(compare(runs).rankings[0]).points
     assert [(p.size["model.d_model"], p.group.verdict) for p in points] == [(16, None)] * 2
+
+
+def test_the_note_names_the_data_that_chose_each_size(store):
+    settings = {"train.tokens": 10**6, "eval.protocol": "validation"}
+    sweep = {"model.d_model": [16, 32]}
+    runs = add_experiment(store, {"a": {}}, lambda *a: 7 + a[2], settings=settings, sweep=sweep)
+    for run in runs:
+        items = Items("blimp", {"tense": 2}, np.array([1.0, run.point["model.d_model"] > 16]))
+        score = Score("pairs_accuracy", items, higher_is_better=True, is_fraction=True, data="x")
+        add_score(store, run.id, score)
+    text = export_runs(Selection(store, store.runs(), metric=score.name), None, what="frontier")
+    assert "on blimp." in text
+    assert "validation" not in text

@@ -1,0 +1,45 @@
+"""What differs between two runs, in a dialog: code, settings, data and versions."""
+
+from functools import partial
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from agpt_core.runs.reports.diff import diff
+from agpt_core.runs.store.records import Run
+from agpt_tui.dialogs import Dialog
+from agpt_tui.shell import Shell
+from agpt_tui.styles import PATCH_STYLES
+from agpt_tui.text import literal
+
+
+class DiffView(Dialog):
+    def __init__(self, heading: str, text: Text) -> None:
+        super().__init__(heading)
+        self.text = text
+
+    def compose_content(self) -> ComposeResult:
+        yield VerticalScroll(Static(self.text))
+
+
+def show_diff(app: Shell, title: str, old: Run, new: Run) -> None:
+    task = partial(_diff_text, old, new)
+    app.attempt("No diff", task, lambda text: app.push_screen(DiffView(title, text)))
+
+
+def _diff_text(old: Run, new: Run) -> Text:
+    """Without a verdict, which one seed of each cannot give."""
+    found = diff([old], [new])
+    lines = []
+    for file in found.code:
+        for line in file.patch.splitlines():
+            lines.append(literal(line.expandtabs(), PATCH_STYLES.get(line[:1], "")))
+        lines.append(Text())
+    for table in found.tables():
+        if rows := [row for row in table["rows"] if row[0] not in ("seed", "arms")]:
+            lines.append(Text(table["title"], "bold"))
+            lines += [literal(f"  {key}: {a} → {b}") for key, a, b in rows]
+    lines += [literal(note, "yellow") for note in found.notes if "plugins" in note]
+    return Text("\n").join(lines) or Text("They have the same code, settings and data.")
