@@ -54,9 +54,11 @@ class CompareScreen(LabScreen):
         "marks the published figures' own difference. Runs with a budget have a frontier, and a "
         "search has its trials: n turns to those tables."
     )
-    TERMS = ("arm", "baseline", "n", "ppl", "bpb", "Δ %", "95% interval", "verdict", "to settle")
-    TERMS += ("minimal pairs", "paradigm", "code version", "outside model", "frontier")
-    TERMS += ("trial", "each-arm search")
+    TERMS = (
+        *("arm", "baseline", "n", "ppl", "bpb", "Δ %", "95% interval", "verdict", "to settle"),
+        *("minimal pairs", "paradigm", "code version", "outside model", "frontier"),
+        *("trial", "each-arm search"),
+    )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("l", "lens", "lens", key_display="enter", tooltip="See where in the text it gains"),
         Binding("c", "confirm", "confirm", tooltip="Run more seeds of this row and its baseline"),

@@ -81,8 +81,10 @@ class MonitorScreen(LabScreen):
         "A build or sample run shows its stages and its trie's profile or its text instead, with "
         "the output's path below. Quitting stops nothing."
     )
-    TERMS = ("experiment", "run", "arm", "seed", "baseline", "step", "loss", "held-out", "ppl")
-    TERMS += ("trial", "validation", "trie", "D*", "branching %", "forks", "density")
+    TERMS = (
+        *("experiment", "run", "arm", "seed", "baseline", "step", "loss", "held-out", "ppl"),
+        *("trial", "validation", "trie", "D*", "branching %", "forks", "density"),
+    )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("o", "copy_path", "copy path", tooltip="Copy the path of a sample or a trie"),
         Binding("s", "stop", "stop", tooltip="Stop, keeping a checkpoint"),

@@ -38,7 +38,6 @@ async def test_tune_confirm_extend_look_and_hand_over(store, corpus, tmp_path, m
         await settle(app, lambda: [len(r.group.runs) for r in app.screen.report.rows] == [4, 4])
         await pilot.press("n")
         await see(app, "Trials on", "Validation ppl by trial", "★")
-        await pilot.press("v")
         await see(app, "by setting", "train.lr")
         await pilot.press("n", "enter")
         await see(app, "winner is better than start")
