@@ -112,7 +112,7 @@ def _check_exposure(
 ) -> Contamination:
     scored = TextRange(split.text, selection.characters)
     is_same_text = exposure.checksum == split.checksum
-    # A ready-made part is other files, which the training text may have been made from.
+    # A predefined split is other files, which the training text may have been made from.
     is_own_cut = is_same_text and not selection.is_ready_made
     if is_same_text:
         shared = range(

@@ -132,7 +132,7 @@ def read_sources(config: RunConfig, workspace: Workspace) -> Sources:
 def check_same_training_text(
     path: Path, config: RunConfig, sources: Sources, tokenizer: Tokenizer | None = None
 ) -> None:
-    """Refuse to go on from a run's own checkpoint if it was trained on another split or vocabulary.
+    """Refuse to resume a run's checkpoint if it was trained on another split or vocabulary.
 
     The files' checksums can match while the text does not, if another release read them.
     """

@@ -185,7 +185,7 @@ def has_changed(plugin: str) -> bool:
 
 
 def keep_code(home: Path, plugins: Iterable[str]) -> None:
-    """Store those of the pinned plugins that this process has read, and mend a damaged copy."""
+    """Store those of the pinned plugins that this process has read, and repair a damaged one."""
     for version in {split_pin(plugin)[1] for plugin in plugins} & _read.keys():
         if not _read_kept(home, version):
             _write_changed(kept_folder(home), _read[version].stored_files(version))

@@ -56,7 +56,7 @@ _HIGHEST_FINE_TUNING_LR = 1e-3
 RECIPE_KEYS = [f"train.{key}" for key in RECIPES["published"]]
 
 # The protocol and early stopping can override these. A preset keeps them as they were asked for,
-# so that running it with another protocol is the same as starting afresh.
+# so that running it with another protocol is the same as a new launch.
 SPLIT_KEYS = ("corpus.holdout", "corpus.validation")
 
 

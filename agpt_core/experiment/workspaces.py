@@ -172,7 +172,7 @@ class RunWorkspace(CachingWorkspace):
         self.show(tables=list(self._tables))
 
     def bypass_cache(self) -> None:
-        """From now on, build everything afresh and keep nothing."""
+        """From now on, rebuild everything and cache nothing."""
         self._uses_cache = False
 
     def cached(self, kind: str, inputs: Mapping[str, Any], build: Callable[[], Arrays]) -> Arrays:

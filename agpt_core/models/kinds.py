@@ -16,7 +16,7 @@ EngineName = Literal["numba", "torch"]
 _MAX_PRIOR = 32
 _WORDS_SAMPLED = 256
 _MAX_RECENT = 10**9
-_MAX_RECENT_WORDS = 100_000  # each window counts them afresh
+_MAX_RECENT_WORDS = 100_000  # each window recounts them
 _Width = Annotated[int, Field(ge=1, le=8192, description="The width of a token's embedding.")]
 _Hidden = Annotated[int, Field(ge=1, le=32_768, description="The width of the MLP's hidden layer.")]
 

@@ -114,7 +114,7 @@ def read_history(store: Store, name: str) -> History:
 
 @contextmanager
 def _turn(store: Store, key: str, progress: Progress) -> Iterator[None]:
-    """One command at a time changes a history, so each faces the best that the last one left."""
+    """Serialize changes to a history, so that each try is compared with the current best."""
     name = f"loop-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}"
     if is_held(store.home, name):
         progress.say("Waiting for another try of this preset to end.")
