@@ -7,7 +7,7 @@ a time, under a tree mask, as in SpecInfer (Miao et al., 2024).
 
 import numpy as np
 
-from agpt_core.base.arrays import Doubles, FloatsOut, Longs, Matrix, MatrixOut, Windows
+from agpt_core.base.arrays import Doubles, FloatsOut, Ints, Longs, Matrix, MatrixOut, Windows
 from agpt_core.kernels.attention import exponentiate
 from agpt_core.kernels.emit import LANES
 from agpt_core.kernels.jit import kernel, routine
@@ -22,6 +22,7 @@ from agpt_core.kernels.vector import (
     splat,
     stack_space,
     store,
+    swap_pairs,
     where_less,
 )
 
@@ -78,25 +79,47 @@ def _copy(source: Pointer, target: Pointer, size: int) -> None:
         store(target + j, size - j, load(source + j, size - j))
 
 
+@routine
+def _rotate(
+    source: Pointer, heads: int, size: int, cos: Pointer, sin: Pointer, target: Pointer
+) -> None:
+    """target = RoPE(source), for one position. `kernels.rows.rotate` describes the tables."""
+    for j in range(0, size, LANES):
+        c = load(cos + j, size - j)
+        s = load(sin + j, size - j)
+        for at in range(j, heads * size, size):
+            value = load(source + at, size - j)
+            store(target + at, size - j, value * c + swap_pairs(value) * s)
+
+
 def tree_scratch_size(length: int, width: int) -> int:
-    return WIDTH * width + (length + LANES) * (WIDTH + 2 * width)
+    return (WIDTH + LANES) * width + (length + LANES) * (WIDTH + 2 * width)
 
 
 @kernel
 def attend_to_ancestors(
-    qkv: Matrix, depths: Longs, heads: int, out: MatrixOut, scratch: FloatsOut
+    qkv: Matrix,
+    rows: Ints,
+    depths: Longs,
+    cos: Matrix,
+    sin: Matrix,
+    out: MatrixOut,
+    scratch: FloatsOut,
 ) -> None:
     """out = softmax(q·k / √head) @ v, where each node attends to itself and its ancestors.
 
-    A masked key adds exactly 0, so no bit of a node's result depends on the other branches.
+    Node i has `qkv[rows[i]]`, before RoPE. A masked key adds exactly 0, so no bit of a node's
+    result depends on the other branches.
     """
     width = out.shape[1]
-    head_size = width // heads
+    head_size = cos.shape[1]
+    heads = width // head_size
     scale = np.float32(LOG2_E / np.sqrt(head_size))
     most_keys = depths.max() + LANES
     panel = pointer(scratch)
     scores = panel + head_size * WIDTH
-    kv = scores + most_keys * WIDTH  # the ancestors of a block's first node, then the block
+    queries = scores + most_keys * WIDTH
+    kv = queries + LANES * width  # the ancestors of a block's first node, then the block
     path = np.empty(most_keys, np.int64)  # by depth, the keys of the latest node's ancestors
     last_lanes = np.empty(most_keys, np.float32)  # by key, its last descendant in the block
     maxima = _one_per_query()
@@ -120,14 +143,18 @@ def attend_to_ancestors(
             path[depth] = above + lane
             height = depth + 1
             shared = min(shared, depth)
-            node = pointer(qkv) + ((first + lane) * 3 + 1) * width
-            _copy(node, kv + (above + lane) * 2 * width, 2 * width)
+            node = pointer(qkv) + rows[first + lane] * 3 * width
+            own = kv + (above + lane) * 2 * width
+            c = pointer(cos) + depth * head_size
+            s = pointer(sin) + depth * head_size
+            _rotate(node, heads, head_size, c, s, queries + lane * width)
+            _rotate(node + width, heads, head_size, c, s, own)
+            _copy(node + 2 * width, own + width, width)
         for depth in range(height):
             last_lanes[path[depth]] = LANES
         for head in range(heads):
             k = kv + head * head_size
-            query = pointer(qkv) + (first * 3 * width + head * head_size)
-            pack_transposed(query, 3 * width, head_size, count, panel)
+            pack_transposed(queries + head * head_size, width, head_size, count, panel)
             multiply((k, 2 * width, 1, keys, head_size), panel, scores, WIDTH, LANES, 0, panel)
             for key in range(shared, keys):
                 cell = scores + key * WIDTH

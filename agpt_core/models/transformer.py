@@ -52,7 +52,7 @@ _ACTIVATIONS = {
 _TIED_STD = 0.05
 _WORDS_STD = 0.1
 # A larger batch of sentences shares more prefixes, and pays as far as its logits stay small.
-_TREE_POSITIONS = (1024, 4096)
+_TREE_POSITIONS = (2048, 8192)
 _TREE_LOGITS = 1 << 22
 
 
@@ -396,7 +396,8 @@ class Transformer(CountedModel, NeuralModel):
                 self.rope.forward(q, length - last, length)
             else:
                 if block is self.blocks[0] and not self.counts:
-                    q = self._look_up_qkv(attention, tape, tokens)
+                    table = self._projected_vocabulary(attention, tape)
+                    q = tape.rows_at("looked_up", table, tokens)
                 else:
                     q = attention.project(tape, x)
                 self.rope.forward(q, 0, length)
@@ -428,6 +429,7 @@ class Transformer(CountedModel, NeuralModel):
         tape = self.tape(Batch(text, positions, 1, histories=depths))
         tokens = flat_tokens(windows.take(positions))
         x = self.embed(tape, tokens)  # [nodes, width]
+        rows = np.arange(len(x), dtype=np.int32)
         scratch = _Scratch(
             tape.buffer("scratch.attention", prefix_tree.tree_scratch_size(length, x.shape[1])),
             tape.buffer("scratch.branch", *x.shape),
@@ -435,23 +437,22 @@ class Transformer(CountedModel, NeuralModel):
         for block in self.blocks:
             attention = block.attention
             if block is self.blocks[0] and not self.counts:
-                qkv = self._look_up_qkv(attention, tape, tokens)
+                qkv = self._projected_vocabulary(attention, tape), tokens
             else:
-                qkv = attention.project(tape, x)
-            self.rope.forward_at(qkv, depths)
+                qkv = attention.project(tape, x), rows
             mixed = scratch.branch
-            prefix_tree.attend_to_ancestors(qkv, depths, attention.heads, mixed, scratch.attention)
+            rope = self.rope.cos, self.rope.sin
+            prefix_tree.attend_to_ancestors(*qkv, depths, *rope, mixed, scratch.attention)
             attention.out.add_to(tape, mixed, x)
             block.mlp.forward(tape, x, scratch)
-        logits = self.output(tape, x, np.arange(len(x), dtype=np.int32))
+        logits = self.output(tape, x, rows)
         return prefix_tree.sum_losses(logits, min(symbols, self.vocab_size), windows, lengths)
 
-    def _look_up_qkv(self, attention: Attention, tape: Tape, tokens: Ints) -> Matrix:
-        def project_vocabulary() -> Matrix:
+    def _projected_vocabulary(self, attention: Attention, tape: Tape) -> Matrix:
+        def project() -> Matrix:
             return attention.project(tape, tape.weights[self.embedding.name])
 
-        table = self.parameters.derived("projected vocabulary", project_vocabulary)
-        return tape.rows_at("looked_up", table, tokens)
+        return self.parameters.derived("projected vocabulary", project)
 
     def _keys_and_values(self, attention: Attention, tape: Tape, x: Matrix, length: int) -> Matrix:
         width = x.shape[1]

@@ -21,7 +21,7 @@ import zlib
 
 import numpy as np
 
-from agpt_core.base.arrays import Ints, Longs, Matrix
+from agpt_core.base.arrays import Ints, Matrix
 from agpt_core.kernels.matmul import (
     ADD,
     BIAS,
@@ -356,10 +356,6 @@ class Rope:
     def forward(self, x: Matrix, start: int, stop: int, parts: int = 2) -> None:
         """`x` holds the positions from `start` to `stop` of each window, with q and k in front."""
         rotate(x, parts * self.heads, self.cos[start:stop], self.sin[start:stop])
-
-    def forward_at(self, x: Matrix, positions: Longs) -> None:
-        """As `forward`, with any position for each row."""
-        rotate(x, 2 * self.heads, self.cos.take(positions, 0), self.sin.take(positions, 0))
 
     def backward(self, d_qkv: Matrix, length: int) -> None:
         rotate(d_qkv, 2 * self.heads, self.cos[:length], self.sin_back[:length])
