@@ -14,11 +14,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 
+from agpt_core.base.aliases import ELSEWHERE
 from agpt_core.base.errors import AgptWarning, InputError
 from agpt_core.base.files import write_atomically
 from agpt_core.base.kept import kept_folder
 from agpt_core.base.paths import home_dir
-from agpt_core.experiment.settings import ELSEWHERE, pin, split_pin
+from agpt_core.experiment.settings import pin, split_pin
 
 _SOURCE = "source"
 _MANIFEST = "plugin.json"

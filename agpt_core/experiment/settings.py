@@ -20,8 +20,6 @@ FILE_KEYS = ("synth.path", "model.init", "eval.pairs")
 INPUT_KEYS = (*CORPUS_KEYS, *FILE_KEYS, "corpus.tokenizer")
 """Each may name something that a run has the checksum of."""
 _FILE_SUFFIXES = (".safetensors", ".model", ".mgpt", ".txt")
-ELSEWHERE = "/elsewhere"
-"""Stands for the folders of the machine that an imported run came from."""
 RESOURCE_KEYS = ("trie.cache", "train.threads", "train.checkpoint_seconds")
 """They change how a run is carried out, and never its result."""
 BUDGET_KEYS = ("train.seconds", "train.flops", "train.tokens")
@@ -257,3 +255,7 @@ class StoredConfig:
     @property
     def device(self) -> str:
         return self.settings.get("train.device", "cpu")
+
+    @property
+    def precision(self) -> str:
+        return self.settings.get("train.precision", "float32")

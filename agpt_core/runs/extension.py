@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 
+from agpt_core.base.aliases import ELSEWHERE
 from agpt_core.base.errors import InputError
 from agpt_core.base.limits import MAX_RUNS_PER_EXPERIMENT
 from agpt_core.experiment.config import Task
@@ -14,7 +15,7 @@ from agpt_core.experiment.pipeline import restore_config
 from agpt_core.experiment.plan import PlannedRun
 from agpt_core.experiment.presets import Published
 from agpt_core.experiment.run_checkpoint import fork_checkpoint
-from agpt_core.experiment.settings import ELSEWHERE, Settings, StoredConfig, pointed
+from agpt_core.experiment.settings import Settings, StoredConfig, pointed
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.launching import check_can_continue, checked_runs

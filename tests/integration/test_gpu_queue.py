@@ -1,5 +1,7 @@
 """GPUs as resources of the queue."""
 
+import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -13,6 +15,7 @@ from agpt_core.runs.queue.scheduling import Claim, GpuPlan, MemoryWait, Need
 from agpt_core.runs.store.records import Wait
 from tests.support import agpt, queue, until
 from tests.support.pretend_gpus import ON_PRETEND_GPU, PRETEND_PLUGIN, pretend_gpus
+from tests.support.pretend_gpus.driver import pynvml
 from tests.support.processes import ENDLESS, training
 
 GPUS = [Gpu("GPU-aa1", 100, 100), Gpu("GPU-ab2", 100, 90), Gpu("GPU-c3", 40, 40)]
@@ -65,6 +68,42 @@ def test_a_run_that_seems_too_large_and_an_exclusive_gpu_take_one_run():
     assert placed(GpuPlan(GPUS[1:2], []), *on_any(500, 1)) == ["GPU-ab2", None]
     exclusive = replace(GPUS[0], is_shareable=False)
     assert placed(GpuPlan([exclusive], []), *on_any(1, 1)) == ["GPU-aa1", None]
+
+
+def test_a_large_run_waits_for_the_large_gpu():
+    gpus = [Gpu("GPU-24", 24, 24), Gpu("GPU-2", 2, 2)]
+    assert placed(GpuPlan(gpus, []), *on_any(10, 10, 10, 1)) == ["GPU-24", "GPU-24", None, "GPU-2"]
+    assert placed(GpuPlan(gpus, []), *on_any(30, 30)) == ["GPU-24", None]
+
+
+@pytest.fixture
+def driver(monkeypatch, tmp_path):
+    """Gives `machine_gpus()` for GPUs with these traits."""
+
+    def driver(*traits):
+        gpus = [{"total": 100, "free": 100} | each for each in traits]
+        (tmp_path / "gpus.json").write_text(json.dumps(gpus), encoding="utf-8")
+        return machine_gpus()
+
+    monkeypatch.setenv("PRETEND_GPUS", str(tmp_path / "gpus.json"))
+    monkeypatch.setitem(sys.modules, "pynvml", pynvml)
+    monkeypatch.setattr("agpt_core.base.gpus._has_driver", lambda: True)
+    return driver
+
+
+def test_the_seeds_of_a_mixed_arm_all_go_to_gpus_with_bfloat16(driver):
+    gpus = driver({"capability": (7, 5)}, {})
+    mixed = Need("cuda", 40, None, "mixed")
+    assert placed(GpuPlan(gpus, []), *[mixed] * 3, *on_any(40)) == ["GPU-1", "GPU-1", None, "GPU-0"]
+    assert placed(GpuPlan(gpus[:1], []), mixed) == ["GPU-0"]
+
+
+@pytest.mark.parametrize("trait", [{"mig": 1}, {"is_lost": True}], ids=str)
+def test_a_gpu_that_cannot_be_planned_leaves_the_others_in_use(driver, trait):
+    gpus = driver(trait, {"mig": 0}, {})
+    assert placed(GpuPlan(gpus, []), *on_any(60, 60, 60)) == ["GPU-1", "GPU-2", None]
+    assert [gpu.uuid for gpu in visible_gpus(gpus, "0,2")] == ["GPU-2"]
+    assert GpuPlan(gpus, []).shortage(Need("cuda", 60, "0")) is None  # PyTorch then decides
 
 
 @given(st.lists(st.integers(1, 120)))

@@ -18,6 +18,8 @@ from agpt_core.runs.store.records import Launcher, Run, Wait
 
 _IDLE_GPU_SHARE = 0.75
 """A GPU with this share of its memory free counts as idle: a desktop may hold the rest."""
+_SAME_SIZE_SHARE = 0.95
+"""GPUs of one nominal size differ by a few percent."""
 
 
 class Shortage(NamedTuple):
@@ -61,6 +63,8 @@ class Need(NamedTuple):
     memory: int
     visible: str | None
     """CUDA_VISIBLE_DEVICES of the shell that launched the run."""
+    precision: str = "float32"
+    """A value of `train.precision`."""
 
 
 class Claim(NamedTuple):
@@ -82,7 +86,11 @@ class GpuPlan:
         """The GPUs that the run may use. With none it starts unplaced, and PyTorch decides."""
         kind, _, number = need.device.partition(":")
         visible = visible_gpus(self.gpus, need.visible) if kind == "cuda" else []
-        return visible[int(number) : int(number) + 1] if number else visible
+        if number:
+            return visible[int(number) : int(number) + 1]
+        # So that an arm's seeds all get one precision, and keep it on a resume.
+        with_bfloat16 = [gpu for gpu in visible if gpu.has_bfloat16]
+        return with_bfloat16 if need.precision == "mixed" and with_bfloat16 else visible
 
     def place(self, need: Need) -> Claim | None:
         """Claim the GPU with the fewest runs among those that fit, since runs share its time."""
@@ -125,12 +133,16 @@ class GpuPlan:
         return [claim for claim in self.claims if claim.gpu == gpu.uuid]
 
     def _with_memory(self, need: Need) -> list[Gpu]:
-        return [gpu for gpu in self.choices(need) if self._fits(gpu, need.memory)]
+        choices = self.choices(need)
+        least = min(need.memory, max((gpu.total_memory for gpu in choices), default=0))
+        large = [gpu for gpu in choices if gpu.total_memory >= _SAME_SIZE_SHARE * least]
+        return [gpu for gpu in large if self._fits(gpu, need.memory)]
 
     def _fits(self, gpu: Gpu, memory: int) -> bool:
         if self._claims_on(gpu):
             return gpu.is_shareable and memory <= self.unclaimed_memory(gpu)
-        # Estimates err high, so a run that seems too large is still tried on an idle GPU.
+        # Estimates err high, so a run that seems too large is still tried on an idle GPU,
+        # if there is no larger one.
         return min(memory, _IDLE_GPU_SHARE * gpu.total_memory) <= gpu.free_memory
 
 
@@ -226,7 +238,9 @@ def need_of(run: Run) -> Need:
     # A process that is already running cannot be given another GPU.
     device = "cuda:0" if launcher.is_foreground and run.config.device == "cuda" else None
     visible = launcher.environment.get(VISIBLE_GPUS)
-    return Need(device or run.config.device, run.device_memory_estimate, visible)
+    return Need(
+        device or run.config.device, run.device_memory_estimate, visible, run.config.precision
+    )
 
 
 def _memory_pool(launcher: Launcher) -> tuple[str, int]:

@@ -24,6 +24,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from agpt_core.base import VERSION
+from agpt_core.base.aliases import ELSEWHERE
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import PARTIAL_SUFFIX, atomic_path
 from agpt_core.base.limits import (
@@ -35,7 +36,7 @@ from agpt_core.base.limits import (
 from agpt_core.evaluation.items import Items
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.presets import Preset
-from agpt_core.experiment.settings import CORPUS_KEYS, ELSEWHERE, FILE_KEYS, StoredConfig
+from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS, StoredConfig
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, Checkpoint, read_checkpoint
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.comparison.trials import Findings

@@ -9,12 +9,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agpt_core.base.aliases import ELSEWHERE
 from agpt_core.base.errors import InputError
 from agpt_core.base.machine import this_host
 from agpt_core.base.paths import home_dir
 from agpt_core.experiment.kept_code import keep_code, look_for_code_in, with_their_files
 from agpt_core.experiment.outcome import STAGE_NAMES, Outcome, Point, State, Status, Update
-from agpt_core.experiment.settings import ELSEWHERE, Settings
+from agpt_core.experiment.settings import Settings
 from agpt_core.runs.store.database import Database
 from agpt_core.runs.store.folders import (
     last_experiment_number,

@@ -5,10 +5,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from agpt_core.base.aliases import ELSEWHERE
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.experiment.outcome import SAMPLE_FILE
 from agpt_core.experiment.pretrained import pretrained_checkpoint
-from agpt_core.experiment.settings import ELSEWHERE, looks_like_a_file
+from agpt_core.experiment.settings import looks_like_a_file
 from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import located_config

@@ -82,7 +82,7 @@ class _Attempt:
         self.to_relay = Queue(inbox)
         self.controls = Queue(f"{inbox}-{self.name}")
         self.last_heard = time.monotonic()
-        self.reservation = _GpuReservation(self.folder, run.config.device, run.device_memory)
+        self.reservation = _GpuReservation(self.folder, run.config, run.device_memory)
 
     def close(self) -> None:
         self.controls.close()
@@ -158,9 +158,9 @@ class _GpuReservation:
     to its job's folder, where the others read it.
     """
 
-    def __init__(self, job_folder: Path, device: str, memory: int) -> None:
+    def __init__(self, job_folder: Path, config: StoredConfig, memory: int) -> None:
         self.path = job_folder / _CLAIM_FILE
-        self.need = Need(device, memory, os.environ.get(VISIBLE_GPUS))
+        self.need = Need(config.device, memory, os.environ.get(VISIBLE_GPUS), config.precision)
         self.plan = GpuPlan([], [])
         self.claim: Claim | None = None
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 NVML_COMPUTEMODE_DEFAULT = 0
+NVML_DEVICE_MIG_ENABLE = 1
 
 
 class NVMLError(Exception):
@@ -33,7 +34,19 @@ def nvmlDeviceGetUUID(number):
 
 
 def nvmlDeviceGetMemoryInfo(number):
+    if _gpus()[number].get("is_lost"):
+        raise NVMLError
     return SimpleNamespace(**_gpus()[number])
+
+
+def nvmlDeviceGetMigMode(number):
+    if "mig" not in _gpus()[number]:
+        raise NVMLError  # not supported
+    return [_gpus()[number]["mig"]] * 2
+
+
+def nvmlDeviceGetCudaComputeCapability(number):
+    return _gpus()[number].get("capability", (8, 0))
 
 
 def nvmlDeviceGetComputeMode(_):
