@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from agpt_core.base.aliases import resolve_aliases
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import write_atomically
 from agpt_core.base.limits import MAX_VOCABULARY
@@ -234,7 +235,7 @@ def _read_safetensors(path: Path) -> tuple[Header, Arrays]:
         raise InputError("It is damaged: its checksum differs.")
     for migrate in migrations:
         header, tensors = migrate(header, tensors)
-    return header, tensors
+    return json.loads(resolve_aliases(json.dumps(header))), tensors
 
 
 def _checksum(header: Header, tensors: Arrays) -> str:

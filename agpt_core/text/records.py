@@ -9,10 +9,10 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    ValidationError,
     model_validator,
 )
 
+from agpt_core.base.aliases import resolve_aliases
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import RECORD_SUFFIX, write_together
 from agpt_core.text.files import read_file
@@ -120,8 +120,8 @@ def read_record(path: Path) -> Record | None:
     if not path.is_file() or not record_path(path).is_file():
         return None
     try:
-        return Record.model_validate_json(read_file(record_path(path)))
-    except ValidationError:
+        return Record.model_validate_json(resolve_aliases(read_file(record_path(path))))
+    except ValueError:
         raise InputError(
             f"{record_path(path)} is damaged, or from a newer agpt.", "Remove it, or upgrade agpt."
         ) from None

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from agpt_core.base.aliases import alias
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import write_together
 from agpt_core.experiment.plan import Plan, input_paths
 from agpt_core.models.checkpoint import MGPT_SUFFIXES, TRAINER_PREFIX, Checkpoint, read_checkpoint
 from agpt_core.models.huggingface import save_huggingface
 from agpt_core.models.mgpt import check_writable
+from agpt_core.runs.reports.bundles import PathRedactor
 from agpt_core.runs.store.lookup import model_of, sample_of
 from agpt_core.runs.store.records import Run
 from agpt_core.text.records import record_path
@@ -35,11 +37,16 @@ def check_output(plan: Plan, path: Path, *, force: bool) -> None:
         check_writable(config.model)
 
 
+class _Aliasing(PathRedactor):
+    def path(self, path: str) -> str:
+        return alias(path) if Path(path).is_absolute() else path
+
+
 def export_checkpoint(run: Run, path: Path, *, mgpt: bool = False) -> None:
-    """The weights and their description, without the optimizer's state."""
+    """The weights and their description, without the optimizer's state or any local path."""
     source = read_checkpoint(model_of(run).path)
     weights = {k: v for k, v in source.tensors.items() if not k.startswith(TRAINER_PREFIX)}
-    checkpoint = Checkpoint(source.description, weights, source.path)
+    checkpoint = Checkpoint(_Aliasing().checkpoint(source).description, weights, source.path)
     if mgpt:
         checkpoint.save_mgpt(path)
     else:
