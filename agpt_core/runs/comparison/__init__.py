@@ -31,6 +31,7 @@ from agpt_core.runs.comparison.labels import (
     identities,
     identity_key,
     label_groups,
+    precision_of,
     run_label,
 )
 from agpt_core.runs.comparison.statistics import (
@@ -134,6 +135,7 @@ class _BaselineIndex:
 
         def distance(baseline: Group) -> tuple[int, bool, float]:
             conflicts = differing_keys([group.identity, baseline.identity])
+            conflicts += ["precision"] * (precision_of(group.first) != precision_of(baseline.first))
             is_from_elsewhere = baseline.first.experiment != group.first.experiment
             return len(conflicts), is_from_elsewhere, self.ranking.sort_key(baseline)
 
@@ -352,7 +354,7 @@ def _by_settings(runs: Sequence[Run]) -> list[tuple[Settings, list[Run]]]:
 def _groups_of(
     settings: Settings, alike: list[Run], pool_code: bool, metric: str | None = None
 ) -> list[Group]:
-    """One group for each version of the code and scored data. A repeated seed counts once.
+    """One group for each code, precision and scored data. A repeated seed counts once.
 
     A repeat that gave another score starts a group of its own, with the runs launched with it.
     """
@@ -360,7 +362,7 @@ def _groups_of(
     for run in alike:
         if run.state == "done":
             code = "" if pool_code else run.code
-            data = run.metrics.scored_text, _meaning(run.metrics, metric)
+            data = run.metrics.scored_text, _meaning(run.metrics, metric), precision_of(run)
             by_code.setdefault((code, data), []).append(run)
     unfinished = [run for run in alike if run.state != "done"]
     groups = []

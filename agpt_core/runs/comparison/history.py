@@ -13,6 +13,7 @@ from agpt_core.base.printable import counted
 from agpt_core.experiment.metrics import LOSSES, LossMetric, ScoreMetric, default_score, named_score
 from agpt_core.runs.comparison import compare
 from agpt_core.runs.comparison.groups import Comparison, Group, Need, Verdict, differing_score
+from agpt_core.runs.comparison.labels import precision_of
 from agpt_core.runs.store.records import Experiment, Run
 
 FIRST_SEEDS = 3
@@ -119,6 +120,9 @@ def decide(
         undecided = Try(
             experiment=experiment, decision=Decision.UNDECIDED, runs=[run.id for run in own]
         )
+        if any(len(set(map(precision_of, runs))) > 1 for runs in (own, best)):
+            reason = "Some seeds of one version trained in bfloat16, and others in float32."
+            return replace(undecided, reason=f"{reason} Set train.precision = float32.")
         comparison = compare([*best, *own], best[0].experiment, metric=metric)
         group = next((group for group in comparison.groups if group.against), None)
         if not group or not any(map(differing_score, own, best)):

@@ -70,6 +70,11 @@ def _split_of(run: Run) -> Hashable:
     return settings["corpus.sha256"], run.metrics.scored_sha256, shuffled_by
 
 
+def precision_of(run: Run) -> str:
+    """What its steps really had. `train.precision = mixed` gives float32 on some devices."""
+    return run.metrics.precision or "float32"
+
+
 def identity_key(settings: Settings, defaults: Settings) -> str:
     """Defaults are left out, so that a run from before a key existed matches one from after."""
     distinguishing = {k: v for k, v in settings.items() if k not in defaults or v != defaults[k]}
@@ -151,7 +156,17 @@ def label_groups(groups: Sequence[Group]) -> None:
         named = pointed(as_given, group.first.input_names)
         named["plugins"] = list(map(short_plugin, group.first.config.pinned_plugins))
         _set_labels(group, {key: named[key] for key in keys if key in named})
+    _label_precisions([group for group in groups if group.first.metrics.precision])
     _disambiguate_labels(groups)
+
+
+def _label_precisions(trained: Sequence[Group]) -> None:
+    """Where one value of `train.precision` came to different precisions, say which each had."""
+    for asked in ("float32", "mixed"):
+        alike = [group for group in trained if group.first.config.precision == asked]
+        if len({precision_of(group.first) for group in alike}) > 1:
+            for group in alike:
+                _append(group, f"in {precision_of(group.first)}")
 
 
 def _set_labels(group: Group, distinguishing: Settings) -> None:

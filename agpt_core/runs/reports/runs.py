@@ -200,10 +200,11 @@ def missed_budget(run: Run) -> str:
 
 
 def _engine(run: Run) -> str:
-    """Empty for the default engine."""
-    metrics = run.metrics
-    if run.config.settings.get("train.engine") != "torch" or not metrics.device:
-        return ""
+    """Empty for the default engine and precision."""
+    metrics, settings = run.metrics, run.config.settings
+    if settings.get("train.engine") != "torch" or not metrics.device:
+        is_mixed = settings.get("train.precision") == "mixed" and metrics.precision
+        return f"numba, {metrics.precision}" if is_mixed else ""
     parts = f"PyTorch on {metrics.device}", metrics.precision, metrics.step_mode
     return ", ".join(filter(None, parts))
 

@@ -8,6 +8,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.evaluation.evaluators import Score
 from agpt_core.experiment.metrics import Metrics
 from agpt_core.runs.comparison import compare, group_runs
+from agpt_core.runs.comparison.history import decide
 from agpt_core.runs.reports.comparisons import comparison_notes, score_tables
 from tests.support.made_up import add_experiment
 
@@ -268,3 +269,27 @@ def test_a_run_that_misses_its_budget_says_so(store, used, steps, words):
     runs = add_experiment(store, arms, lambda *_: 7, seeds=[1], metrics=metrics)
     note = score_tables(compare(runs))[0]["note"]
     assert f"study-1.1 {words}" in note if words else "Missed" not in note
+
+
+def test_seeds_that_had_different_precisions_are_not_pooled(store):
+    arms = {"real": {}, "wide": {"model.d_model": 128}}
+    results = scores(real=[7, 7.1, 7.2, 7.3], wide=[6, 6.1, 6.2, 6.3])
+    mixed = {"train.precision": "mixed"}
+    runs = add_experiment(store, arms, results, seeds=(1, 2, 3, 4), settings=mixed)
+
+    def having(precision):
+        return [replace(r, metrics=r.metrics.updated(precision=precision(r))) for r in runs]
+
+    assert list(rows(having(lambda _: "bfloat16"))) == ["real", "wide"]
+    by_seed = having(lambda run: "float32" if run.seed > 2 else "bfloat16")
+    assert {label: group["compared_with"] for label, group in rows(by_seed).items()} == {
+        "real in bfloat16": None,
+        "real in float32": None,
+        "wide in bfloat16": "real in bfloat16",
+        "wide in float32": "real in float32",
+    }
+    assert [len(group.runs) for group in group_runs(by_seed)] == [2] * 4
+    versions = tuple([run for run in by_seed if run.arm == arm] for arm in ("wide", "real"))
+    assert "others in float32" in decide(lambda _: versions, 4).reason
+    by_arm = having(lambda run: "float32" if run.arm == "real" else "bfloat16")
+    assert list(rows(by_arm)) == ["real in float32", "wide in bfloat16"]
