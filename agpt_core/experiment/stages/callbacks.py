@@ -147,7 +147,6 @@ class Logger(Callback):
             tokens_consumed=consumed,
             consumed_share=consumed / text_length,
             flops=float(flops + options.counting_flops(self.counted_tokens)),
-            precision=engine.precision,
             step_mode=engine.step_mode,
         )
         if self.budget:

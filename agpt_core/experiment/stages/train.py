@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from agpt_core.base.arrays import Tokens
+from agpt_core.base.errors import InputError
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.evaluation.protocols import index_selection, selected_losses
 from agpt_core.evaluation.selection import select
@@ -153,6 +154,9 @@ def _train(
     is_finished, state = checkpoint.restore()
     if is_finished:
         return
+    if had := workspace.metrics.precision:  # the checkpoint's, whatever this device has
+        precision = "float32" if had == "float32" else "mixed"
+        options = options.model_copy(update={"precision": precision})
     if options.seconds:
         if not workspace.metrics.budgeted_steps:  # a resumed run keeps those that it recorded
             # Not the checkpoint itself, to whose counts the build stage has added this text's.
@@ -169,12 +173,24 @@ def _train(
     for phase_options in phases[checkpoint.phase.number :]:
         phase = checkpoint.phase
         trainer = make_trainer(phase_options, skipped_batches=phase.steps_before)
+        _fix_precision(job, trainer.engine.precision)
         if state:
             trainer.restore(state)
         run_phase(job, inputs, trainer, checkpoint)
         checkpoint.phase = Phase(phase.number + 1, phase.steps_before + trainer.step)
         state = {}
         del trainer  # so that a GPU never holds two phases' optimizers
+
+
+def _fix_precision(job: Job, precision: str) -> None:
+    """A run that changed precision midway would belong with the seeds of neither."""
+    had = job.workspace.metrics.precision or precision
+    if had != precision:
+        raise InputError(
+            f"The run began in {had}, which this device does not have.",
+            "Resume it on one that does, or start a new run from its weights: --init.",
+        )
+    job.workspace.record(precision=precision)
 
 
 def _validation_loss(job: Job, inputs: Inputs, model: GradientModel) -> Callable[[], float] | None:

@@ -1,4 +1,4 @@
-"""The device that a run asks for: whether it is there, its name and its memory."""
+"""The device that a run asks for: whether it works, its precision and its memory."""
 
 import warnings
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from agpt_core.base.errors import InputError, RunError
+from agpt_core.base.gpus import BFLOAT16_MAJOR
 
 _USE_THE_CPU = "set train.device = cpu"
 
@@ -30,17 +31,36 @@ def _open_cuda(name: str, index: int) -> torch.device:
             f"train.device = {name}, but PyTorch {torch.__version__} was built without CUDA.",
             f"Install a CUDA build of it, or {_USE_THE_CPU}.",
         )
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not count:
+    build = f"PyTorch {torch.__version__}, built for CUDA {torch.version.cuda},"
+    try:
+        torch.cuda.init()  # `is_available` would not say why not
+    except RuntimeError as error:
+        reason = str(error).partition(". ")[0].rstrip(".")
         raise InputError(
-            f"train.device = {name}, but PyTorch finds no GPU here.",
-            f"Check nvidia-smi and CUDA_VISIBLE_DEVICES, or {_USE_THE_CPU}.",
-        )
+            f"train.device = {name}, but {build} cannot start CUDA: {reason}.",
+            "Check CUDA_VISIBLE_DEVICES. If nvidia-smi shows an older CUDA version, install a "
+            f"PyTorch that is built for it. Or {_USE_THE_CPU}.",
+        ) from None
+    count = torch.cuda.device_count()
     if index >= count:
         present = ", ".join(f"cuda:{each}" for each in range(count))
         raise InputError(f"There is no device {name} here.", f"Choose from: {present}.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    try:
+        torch.cuda.set_device(index)
+        torch.ones(1, device=device)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise out_of_memory(device) from error
+        if "no kernel image" not in str(error):
+            raise
+        major, minor = torch.cuda.get_device_capability(device)
+        raise InputError(
+            f"{build} has no kernels for the {device_name(device)}, "
+            f"of compute capability {major}.{minor}.",
+            f"Install a PyTorch that is built for sm_{major}{minor}, or {_USE_THE_CPU}.",
+        ) from None
+    return device
 
 
 def device_name(device: torch.device) -> str:
@@ -49,7 +69,20 @@ def device_name(device: torch.device) -> str:
 
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 matrices in hardware."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "cpu":
+        from llvmlite.binding import get_host_cpu_features
+
+        return bool(get_host_cpu_features().get("avx512bf16"))
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= BFLOAT16_MAJOR
+
+
+def disable_tf32() -> None:
+    """Make float32 mean float32. cuDNN uses TF32 by default, and any import may turn on more."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    # From PyTorch 2.9, cuDNN's and oneDNN's operations then inherit these.
+    for backend in (torch.backends, torch.backends.cudnn):
+        backend.fp32_precision = "ieee"  # type: ignore[attr-defined]
 
 
 def memory_in_use_mb() -> float | None:

@@ -19,6 +19,7 @@ from agpt_core.models.kinds import ModelOptions
 from agpt_core.models.pytorch.devices import (
     as_tensor,
     device_name,
+    disable_tf32,
     has_bfloat16,
     is_out_of_memory,
     open_device,
@@ -58,9 +59,9 @@ class TorchModel(GradientModel):
     def param_groups(self) -> dict[ParamGroup, list[nn.Parameter]]:
         """Every trained parameter, by how the optimizer updates it."""
 
-    def seed(self, seed: int) -> None:
+    def seed(self, seed: int, *, host_only: bool = False) -> None:
         """Seed every random number generator that the module may use."""
-        seed_device(self.device, seed)
+        seed_device(torch.device("cpu") if host_only else self.device, seed)
 
     def set_dropout(self, rate: float) -> None:
         """Apply `train.dropout`, if the module supports it."""
@@ -72,8 +73,10 @@ class TorchModel(GradientModel):
         """
         return []
 
-    def suits_bfloat16(self) -> bool:
-        return has_bfloat16(self.device)
+    def has_bfloat16(self) -> bool:
+        """Not with cuDNN's recurrent layers: autocast runs those in float16, which underflows."""
+        is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
+        return has_bfloat16(self.device) and not (is_recurrent and self.device.type == "cuda")
 
     def rounded_weights(self) -> dict[str, nn.Parameter]:
         """The parameters that a bfloat16 step reads only in bfloat16, by path, where known."""
@@ -94,6 +97,8 @@ class TorchModel(GradientModel):
         torch.set_num_threads(threads or 1)
 
     def set_training(self, training: bool) -> None:
+        """Call it before each pass. It also turns TF32 off."""
+        disable_tf32()
         if self.module.training != training:
             self.module.train(training)
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from agpt_core.base.errors import AgptError, InputError, RunError, explained, user_line
 from agpt_core.base.options import argument_field, is_a_key
 from agpt_core.models.kinds import ModelKind, ModelOptions
+from agpt_core.models.pytorch.devices import disable_tf32
 from agpt_core.models.pytorch.model import ParamGroup, TorchModel, split_output
 from agpt_core.models.pytorch.pretrained import loads_values
 
@@ -30,7 +31,8 @@ _RESERVED = {"kind", "init"}
 _WINDOWS = 3
 _TOLERANCE = 1e-4  # of the logits' std, which allows for sums in another order
 _NOISE_STD = 0.05
-_BFLOAT16_TOLERANCE = 0.05  # of the logits' std
+_CONFIRMATIONS = 10
+_Part = tuple[slice, slice]
 
 
 def module_kind(name: str, module_class: type[nn.Module]) -> ModelKind:
@@ -129,8 +131,8 @@ class ModuleModel(TorchModel):
             _ModuleCheck(self, self._label).run()
         self._checked = True
 
-    def seed(self, seed: int) -> None:
-        super().seed(seed)
+    def seed(self, seed: int, *, host_only: bool = False) -> None:
+        super().seed(seed, host_only=host_only)
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
@@ -173,28 +175,6 @@ class ModuleModel(TorchModel):
             if parameter.requires_grad:
                 groups[_param_group(parameter, tables)].append(parameter)
         return groups
-
-    def suits_bfloat16(self) -> bool:
-        """Not with a recurrent layer, which autocast would put in float16 and whose errors add up.
-
-        Any other module must give nearly the same logits in bfloat16.
-        """
-        recurrent = (nn.RNNBase, nn.RNNCellBase)
-        if any(isinstance(layer, recurrent) for layer in self.module.modules()):
-            return False
-        return super().suits_bfloat16() and self._bfloat16_error() < _BFLOAT16_TOLERANCE
-
-    @torch.no_grad()
-    def _bfloat16_error(self) -> float:
-        self.set_training(False)
-        tokens = (torch.arange(self.context, device=self.device) % self.vocab_size)[None]
-        exact, _ = split_output(self.module(tokens))
-        try:
-            with torch.autocast(self.device.type, torch.bfloat16):
-                rounded, _ = split_output(self.module(tokens))
-        except (RuntimeError, TypeError):  # some operations have no bfloat16 form
-            return float("inf")
-        return float((rounded - exact).std() / exact.std().clamp(min=1e-3))
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -263,7 +243,7 @@ class _ModuleCheck:
             if parameter.dtype != torch.float32:
                 raise InputError(
                     f"{self.label} holds {name} as {parameter.dtype}.",
-                    "Keep parameters in float32. The engine lowers precision where that is safe.",
+                    "Keep parameters in float32. For bfloat16, set train.precision = mixed.",
                 )
 
     def _perturb_weights(self) -> None:
@@ -274,6 +254,7 @@ class _ModuleCheck:
                 parameter.add_(noise.to(self.device))
 
     def _logits(self, tokens: Tensor) -> Tensor:
+        disable_tf32()
         self.model.seed(0)  # the same dropout each time
         logits, _ = split_output(self.module(tokens.clone()))
         wanted = [*tokens.shape, self.vocab_size]
@@ -286,12 +267,20 @@ class _ModuleCheck:
             'With extra losses, return logits, {"name": loss}.',
         )
 
-    def _logits_with_changes(self, part: tuple[slice, slice]) -> Tensor:
-        """The logits, with every token in `part` replaced by another."""
+    def _leaks(self, logits: Tensor, changed: _Part, watched: _Part) -> bool:
+        """Whether replacing the tokens in `changed` moves the logits in `watched`.
+
+        It must do so every time, and the first tokens never, since a module with a random generator
+        of its own, as for LayerDrop, gives other logits now and then whatever it reads.
+        """
         tokens = self.tokens.clone()
-        steps = torch.randint(1, max(2, self.vocab_size), tokens[part].shape, generator=self.rng)
-        tokens[part] = (tokens[part] + steps.to(self.device)) % self.vocab_size
-        return self._logits(tokens)
+        steps = torch.randint(1, max(2, self.vocab_size), tokens[changed].shape, generator=self.rng)
+        tokens[changed] = (tokens[changed] + steps.to(self.device)) % self.vocab_size
+        return all(
+            _differ(logits[watched], self._logits(tokens)[watched])
+            and self._is_deterministic(logits)
+            for _ in range(_CONFIRMATIONS)
+        )
 
     def _check_finite(self, logits: Tensor) -> None:
         if not logits.isfinite().all():
@@ -311,8 +300,7 @@ class _ModuleCheck:
         return is_same
 
     def _check_windows_independent(self, logits: Tensor, training: bool) -> None:
-        changed = self._logits_with_changes((slice(None, None, 2), slice(None)))
-        if _differ(logits[1], changed[1]):
+        if self._leaks(logits, np.s_[::2, :], np.s_[1:2, :]):
             raise InputError(
                 f"{self.label} lets one window of a batch see another{_mode(training)}.",
                 "Give recurrent and attention layers batch_first=True, and use no BatchNorm.",
@@ -323,8 +311,7 @@ class _ModuleCheck:
         middle = self.context // 2
         cuts = {1, 2, 3, middle, middle + 1, self.context - 1}
         for cut in sorted(cut for cut in cuts if 0 < cut < self.context):
-            changed = self._logits_with_changes((slice(None), slice(cut, None)))
-            if _differ(logits[:, :cut], changed[:, :cut]):
+            if self._leaks(logits, np.s_[:, cut:], np.s_[:, :cut]):
                 raise InputError(
                     f"{self.label} sees the future{_mode(training)}: the tokens from position "
                     f"{cut} on change its logits before that position.",

@@ -1,7 +1,7 @@
 """The torch engine: the steps of the numba one, on any device.
 
-On a GPU the text lives on the device, a step is replayed as a CUDA graph, and losses are read back
-many steps at a time, so the host never holds the device up.
+On a GPU the text lives on the device, and losses are read back many steps at a time, so the host
+never holds the device up. A step is eager and in float32, unless the options ask for more.
 """
 
 import time
@@ -47,10 +47,10 @@ class TorchEngine(Engine[TorchModel]):
         model.set_dropout(options.dropout)
         kind = OPTIMIZERS[options.optimizer].on("torch")
         with model.explaining_errors():
-            is_mixed = options.precision == "mixed" and model.suits_bfloat16()
+            is_mixed = options.precision == "mixed" and model.has_bfloat16()
             dtype = torch.bfloat16 if is_mixed else torch.float32
             self.optimizer: TorchOptimizer | UserOptimizer = kind.load()(
-                model, options.lr, dtype, **kind.arguments(options)
+                model, options.lr, **kind.arguments(options)
             )
             self._gradient = Gradient(model, self.optimizer.parameters, dtype)
             # PyTorch can index no unsigned 16-bit tensor, so they travel as signed ones.
@@ -60,10 +60,10 @@ class TorchEngine(Engine[TorchModel]):
             self._best = {name: weight.clone() for name, weight in kept.items()}
         self.precision = str(dtype).removeprefix("torch.")
         self._offsets = torch.arange(model.context + 1, device=self.device)
-        self._runner = EagerStep(self._step_on_device, self.device)
+        self._runner = EagerStep(self.device)
         if self.device.type == "cuda" and options.cuda_graph:
             if self.optimizer.is_capturable:
-                self._runner = GraphedStep(self._step_on_device, self.device, model.module)
+                self._runner = GraphedStep(self.device, model.module)
             tokens_in_all = options.windows_per_step * model.context * total_steps
             if 6 * model.parameter_count * tokens_in_all >= self.flops_worth_compiling:
                 self._gradient.compile()
@@ -71,6 +71,7 @@ class TorchEngine(Engine[TorchModel]):
         """Of the latest step that ran its Python, which a replayed one repeats."""
         self._pending: list[tuple[Tensor, list[str]]] = []
         self._pending_since = 0.0
+        self._is_cuda_seeded = False
 
     @property
     def step_mode(self) -> str:
@@ -88,12 +89,15 @@ class TorchEngine(Engine[TorchModel]):
         model.set_training(True)
         with model.explaining_errors():
             # Dropout follows from the step, so a resumed run draws what an unbroken one would.
-            model.seed(zlib.crc32(f"{self.seed} {self.steps_taken}".encode()))
+            # But CUDA is seeded once, since each seeding rebuilds cuDNN's dropout state for RNNs.
+            seed = zlib.crc32(f"{self.seed} {self.steps_taken}".encode())
+            model.seed(seed, host_only=self._is_cuda_seeded)
+            self._is_cuda_seeded = model.device.type == "cuda"
             scalars = self.optimizer.scalars(self.steps_taken + 1, lr)
             arrays = [scalars]
             for micro_batch in self.micro_batches(batch):
                 arrays += [micro_batch.starts, *model.extras(micro_batch)]
-            self._pending.append((self._runner(arrays), self._curve_names))
+            self._pending.append((self._runner(self._step_on_device, arrays), self._curve_names))
         self.steps_taken += 1
 
     def _step_on_device(self, scalars: Tensor, *inputs: Tensor) -> Tensor:
@@ -168,7 +172,7 @@ _Losses = tuple[Tensor, dict[str, Tensor]]
 class Gradient:
     """The mean loss of [batch, length + 1] windows, any extra losses, and their sum's gradient.
 
-    All is computed in float32, in bfloat16, or in bfloat16 and compiled.
+    With `dtype` bfloat16, the forward pass runs under autocast.
     """
 
     def __init__(
@@ -189,7 +193,7 @@ class Gradient:
         self._leaves = [copies.get(parameter, parameter) for parameter in parameters]
 
     def compile(self) -> None:
-        self._compiled = torch.compile(self._loss, dynamic=False)
+        self._compiled = torch.compile(Gradient._loss, dynamic=False)  # unbound: no reference cycle
 
     @property
     def is_compiled(self) -> bool:
@@ -204,7 +208,7 @@ class Gradient:
                 torch._foreach_copy_(list(self._copies.values()), self._originals)
         if self._compiled:
             try:
-                return self._differentiate(scale, *self._compiled(windows, *extras))
+                return self._differentiate(scale, *self._compiled(self, windows, *extras))
             except RuntimeError as error:  # the compiler's. The module's own will come again.
                 if is_out_of_memory(error):
                     raise

@@ -57,7 +57,6 @@ class TorchOptimizer:
         self,
         model: TorchModel,
         lr: float,
-        dtype: torch.dtype,
         *,
         muon: bool,
         beta1: float,
@@ -70,8 +69,6 @@ class TorchOptimizer:
         self.beta2 = beta2
         self.weight_decay = weight_decay
         self.clip = clip
-        self.dtype = dtype
-        """Of Muon's products."""
         hidden = sorted(groups["hidden"], key=lambda weight: weight.shape)
         self.parameters = [*hidden, *groups["table"], *groups["vector"]]
         self._decaying: list[Tensor] = [*hidden, *groups["table"]] if weight_decay else []
@@ -151,9 +148,9 @@ class TorchOptimizer:
 
     def _orthogonalize(self, stack: Tensor) -> None:
         norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True)
-        unit = (stack / (norms + 1e-12)).to(self.dtype)
+        unit = stack / (norms + 1e-12)
         scale = MUON_RMS_SCALE * math.sqrt(max(stack.shape[1:]))
-        torch.mul(_newton_schulz(unit).float(), scale, out=stack)
+        torch.mul(_newton_schulz(unit), scale, out=stack)
 
 
 def _newton_schulz(x: Tensor) -> Tensor:

@@ -1,14 +1,21 @@
-"""A user's `torch.optim.Optimizer` in the torch engine, with its state in the checkpoint."""
+"""A user's `torch.optim.Optimizer` in the torch engine, with its state in the checkpoint.
 
+All that the optimizer holds is saved, or else refused. Nothing is skipped, and nothing is pickled.
+"""
+
+import enum
+import functools
+import inspect
 import random
 import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from agpt_core.base.arrays import Floats
 from agpt_core.base.errors import AgptError, InputError, RunError, explained, user_line
@@ -17,7 +24,14 @@ from agpt_core.models.pytorch.devices import is_out_of_memory
 from agpt_core.models.pytorch.model import TorchModel
 
 _LAYOUT = "optimizer"
-_LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
+_HOOKS = "_optimizer_"  # the prefix of the attributes that hold PyTorch's hooks
+_LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names} - {"abc", "typing"}
+_CONTAINERS: dict[str, Any] = {
+    kind.__name__: kind for kind in (list, set, deque, dict, OrderedDict, Counter, defaultdict)
+}
+_IMMUTABLE: dict[str, Any] = {kind.__name__: kind for kind in (tuple, frozenset, torch.Size)}
+_CONSTANTS = type, functools.partial, enum.Enum, np.dtype, torch.dtype, torch.device
+_GENERATORS = torch.Generator, np.random.RandomState, np.random.Generator, random.Random
 
 
 class UserOptimizer:
@@ -32,7 +46,6 @@ class UserOptimizer:
         self,
         model: TorchModel,
         lr: float,
-        dtype: torch.dtype,
         /,
         *,
         _make: Callable[..., Any],
@@ -43,14 +56,14 @@ class UserOptimizer:
         self.clip = clip
         self.name = _make.__name__
         self.optimizer = _make(list(self.parameters), lr, **keys)
-        if not isinstance(self.optimizer, torch.optim.Optimizer):
+        if not isinstance(self.optimizer, Optimizer):
             raise InputError(
                 f"The optimizer {self.name} returns a {type(self.optimizer).__name__}.",
                 "Return a torch.optim.Optimizer.",
             )
         groups = self.optimizer.param_groups
         self._lr_ratios = [float(group.get("lr", lr)) / lr for group in groups]
-        self._made: list[Any] = [*self.parameters, dict, list, int, float]  # as default factories
+        self._made: list[Any] = [*self.parameters, dict, list, set, int, float]  # as factories
         _Writer(self._made, collects=True).encode(self.optimizer)
 
     def scalars(self, step: int, lr: float) -> Floats:
@@ -85,6 +98,20 @@ class UserOptimizer:
         _Reader(self._made, state).decode(json_value(state[_LAYOUT]))
 
 
+def _is_constant(value: object) -> bool:
+    return isinstance(value, _CONSTANTS) or inspect.isroutine(value)
+
+
+def _is_plain_object(value: object) -> bool:
+    """Whether its state is its `__dict__`: an optimizer, or an object of a user's own classes."""
+    bases = type(value).__mro__[:-1]
+    return hasattr(value, "__dict__") and not any(
+        vars(base).get("__slots__")
+        or (base.__module__.partition(".")[0] in _LIBRARIES and not issubclass(base, Optimizer))
+        for base in bases
+    )
+
+
 def _state_of(value: object) -> Any:
     match value:
         case torch.Generator() | np.random.RandomState():
@@ -93,7 +120,9 @@ def _state_of(value: object) -> Any:
             return value.bit_generator.state
         case random.Random():
             return value.getstate()
-    return _attributes(value)
+        case _ if _is_plain_object(value):
+            return {name: item for name, item in vars(value).items() if not name.startswith(_HOOKS)}
+    return None
 
 
 def _set_state(value: object, state: Any) -> None:
@@ -104,17 +133,14 @@ def _set_state(value: object, state: Any) -> None:
             value.bit_generator.state = state
         case random.Random():
             value.setstate(state)
-        case _ if state:
+        case _ if (fresh := _state_of(value)) is not None:
+            # A step may add an attribute, but a file may not hide a method or set a hook with one.
+            for name in state.keys() - fresh.keys():
+                if name.startswith((_HOOKS, "__")) or callable(getattr(value, name, None)):
+                    raise InputError(f"The checkpoint sets the optimizer's {name}, which is code.")
+            for name in fresh:
+                del vars(value)[name]
             vars(value).update(state)
-
-
-def _attributes(value: object) -> dict[str, Any]:
-    """Those that may change. The rest are code, or the hooks that PyTorch gives an optimizer."""
-    is_library_object = type(value).__module__.partition(".")[0] in _LIBRARIES
-    if callable(value) or (is_library_object and not isinstance(value, torch.optim.Optimizer)):
-        return {}
-    attributes = getattr(value, "__dict__", {}).items()
-    return {k: v for k, v in attributes if not (callable(v) or k.startswith("_optimizer_"))}
 
 
 def _storage_key(tensor: Tensor) -> tuple[torch.device, int]:
@@ -122,7 +148,7 @@ def _storage_key(tensor: Tensor) -> tuple[torch.device, int]:
 
 
 class _Writer:
-    """Turns nested values into JSON and arrays. Nothing is pickled.
+    """Turns nested values into JSON and arrays.
 
     What is one object, or one tensor's memory, stays one, as when an optimizer shares its
     `param_groups` with one that it wraps. Strides are kept, since they decide a product's rounding.
@@ -148,10 +174,12 @@ class _Writer:
     def encode(self, value: Any) -> Any:
         if isinstance(value, np.generic):
             return {"scalar": [value.dtype.name, value.item()]}
-        if isinstance(value, int | float | str | None):
+        if type(value) is int and value in self._places:  # as in `state[id(parameter)]`
+            return {"id": self._places[value]}
+        if value is None or type(value) in (bool, int, float, str):
             return value
-        if type(value) in (tuple, torch.Size):
-            return {"tuple": list(map(self.encode, value))}
+        if type(value) in _IMMUTABLE.values():
+            return {"immutable": [type(value).__name__, list(map(self.encode, value))]}
         if id(value) in self._seen:
             return {"same": self._seen[id(value)][0]}
         number = len(self._seen)
@@ -159,24 +187,23 @@ class _Writer:
         return {"number": number, **self._contents(value)}
 
     def _contents(self, value: Any) -> dict[str, Any]:
+        kind = type(value)
         if id(value) not in self._places:
-            match value:
-                case Tensor():
-                    return {"tensor": self._tensor(value)}
-                case np.ndarray():
-                    return {"array": self.encode(torch.from_numpy(value.copy()))}
-                case dict():
-                    factory = self.encode(getattr(value, "default_factory", None))
-                    return {"dict": [factory, list(map(self.encode, value.items()))]}
-                case list():
-                    return {"list": list(map(self.encode, value))}
-                case deque():
-                    return {"deque": [value.maxlen, list(map(self.encode, value))]}
-            if not self.collects:
-                raise RunError(
-                    f"The optimizer holds a {type(value).__name__}, which no checkpoint can.",
-                    "Make it with the optimizer. Or keep tensors, numbers and strings, or lists, "
-                    "tuples and dicts of them.",
+            if kind in (Tensor, nn.Parameter) and value.layout == torch.strided:
+                return {"tensor": self._tensor(value)}
+            if kind is np.ndarray and value.dtype.kind in "biufc":
+                return {"array": self.encode(torch.from_numpy(value.copy()))}
+            if kind in _CONTAINERS.values():
+                argument = getattr(value, "maxlen" if kind is deque else "default_factory", None)
+                items = value.items() if isinstance(value, dict) else value
+                return {"container": [kind.__name__, *map(self.encode, (argument, *items))]}
+            is_known = isinstance(value, _GENERATORS) or _is_constant(value)
+            if not (self.collects and (is_known or _is_plain_object(value))):
+                raise (InputError if self.collects else RunError)(
+                    f"The optimizer holds a {kind.__name__}, which no checkpoint can.",
+                    "Keep tensors, numbers and strings, and containers of them. Make a generator, "
+                    "a function or an object of your own with the optimizer, and not in a step. "
+                    "For a learning rate scheduler, write a @schedule.",
                 )
             self._places[id(value)] = len(self.made)
             self.made.append(value)
@@ -192,6 +219,14 @@ class _Writer:
         dtype = str(tensor.dtype).removeprefix("torch.")
         view = [tensor.storage_offset(), tensor.shape, tensor.stride()]
         return [self._storages.get(key), tensor.is_cpu, dtype, view, tensor.requires_grad]
+
+
+def _fill(container: Any, items: Iterable[Any]) -> None:
+    if isinstance(container, dict):
+        for key, item in items:  # a Counter's `update` would count the pairs
+            container[key] = item
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 class _Reader:
@@ -211,21 +246,19 @@ class _Reader:
         match layout:
             case {"scalar": [dtype, number]}:
                 return np.dtype(dtype).type(number)
-            case {"tuple": items}:
-                return tuple(map(self.decode, items))
+            case {"id": place}:
+                return id(self.made[place])
+            case {"immutable": [kind, items]}:
+                return _IMMUTABLE[kind](list(map(self.decode, items)))
             case {"same": number}:
                 return self._seen[number]
             case {"tensor": fields}:
                 begun(self._tensor(*fields))
             case {"array": tensor}:
                 begun(self.decode(tensor).numpy())
-            case {"dict": [factory, items]}:
-                empty: dict[Any, Any] = defaultdict(self.decode(factory)) if factory else {}
-                begun(empty).update(map(self.decode, items))
-            case {"list": items}:
-                begun([]).extend(map(self.decode, items))
-            case {"deque": [maxlen, items]}:
-                begun(deque(maxlen=maxlen)).extend(map(self.decode, items))
+            case {"container": [kind, argument, *items]}:
+                arguments = {"deque": [(), argument], "defaultdict": [self.decode(argument)]}
+                _fill(begun(_CONTAINERS[kind](*arguments.get(kind, ()))), map(self.decode, items))
             case {"made": [place, state]}:
                 _set_state(begun(self.made[place]), self.decode(state))
             case _:
@@ -239,5 +272,5 @@ class _Reader:
             device = "cpu" if is_cpu else self.made[0].device
             self._storages[storage] = torch.tensor(self.arrays[storage], device=device)
         memory = self._storages[storage] if isinstance(storage, str) else self.made[storage]
-        empty = torch.empty(0, dtype=getattr(torch, dtype), device=memory.device)
+        empty = torch.empty(0, dtype=vars(torch)[dtype], device=memory.device)
         return empty.set_(memory.untyped_storage(), *view).requires_grad_(requires_grad)

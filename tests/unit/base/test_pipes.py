@@ -61,13 +61,15 @@ import os
 from agpt_core.base.pipes import Pipe
 from agpt_core.runs.queue.starting import WorkerExit
 parent = Pipe.to_parent([WorkerExit])
+# On Windows, loading OpenBLAS hangs while another thread reads standard input (numpy#24290).
+assert os.path.samestat(os.fstat(0), os.stat(os.devnull))
 print("from Python")
 os.write(1, b"from C")
 parent.send(next(iter(parent)))
 """
 
 
-def test_what_a_child_prints_stays_out_of_its_messages():
+def test_a_childs_standard_streams_are_apart_from_its_messages():
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", ECHO], **streams) as child:
         pipe = Pipe.to_child(child, [WorkerExit])

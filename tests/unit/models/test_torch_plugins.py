@@ -148,6 +148,17 @@ def test_a_module_that_would_mislead_is_refused(fault):
         make(module_class)
 
 
+@pytest.mark.parametrize("rate", [0.02, 0.1, 0.5])
+def test_layer_drop_from_a_modules_own_generator_is_no_leak(rate):
+    for seed in range(12):
+        rng = random.Random(seed)
+
+        def mix(self, x, rng=rng):
+            return x if self.training and rng.random() < rate else x + self.layer(x)
+
+        assert make(variant(mix)).parameter_count
+
+
 class Masked(Bigram):
     """With all that a checkpoint might trip over: minus infinity, a scalar, a tied weight."""
 
@@ -242,9 +253,7 @@ def test_the_examples_learn(file, name, device):
     trainer = Trainer(model, TOKENS, TrainOptions(steps=30), 0)
     losses = trainer.run()
     assert losses[-1] < losses[0] - 0.4
-    if device == "cuda":
-        assert trainer.engine.step_mode == "CUDA graph"
-        assert trainer.engine.precision == ("float32" if name == "lstm" else "bfloat16")
+    assert (trainer.engine.step_mode, trainer.engine.precision) == ("eager", "float32")
 
 
 def test_the_manuals_module_runs(corpus, tmp_path):
@@ -335,11 +344,6 @@ def test_a_teacher_that_is_read_only_in_training_counts_as_loaded_weights():
     assert not make(NeedsLongWindows).is_pretrained()
 
 
-def counting(self, x):
-    self.calls = getattr(self, "calls", 0) + self.training
-    return x * (1 + 1e-9 * self.calls)
-
-
 def waiting(self, x):
     torch.cuda.synchronize()
     return nn.functional.dropout(x, 0.1, self.training)
@@ -348,8 +352,6 @@ def waiting(self, x):
 UNCAPTURABLE = {
     "reads a value back": lambda _, x: x if x.sum().item() < 1e9 else -x,
     "makes a tensor on the host": lambda _, x: x * torch.ones(12).to(x.device),
-    "draws in Python": lambda _, x: x if random.random() < 2 else -x,
-    "counts in Python": counting,
     "fails only in the capture": waiting,
 }
 
@@ -357,7 +359,8 @@ UNCAPTURABLE = {
 @needs_cuda
 @pytest.mark.parametrize("habit", UNCAPTURABLE)
 def test_a_module_that_cannot_be_captured_still_trains(habit):
-    trainer = Trainer(make(variant(UNCAPTURABLE[habit]), "cuda"), TOKENS, TrainOptions(steps=30), 0)
+    options = TrainOptions(steps=30, cuda_graph=True)
+    trainer = Trainer(make(variant(UNCAPTURABLE[habit]), "cuda"), TOKENS, options, 0)
     losses = trainer.run()
     assert losses[-1] < losses[0] - 0.4
     assert trainer.engine.step_mode == "eager"

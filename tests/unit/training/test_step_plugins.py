@@ -1,8 +1,9 @@
 """Users' optimizers, schedules, extra losses and curves, against plain PyTorch loops."""
 
 import copy
+import itertools
 import random
-from collections import deque
+from collections import Counter, OrderedDict, deque
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support.pytorch import torch
 # isort: split
 import agpt_core
 from agpt_core.base.errors import InputError, RunError
+from agpt_core.base.workspace import json_array, json_value
 from agpt_core.experiment.config import resolve
 from agpt_core.experiment.plan import Overrides, make_plan, without_recipe_defaults
 from agpt_core.experiment.plugins import use_plugins
@@ -131,14 +133,42 @@ class Lookahead(torch.optim.Optimizer):
             p += 1e-3 * self.noise.like(p)
 
 
+class Scale:
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return 1 / self.calls
+
+
+class Collector(torch.optim.SGD):
+    """It needs each container's own type, a callable helper's state, and parameters' ids."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, lr)
+        self.counts, self.order, self.seen = Counter(), OrderedDict(), set()
+        self.ids = frozenset(map(id, parameters))
+        self.scale = Scale()
+
+    def step(self):
+        self.counts["steps"] += 1
+        self.order[self.counts.total() % 3] = None
+        self.order.move_to_end(1)
+        self.seen.add(self.param_groups[0]["params"][self.counts["steps"]])
+        known = sum(id(p) in self.ids for p in self.seen)
+        self.param_groups[0]["weight_decay"] = self.scale() * known + next(iter(self.order))
+        super().step()
+
+
 OF_TORCH = ["Adadelta", "Adafactor", "Adagrad", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
 
 
-@pytest.mark.parametrize("name", ["awkward", "groups", "lookahead", *OF_TORCH])
+@pytest.mark.parametrize("name", ["awkward", "groups", "lookahead", "collector", *OF_TORCH])
 def test_an_optimizers_state_resumes_to_the_same_bits(name):
     if name in OF_TORCH:
         optimizer(name)(lambda parameters, lr: getattr(torch.optim, name)(parameters, lr))
     optimizer("lookahead")(lambda parameters, lr: Lookahead(parameters, lr))
+    optimizer("collector")(lambda parameters, lr: Collector(parameters, lr))
     optimizer("awkward")(lambda parameters, lr: Awkward(parameters, {"lr": lr}))
 
     @optimizer("groups")
@@ -337,3 +367,35 @@ def test_an_optimizers_random_generators_resume():
     second.model.load(first.model.tensors())
     second.restore(first.state())
     assert begun + second.run() == whole.run()
+
+
+UNSAVED = {
+    "Linear": lambda _: torch.nn.Linear(2, 2),
+    "StepLR": lambda made: torch.optim.lr_scheduler.StepLR(made, 3),
+    "count": lambda _: [itertools.count()],
+    "Slotted": lambda _: type("Slotted", (), {"__slots__": ("calls", "__dict__")})(),
+    "Tally": lambda _: type("Tally", (dict,), {})(),
+}
+
+
+@pytest.mark.parametrize("kind", UNSAVED)
+def test_an_optimizer_that_could_not_resume_is_refused_before_a_step(kind):
+    @optimizer("holder")
+    def holder(parameters, lr):
+        made = torch.optim.SGD(parameters, lr)
+        made.held = UNSAVED[kind](made)
+        return made
+
+    with pytest.raises(InputError, match=f"holds a {kind}, which no checkpoint can"):
+        trainer_for(SMALL | {"train.optimizer": "holder"})
+
+
+@pytest.mark.parametrize("name", ["step", "_optimizer_step_pre_hooks", "__class__"])
+def test_a_checkpoint_cannot_replace_an_optimizers_code(name):
+    optimizer("sgd")(lambda parameters, lr: torch.optim.SGD(parameters, lr))
+    trainer = trainer_for(SMALL | {"train.optimizer": "sgd"})
+    state = trainer.state()
+    layout = json_value(state["optimizer"])
+    layout["made"][1]["container"].append({"immutable": ["tuple", [name, 1]]})
+    with pytest.raises(InputError, match=f"sets the optimizer's {name}"):
+        trainer.restore(state | {"optimizer": json_array(layout)})

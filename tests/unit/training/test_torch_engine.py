@@ -123,7 +123,7 @@ def test_the_engines_take_the_same_steps(keys, counts, device):
 
 def test_a_step_in_bfloat16_is_near_the_exact_one(monkeypatch):
     exact = make_trainer(steps=8, lr=0.005, dropout=0)
-    monkeypatch.setattr(TorchTransformer, "suits_bfloat16", lambda _: True)
+    monkeypatch.setattr(TorchTransformer, "has_bfloat16", lambda _: True)
     rounded = make_trainer(steps=8, lr=0.005, dropout=0, precision="mixed")
     assert (exact.engine.precision, rounded.engine.precision) == ("float32", "bfloat16")
     for _ in range(8):
@@ -252,7 +252,7 @@ class Operations(TorchDispatchMode):
 
 def test_a_step_has_what_a_graph_needs(monkeypatch):
     """It never waits for a value, and all that changes from step to step comes in tensors."""
-    monkeypatch.setattr(TorchTransformer, "suits_bfloat16", lambda _: True)
+    monkeypatch.setattr(TorchTransformer, "has_bfloat16", lambda _: True)
     stepping = make_trainer(warmup=0.5, precision="mixed")
     steps = []
     for _ in range(2):
@@ -280,9 +280,8 @@ def test_a_graphs_spare_room_for_followers_changes_nothing():
 
 @needs_cuda
 def test_a_replayed_step_is_the_step_itself():
-    replayed = make_trainer("cuda", steps=30)
-    stepwise = make_trainer("cuda", steps=30)
-    stepwise.model.module.register_forward_hook(lambda *_: np.random.random() and None)
+    replayed = make_trainer("cuda", steps=30, dropout=0)
+    stepwise = make_trainer("cuda", steps=30, dropout=0, cuda_graph=False)
     np.testing.assert_allclose(replayed.run(), stepwise.run(), atol=5e-3)
     assert replayed.engine.step_mode == "CUDA graph"
     assert stepwise.engine.step_mode == "eager"
