@@ -10,7 +10,7 @@ from agpt_core.kernels.vector import Vector, load, pointer, splat, sqrt, store, 
 
 
 @routine
-def _flush_denormals(value: Vector) -> Vector:
+def flush_denormals(value: Vector) -> Vector:
     """An idle weight's moments decay into denormals, which are slow. Zero them before that."""
     return where_less(value * value, splat(1e-36), splat(0.0), value)
 
@@ -55,7 +55,7 @@ def adam(
     for j in range(0, size, LANES):
         left = size - j
         g = load(pointer(gradient) + j, left) * splat(clip_factor)
-        m = _flush_denormals(splat(beta1) * load(pointer(first) + j, left) + splat(1 - beta1) * g)
+        m = flush_denormals(splat(beta1) * load(pointer(first) + j, left) + splat(1 - beta1) * g)
         v = splat(beta2) * load(pointer(second) + j, left) + splat(1 - beta2) * g * g
         v = where_less(v, splat(1e-30), splat(0.0), v)
         store(pointer(first) + j, left, m)
@@ -64,18 +64,3 @@ def adam(
         store(pointer(weights) + j, left, w * decay_factor - step_size * m / (sqrt(v) + eps))
         squares += g * g
     return total(squares)
-
-
-@kernel
-def nesterov(gradient: MatrixOut, momentum: MatrixOut, beta: float, clip_factor: float) -> float:
-    """m = β·m + g, then g = g + β·m, after clipping g by `clip_factor`. Returns g's norm."""
-    squares = splat(0.0)
-    size = gradient.size
-    for j in range(0, size, LANES):
-        g = load(pointer(gradient) + j, size - j) * splat(clip_factor)
-        m = _flush_denormals(splat(beta) * load(pointer(momentum) + j, size - j) + g)
-        g += splat(beta) * m
-        store(pointer(momentum) + j, size - j, m)
-        store(pointer(gradient) + j, size - j, g)
-        squares += g * g
-    return np.sqrt(total(squares))

@@ -8,18 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from agpt_core.base.arrays import Floats, Matrix
-from agpt_core.base.optimizer_constants import (
-    MUON_MOMENTUM,
-    MUON_RMS_SCALE,
-    NEWTON_SCHULZ_COEFFICIENTS,
-    NEWTON_SCHULZ_STEPS,
-)
 from agpt_core.base.parallel import parallel_map
-from agpt_core.kernels.matmul import TRANSPOSE_A, TRANSPOSE_B, product
-from agpt_core.kernels.updates import adam, nesterov, sum_shards
+from agpt_core.kernels.muon import muon_step
+from agpt_core.kernels.updates import adam, sum_shards
 from agpt_core.nn.parameters import Parameters, aligned_zeros
 
 if TYPE_CHECKING:
@@ -141,38 +133,5 @@ class Optimizer:
         return 0.0
 
     def _muon(self, weight: Matrix, gradient: Matrix, momentum: Matrix, update: _Update) -> float:
-        gradient *= 1 / (nesterov(gradient, momentum, MUON_MOMENTUM, update.clip_factor) + 1e-12)
-        if self.weight_decay:
-            weight *= 1 - update.lr * self.weight_decay
-        weight -= orthogonalize(gradient, update.lr * MUON_RMS_SCALE * math.sqrt(max(weight.shape)))
+        muon_step(weight, gradient, momentum, update.lr, self.weight_decay, update.clip_factor)
         return 0.0
-
-
-def _matmul(a: Matrix, b: Matrix, flags: int = 0) -> Matrix:
-    rows = a.shape[1 if flags & TRANSPOSE_A else 0]
-    out = np.empty((rows, b.shape[0 if flags & TRANSPOSE_B else 1]), np.float32)
-    product(a, b, out, flags, a)
-    return out
-
-
-def orthogonalize(x: Matrix, scale: float) -> Matrix:
-    """Newton-Schulz on `x`, whose norm is at most 1, times `scale`.
-
-    Each round is x = (a + b·G + c·G²)·x with G = x·xᵀ. Updating G and the product of the factors
-    instead of x keeps every product at the size of x's short side.
-    """
-    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
-    wide = x.shape[0] <= x.shape[1]
-    gram = _matmul(x, x, TRANSPOSE_B if wide else TRANSPOSE_A)
-    factors = None
-    for remaining in reversed(range(NEWTON_SCHULZ_STEPS)):
-        factor = _matmul(gram, gram)
-        factor *= c
-        factor += b * gram
-        factor.reshape(-1)[:: len(gram) + 1] += a
-        factors = factor if factors is None else _matmul(factor, factors)
-        if remaining:
-            gram = _matmul(_matmul(factor, gram), factor, TRANSPOSE_B)
-    assert factors is not None
-    factors *= scale
-    return _matmul(factors, x) if wide else _matmul(x, factors, TRANSPOSE_B)

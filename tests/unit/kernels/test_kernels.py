@@ -21,8 +21,9 @@ from agpt_core.kernels.matmul import (
     product,
     sum_rows,
 )
+from agpt_core.kernels.muon import muon_step
 from agpt_core.kernels.rows import add_with_dropout
-from agpt_core.nn.optimizers import Optimizer, orthogonalize
+from agpt_core.nn.optimizers import Optimizer
 from agpt_core.nn.parameters import Parameter, Parameters
 from tests.support import ROOT
 from tests.support.oracles.twins import activate, log_softmax
@@ -228,9 +229,11 @@ def newton_schulz(x):
 
 
 @pytest.mark.parametrize("shape", [(13, 37), (37, 13), (16, 16), (1, 5)])
-def test_orthogonalize_is_newton_schulz(shape):
+def test_muons_first_update_is_newton_schulz(shape):
     x = normal(*shape) / np.linalg.norm(normal(*shape))
-    np.testing.assert_allclose(orthogonalize(x, 1.0), newton_schulz(x.astype(float)), atol=2e-3)
+    weight = np.zeros_like(x)
+    muon_step(weight, x.copy(), np.zeros_like(x), 5 / np.sqrt(max(shape)), 0.0, 1.0)
+    np.testing.assert_allclose(-weight, newton_schulz(x.astype(float)), atol=2e-3)
 
 
 @pytest.mark.parametrize("muon", [False, True])
