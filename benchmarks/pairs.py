@@ -68,6 +68,8 @@ def _rows(name: str, sentences: list[str]) -> Iterator[Row]:
     tokenizer, make = _MODELS[name]
     corpus = load_corpus(CorpusOptions(source="shakespeare", tokenizer=tokenizer))
     model = make(corpus)
+    if not model.prefix_tree_positions:  # nothing is shared, so a part has the ratio of the whole
+        name, sentences = f"{name}, 4,000 pairs", sentences[:8000]
     score = partial(sentence_losses, model, corpus.tokenizer, sentences)
     losses = score(usable_cores())
     began = time.perf_counter()
@@ -75,7 +77,7 @@ def _rows(name: str, sentences: list[str]) -> Iterator[Row]:
     looped = time.perf_counter() - began
     differing = int((_choices(losses) != _choices(expected)).sum())
     contenders = {str(threads): partial(score, threads) for threads in (1, usable_cores())}
-    for threads, took in race(contenders, rounds=3).items():
+    for threads, took in race(contenders, rounds=3, seconds=0.1).items():
         yield (
             f"Zorro, {name}, {threads} of {usable_cores()} cores",
             shown(took),
