@@ -1,5 +1,6 @@
 """Aliases for local paths, in files that are made to be shared. Only this store resolves them."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -15,12 +16,20 @@ _FOLDER = "aliases"
 _QUOTED_ALIAS = re.compile(rf'"{ELSEWHERE}/([0-9a-f]{{32}})/(?:[^"\\]|\\.)*"')
 
 
-def alias(path: str) -> str:
-    """`/elsewhere/HASH/NAME`. The store keeps the path under that hash."""
-    digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
-    (home_dir() / _FOLDER).mkdir(parents=True, exist_ok=True)
-    write_atomically(home_dir() / _FOLDER / digest, json.dumps(path).encode())
-    return f"{ELSEWHERE}/{digest}/{PurePath(path).name}"
+def _digest(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+
+
+def alias_of(path: str) -> str:
+    return f"{ELSEWHERE}/{_digest(path)}/{PurePath(path).name}"
+
+
+def keep_alias(path: str) -> str:
+    """`alias_of`, with the path kept in the store for `resolve_aliases`."""
+    with contextlib.suppress(OSError):  # a full or read-only store can still export
+        (home_dir() / _FOLDER).mkdir(exist_ok=True)
+        write_atomically(home_dir() / _FOLDER / _digest(path), json.dumps(path).encode())
+    return alias_of(path)
 
 
 def resolve_aliases(json_text: str) -> str:

@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 
+from agpt_core.base.aliases import alias_of
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
 from agpt_core.evaluation.selection import Selection
@@ -132,7 +133,8 @@ def _check_exposure(
     share = max(match.hit_rate * match.coverage for match in whole)
     if share >= _SEEN_SHARE:
         return Contamination("seen", share)
-    if not text and exposure.corpus and exposure.corpus.source == split.options.source:
+    source = split.options.source
+    if not text and exposure.corpus and exposure.corpus.source in (source, alias_of(source)):
         # The same files, read or split differently: a sketch can miss what they share.
         return Contamination("unknown", share)
     if is_own_cut or exposure.accounted_for:

@@ -1,7 +1,10 @@
 """An exported checkpoint names no local folder, and loses nothing in the store that made it."""
 
+import re
+
 import pytest
 
+from agpt_core.base.aliases import alias_of, keep_alias
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.reports.run_files import export_checkpoint
@@ -23,5 +26,11 @@ def test_only_its_own_store_knows_its_paths(store, tiny, tmp_path, monkeypatch, 
     assert here == own or name == "out.model"
     monkeypatch.setenv("AGPT_HOME", str(tmp_path / "other"))
     (exposure,) = read_checkpoint(tmp_path / name).description.provenance.exposures
-    assert exposure.corpus.source.startswith("/elsewhere/")
+    assert exposure.corpus.source == alias_of(str(corpus))
     assert exposure.sketch == own.provenance.exposures[0].sketch
+
+
+def test_a_store_that_cannot_be_written_still_gives_an_alias(home):
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "aliases").touch()
+    assert re.fullmatch(r"/elsewhere/\w+/a\.txt", keep_alias("/private/a.txt"))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from agpt_core.base.aliases import alias
+from agpt_core.base.aliases import keep_alias
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import write_together
 from agpt_core.experiment.plan import Plan, input_paths
@@ -39,7 +39,7 @@ def check_output(plan: Plan, path: Path, *, force: bool) -> None:
 
 class _Aliasing(PathRedactor):
     def path(self, path: str) -> str:
-        return alias(path) if Path(path).is_absolute() else path
+        return keep_alias(path) if Path(path).is_absolute() else path
 
 
 def export_checkpoint(run: Run, path: Path, *, mgpt: bool = False) -> None:
