@@ -79,11 +79,14 @@ class Ask(Notice):
 
 
 class AskSeveral(Dialog):
-    """Dismisses with what was entered under each label."""
+    """Dismisses with what was entered under each label. `in_turn`, Enter goes to the next field."""
 
-    def __init__(self, heading: str, message: str, values: dict[str, str]) -> None:
+    def __init__(
+        self, heading: str, message: str, values: dict[str, str], *, in_turn: bool = False
+    ) -> None:
         super().__init__(heading)
         self.message = message
+        self.in_turn = in_turn
         self.fields = {label: Field(value, name=label) for label, value in values.items()}
 
     def compose_content(self) -> ComposeResult:
@@ -95,7 +98,10 @@ class AskSeveral(Dialog):
     @on(Input.Submitted)
     @on(Button.Pressed)
     def _enter(self) -> None:
-        self.dismiss({label: field.value.strip() for label, field in self.fields.items()})
+        if self.in_turn and self.focused in list(self.fields.values())[:-1]:
+            self.focus_next()
+        else:
+            self.dismiss({label: field.value.strip() for label, field in self.fields.items()})
 
 
 class Help(Dialog):

@@ -25,6 +25,11 @@ def one_line(text: str, style: str = "") -> Text:
     return Text(printable(text, one_line=True), style, no_wrap=True, overflow="ellipsis")
 
 
+def path_end(path: str, width: int) -> str:
+    """A path that is too long loses its start, since its end names the file."""
+    return path if cell_len(path) <= width else _truncate(path, width, kept_end=max(1, width - 1))
+
+
 def cell_text(cell: Cell, *, brief: bool = False) -> Text:
     status = cell.status if isinstance(cell, Shown) else None
     text = printable(format_cell(cell, brief=brief), one_line=True)

@@ -13,9 +13,18 @@ from agpt_core.base.errors import InputError
 from agpt_core.base.machine import usable_cores
 from agpt_core.base.tables import Cell, Table
 from agpt_core.experiment.config import Key, RunConfig, Task, WalkedText, schema
-from agpt_core.experiment.plan import Plan, make_plan
-from agpt_core.experiment.presets import Preset, find_preset, load_preset, preset_files, preset_text
-from agpt_core.experiment.settings import SECTIONS, format_value
+from agpt_core.experiment.pipeline import used_settings
+from agpt_core.experiment.plan import Overrides, Plan, make_plan
+from agpt_core.experiment.plugins import plugin_keys
+from agpt_core.experiment.presets import (
+    Preset,
+    find_preset,
+    load_preset,
+    preset_files,
+    preset_text,
+    with_common_sections,
+)
+from agpt_core.experiment.settings import SECTIONS, Settings, format_value
 from agpt_core.models.kinds import HF_KIND
 from agpt_core.synthesis.methods import NO_METHOD
 from agpt_core.text.sources import NAMED, is_available, short_name
@@ -212,3 +221,49 @@ def _in_words(key: str, value: Any) -> str:
     if key in ("synth.method", "model.kind"):
         return format_value(value)
     return f"{key.rpartition('.')[2]} {format_value(value)}"
+
+
+def concise(preset: Preset) -> Preset:
+    """A resolved preset as one would write it: without defaults, and with shared values once.
+
+    Each step is kept only if every run's settings stay the same.
+    """
+
+    def runs_of(candidate: Preset) -> list[tuple[str, Settings]] | None:
+        with contextlib.suppress(InputError):
+            plan = make_plan(candidate, Overrides(seeds=(0,)), run_plugins=False)
+            return [(run.arm, used_settings(run.config)) for run in plan.runs]
+        return None
+
+    def try_moving(items: list[tuple[str, Any]], *, to_sections: bool = False) -> bool:
+        nonlocal preset
+        candidate = preset.model_copy(deep=True)
+        candidate.settings |= items if to_sections else {}
+        for arm in candidate.arms.values():
+            arm.settings = {k: v for k, v in arm.settings.items() if (k, v) not in items}
+        is_same = runs_of(candidate) == runs
+        preset = candidate if is_same else preset
+        return is_same
+
+    def arm_items() -> list[tuple[str, Any]]:
+        return [item for arm in preset.arms.values() for item in arm.settings.items()]
+
+    def distinct(items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        return list({repr(item): item for item in items}.values())
+
+    if not (runs := runs_of(preset)):
+        return with_common_sections(preset)
+    # A plugin has not run, so the defaults that it brings to these sections are unknown.
+    unknown = {key.partition(".")[0] for _, settings in runs for key in plugin_keys(settings)}
+    unknown |= {"train"} if unknown else set()
+    items = [item for item in distinct(arm_items()) if item[0].partition(".")[0] not in unknown]
+    known = schema()
+    try_moving([(k, v) for k, v in items if k in known and v == known[k].default])
+    for item in items:
+        if item in arm_items():
+            try_moving([item])
+    for item in distinct(arm_items()):
+        same_key = [other for other in arm_items() if other[0] == item[0]]
+        if same_key.count(item) == len(same_key) >= min(2, len(preset.arms)):
+            try_moving([item], to_sections=True)
+    return preset

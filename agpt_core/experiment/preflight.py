@@ -23,13 +23,10 @@ from agpt_core.experiment.config import (
 from agpt_core.experiment.inputs import Inputs, Sources, learns_bpe, prepare_inputs, read_sources
 from agpt_core.experiment.kept_code import pinned
 from agpt_core.experiment.pipeline import estimate_device_memory, estimate_memory, used_settings
-from agpt_core.experiment.plan import Plan
 from agpt_core.experiment.plugins import reuse_plugins
-from agpt_core.experiment.presets import Preset
 from agpt_core.experiment.settings import CORPUS_KEYS, FILE_KEYS
 from agpt_core.experiment.stages.base import Sizes
 from agpt_core.experiment.workspaces import CachingWorkspace
-from agpt_core.text.hub import is_hf
 from agpt_core.text.inspection import reading_notes
 from agpt_core.text.records import read_record
 from agpt_core.text.sources import NAMED, NamedCorpus
@@ -65,22 +62,6 @@ def check_runs(configs: list[RunConfig], workspace: Workspace | None = None) -> 
         alike = [configs[place] for place in places]
         checked |= zip(places, _check_alike(alike, workspace), strict=True)
     return [checked[place] for place in range(len(configs))]
-
-
-def pinned_preset(plan: Plan) -> Preset:
-    """The plan's preset, with the checksum of each arm's corpus if that is available."""
-    configs = [run.config for run in plan.runs]
-    if corpora_to_fetch(configs) or any(is_hf(config.init) for config in configs):
-        return plan.preset
-    checksums: dict[str, set[str | None]] = {}
-    for run, checked in zip(plan.runs, check_runs(configs), strict=True):
-        checksums.setdefault(run.arm, set()).add(checked.config.corpus.sha256)
-    arms = {}
-    for name, arm in plan.preset.arms.items():
-        checksum, *others = checksums.get(name, {None})
-        pin = {} if others else {"corpus.sha256": checksum}  # a sweep may vary the corpus
-        arms[name] = arm.model_copy(update={"settings": arm.settings | pin})
-    return plan.preset.model_copy(update={"arms": arms})
 
 
 def _inputs_key(config: RunConfig) -> Hashable:

@@ -260,18 +260,20 @@ def anchored_sweep(sweep: dict[str, list[Any]], folder: Path) -> dict[str, list[
 _NUMBERS = re.compile(r"\[\n((?: +[\d.e+-]+,\n)* +[\d.e+-]+),\n\]")
 
 
-def preset_toml(preset: Preset) -> str:
-    """A preset file, with what all arms agree on in its sections."""
+def preset_toml(preset: Preset, *, with_topic: bool = False) -> str:
+    """A preset file. If the preset has no sections, they get what all arms agree on."""
     for key, values in (preset.sweep | preset.search).items():
         if isinstance(values, list) and None in values:
             raise InputError(f"A preset file cannot sweep {key} over none.", "Give it a number.")
-    settings = {name: _to_write(preset, arm) for name, arm in preset.arms.items()}
-    common = _in_common(list(settings.values()))
+    tables = [preset.settings, *(arm.settings for arm in preset.arms.values())]
+    if not preset.settings or any(None in settings.values() for settings in tables):
+        preset = with_common_sections(preset)
     heading = preset.model_dump(include={"title", "description", "seeds", "baseline", "plugins"})
-    table = {key: value for key, value in heading.items() if value} | nest(common)
+    heading["topic"] = preset.topic if with_topic else ""
+    table = {key: value for key, value in heading.items() if value} | nest(preset.settings)
     table["arms"] = {}
     for name, arm in preset.arms.items():
-        own = nest({key: value for key, value in settings[name].items() if key not in common})
+        own = nest(arm.settings)
         if arm.published:
             own["published"] = arm.published.model_dump(exclude_none=True)
         table["arms"][name] = own
@@ -280,6 +282,19 @@ def preset_toml(preset: Preset) -> str:
     if preset.search:
         table["search"] = preset.search
     return _NUMBERS.sub(lambda found: f"[{' '.join(found[1].split())}]", tomli_w.dumps(table))
+
+
+def with_common_sections(preset: Preset) -> Preset:
+    """The same runs, with what all arms agree on in the sections, and no key set to None."""
+    settings = {name: _to_write(preset, arm) for name, arm in preset.arms.items()}
+    common = _in_common(list(settings.values()))
+    arms = {}
+    for name, whole in settings.items():
+        own = {key: value for key, value in whole.items() if key not in common}
+        # An arm's steps undo the sections' budget, so an arm that has both keeps both.
+        own |= {key: value for key, value in common.items() if key not in merge(common, own)}
+        arms[name] = Arm(settings=own, published=preset.arms[name].published)
+    return preset.model_copy(update={"settings": common, "arms": arms})
 
 
 def _to_write(preset: Preset, arm: Arm) -> Settings:

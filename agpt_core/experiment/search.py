@@ -280,13 +280,13 @@ class SearchPlan:
     def by_arm(self) -> list["SearchPlan"]:
         return [replace(self, search=own, arm=arm) for arm, own in self.search.by_arm().items()]
 
-    def trial(self, point: Settings) -> PlannedRun:
+    def trial(self, point: Settings, *, run_plugins: bool = True) -> PlannedRun:
         overrides = Overrides(
             pointed(point, self.copies) | TRIAL_SETTINGS,
             arms=(self.arm or START_ARM,),
             seeds=(self.search.seed,),
         )
-        (run,) = make_plan(self._with_copies(self.preset), overrides).runs
+        (run,) = make_plan(self._with_copies(self.preset), overrides, run_plugins=run_plugins).runs
         used = used_settings(run.config)
         own_point = {k: point[k] if k in FILE_KEYS else used[k] for k in point if k in used}
         return PlannedRun(self.arm or TRIAL_ARM, self._pinned(run.config), own_point, None)
@@ -381,7 +381,7 @@ def plan_search(
     plan = SearchPlan(preset.model_copy(update=changes), search, notes)
     used = {arm: list(space) for arm in arms}
     if is_checkable:
-        used = {arm: _used_keys(replace(plan, arm=arm)) for arm in arms}
+        used = {arm: _used_keys(replace(plan, arm=arm), run_plugins) for arm in arms}
     for key in space.keys() - set().union(*used.values()):
         raise InputError(f"No trial would use {key}.", "Search a key that this model has.")
     if not each_arm:
@@ -443,14 +443,14 @@ def _confirming_seeds(seeds: list[int]) -> list[int]:
     return [*seeds, *itertools.islice(others, _MIN_SEEDS - 1)]
 
 
-def _used_keys(plan: SearchPlan) -> list[str]:
+def _used_keys(plan: SearchPlan, run_plugins: bool) -> list[str]:
     """Those of the space that some trial would use."""
     space = plan.search.space
-    configs = [plan.trial({}).config]
+    configs = [plan.trial({}, run_plugins=run_plugins).config]
     for key, dimension in space.items():
         for value in extremes(dimension):
             with contextlib.suppress(InputError):  # it may fit other values of the other keys
-                configs.append(plan.trial({key: value}).config)
+                configs.append(plan.trial({key: value}, run_plugins=run_plugins).config)
     if all(config.task in (Task.BUILD, Task.SAMPLE) for config in configs):
         raise InputError("A search needs a score, and these runs stop before it.", "Unset until.")
     used = {key for config in configs for key in used_settings(config)}

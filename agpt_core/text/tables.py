@@ -128,10 +128,38 @@ class Table:
         if longest not in readable:
             message += f" The longest, {columns[longest]!r}, is neither text nor a chat's turns."
             raise InputError(message, "Save its texts as JSONL, with the key `text`.")
-        is_plain = _places(columns, columns[longest]) == [longest] and columns[longest].strip()
-        choice = {"field": columns[longest].strip() if is_plain else str(longest + 1)}
+        choice = {"field": _field_for(columns, longest)}
         error = _OtherColumns if self.field and lacking else SettingNeeded
         raise error(message, {"for its longest, or name others, with commas between": choice})
+
+
+class TextColumns(Table):
+    """A table's columns that hold text, for a list to choose from.
+
+    `examples` has a cell of each under its `corpus.field`, the longest column first. `columns` is
+    empty if the options leave the choice open.
+    """
+
+    def __init__(self, file: TextFile, format_: Format, options: CorpusOptions) -> None:
+        self.examples: dict[str, str] = {}
+        super().__init__(file, format_, options, None)
+        self.close()
+
+    def choose(self, columns: Sequence[str], values: Sequence[list[Any]]) -> list[int]:
+        for place in sorted(range(len(columns)), key=lambda place: -len(str(values[place]))):
+            texts = list(map(_as_text, values[place]))
+            if None not in texts and any(map(_holds_strings, values[place])):
+                self.examples[_field_for(columns, place)] = next(filter(None, texts), "")[:200]
+        try:
+            return super().choose(columns, values)
+        except SettingNeeded:
+            return [0]
+
+
+def _field_for(columns: Sequence[str], place: int) -> str:
+    """A column's name, or its number if the name does not tell it apart."""
+    is_plain = _places(columns, columns[place]) == [place] and columns[place].strip()
+    return columns[place].strip() if is_plain else str(place + 1)
 
 
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(u?u?id|url|path|file_?name|hash|key))$|[a-z]Id$")

@@ -1,295 +1,511 @@
-"""The launch form. It holds changes to a preset, as `agpt run` and `agpt tune` take them."""
+"""The form in which a comparison is designed, launched and saved. It edits a preset."""
 
-import dataclasses
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
-from rich.text import Text
-from textual import events, on
+from textual import on
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
-from textual.widgets import Button, Input, OptionList, Select, SelectionList, Static
+from textual.widgets import Button, OptionList, Static
 
 from agpt_core.base.errors import InputError
-from agpt_core.base.printable import counted
-from agpt_core.experiment.catalogue import about, estimated_seconds
-from agpt_core.experiment.pipeline import used_settings
-from agpt_core.experiment.plan import Plan, check_paths, make_plan
+from agpt_core.experiment.config import schema, unknown_key
 from agpt_core.experiment.presets import Preset
-from agpt_core.experiment.search import SearchOverrides, plan_search, written_space
-from agpt_core.experiment.settings import format_value
-from agpt_core.runs.notes import checked_name
+from agpt_core.experiment.settings import Settings
 from agpt_tui.background import Background
-from agpt_tui.dialogs import PickFile
-from agpt_tui.launcher import LaunchOptions, whole_number
+from agpt_tui.dialogs import Confirm, TextView
+from agpt_tui.draft import Checked, Draft, Place, Problem, Section, check, in_form_words
 from agpt_tui.screens.base import LabScreen, titled
-from agpt_tui.screens.launching import launch, save_as_preset
+from agpt_tui.screens.editing import (
+    Question,
+    Suggestion,
+    ask,
+    ask_value,
+    matching,
+    suggest_keys,
+    suggest_paths,
+)
+from agpt_tui.screens.launching import launch, launch_draft, save_as_preset
 from agpt_tui.text import error_words, literal, one_line
 from agpt_tui.widgets.chart import set_title
 from agpt_tui.widgets.form import (
-    FIRST_PAGE,
-    PAGES,
-    PREVIEW_PAGE,
-    REQUEST_FIELDS,
     CorpusPreview,
-    FormPages,
-    KeyChoice,
-    arm_label,
-    field_help,
-    request_placeholders,
+    gutter,
+    help_at,
+    help_for,
+    line_at,
+    places_of,
+    render_runs,
+    value_in_effect,
 )
+from agpt_tui.widgets.hints import Hint, set_hints
+
+_CORPUS = Place(Section.COMMON, "corpus.source")
+_COLUMN = Place(Section.COMMON, "corpus.field")
+_OPEN_A_TABLE = ("corpus.source", "corpus.header", "corpus.format", "corpus.encoding")
+_TWO_PANES = 110
+"""The width from which the preview stands beside the form."""
+
+Edit = Callable[[Draft], Place | None]
+"""Changes a draft, and returns where the cursor goes."""
 
 
-@dataclass(frozen=True)
-class Validation:
-    request: LaunchOptions
-    message: str
-    """A summary of the launch, or the error."""
-    plan: Plan | None = None
-    """None if the options are invalid. For a search, the plan of its starting recipe."""
-    values: dict[str, set[str]] = dataclasses.field(default_factory=dict)
-    """Each key's resolved values across the runs."""
+class _ArmKind(NamedTuple):
+    about: str
+    key: str = ""
+    """The key whose value is asked for. If empty, the key is asked for too."""
+    settings: Settings = {}  # noqa: RUF012
+    suffix: str = ""
 
 
-def check(preset: Preset, request: LaunchOptions) -> Validation:
-    try:
-        checked_name(request.name)
-        plan, message = (_plan_search if request.search else _plan_runs)(preset, request)
-        check_paths(plan)
-    except InputError as error:
-        return Validation(request, str(error))
-    values: dict[str, set[str]] = {}
-    for run in plan.runs:
-        if run.config.seed == plan.runs[0].config.seed:
-            for key, value in used_settings(run.config).items():
-                values.setdefault(key, set()).add(format_value(value))
-    return Validation(request, message, plan, values)
+_ARM_KINDS = {
+    "another setting": _ArmKind("Change any key: the optimizer, a size, the learning rate."),
+    "n-gram counts": _ArmKind(
+        "A Kneser-Ney n-gram model, which needs no training.",
+        "model.order",
+        {"model.kind": "ngram"},
+    ),
+    "a model as it is": _ArmKind(
+        "A pretrained model (hf:NAME) or an earlier run, scored once with no training.",
+        "model.init",
+        {"train.steps": 0},
+    ),
+    "a model, fine-tuned": _ArmKind(
+        "Start from a pretrained model (hf:NAME) or an earlier run, at a low learning rate.",
+        "model.init",
+        {"train.lr": 5e-5},
+        "-tuned",
+    ),
+    "synthetic text": _ArmKind("Train on a text that is sampled from a trie.", "synth.method"),
+}
+_HOW_TO_TYPE = {
+    Section.SWEEP: "Give its values, with commas between. With none, it is not swept.",
+    Section.SEARCH: "Give a range, as in 1e-3..1e-1:log or 2..6, or a list, as in 32,64.",
+}
 
 
-def _plan_runs(preset: Preset, request: LaunchOptions) -> tuple[Plan, str]:
-    if request.trials:
-        raise InputError("Trials need a search.", "Give a search space, or clear trials.")
-    plan = make_plan(preset, request.overrides(), run_plugins=False)
-    size = counted(len(plan.runs), "run") + _time(request, estimated_seconds(plan))
-    return plan, " ".join([f"{size}.", *plan.notes])
-
-
-def _plan_search(preset: Preset, request: LaunchOptions) -> tuple[Plan, str]:
-    space = written_space(request.search_space(), Path.cwd())
-    wanted = SearchOverrides(space, whole_number("trials", request.trials))
-    search = plan_search(preset, request.overrides(), wanted, workers=1, run_plugins=False)
-    start = make_plan(search.preset, run_plugins=False)
-    trials = search.search.trials
-    seconds = estimated_seconds(start)
-    seeds = len(search.preset.seeds)
-    each = " for each arm" if search.search.keys_by_arm else ""
-    # As if no trial were pruned. The confirmation has each winner, or the start and the winner.
-    max_seconds = seconds and seconds * ((1 if each else 2) + trials / seeds)
-    size = f"{counted(trials, 'trial')}{each}, then {seeds} seeds to confirm the best"
-    return start, " ".join([f"{size}{_time(request, max_seconds)}.", *search.notes])
-
-
-def _time(request: LaunchOptions, seconds: float | None) -> str:
-    return f", in about {about(seconds)}" if seconds and not request.scheduler else ""
-
-
-_NO_ARM = "No arm is ticked. Tick one or more."
+class _Lines(OptionList):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("j", "cursor_down", show=False),
+        Binding("k", "cursor_up", show=False),
+    ]
 
 
 class FormScreen(LabScreen):
-    AUTO_FOCUS = "#fields Input"
+    AUTO_FOCUS = "#design"
     HELP = (
-        "An empty field keeps the preset's value, shown dimmed. Whatever you enter applies to "
-        "every arm. Tab moves between the fields, and Shift-Tab goes back to the pages. The lines "
-        "below the form explain the field, give the same launch as a command, and check it as you "
-        "type. With something to search, the launch tunes one arm."
+        "The form is a preset, and all of it is shown: a key that is not listed has its default. "
+        "Enter changes a line, or on a line with + adds one. On an arm's name, it sets a key in "
+        "that arm alone. The runs are arms × the sweep's points × seeds, and the last line counts "
+        "them as you go. With a search, the launch tunes the baseline, or each arm."
     )
-    TERMS = ("corpus", "step", "seed", "arm", "sweep", "search", "trial", "held-out", "validation")
+    TERMS = ("corpus", "arm", "baseline", "seed", "sweep", "search", "trial", "held-out")
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("ctrl+r", "launch", "launch", tooltip="Launch with these changes"),
-        Binding("ctrl+o", "browse", "pick a file", tooltip="Pick a corpus file"),
-        Binding("ctrl+s", "save", "save", tooltip="Save as a preset, with every value resolved"),
-        Binding("tab", "next_field", "next field"),
-        Binding("escape", "dismiss", "back", tooltip="Leave the form"),
+        Binding("ctrl+r", "launch", "launch", tooltip="Launch what is shown"),
+        Binding("ctrl+s", "save", "save", tooltip="Save as a preset, with a title and a question"),
+        Binding("a", "add_arm", "add arm", tooltip="Add an arm"),
+        Binding("s", "sweep", "sweep", tooltip="Run every arm at several values of a key"),
+        Binding("escape", "leave", "back", tooltip="Leave the form"),
+        Binding("p", "preview", "preview", tooltip="Preview the runs, and how the corpus is read"),
+        Binding("z", "undo", "undo", tooltip="Undo the last change"),
+        Binding("v", "file", "its file", tooltip="Read it as a preset's file"),
+        Binding("u", "tune", "tune", tooltip="Start or stop tuning, in place of the sweep"),
+        Binding("c", "copy_arm", show=False, tooltip="Copy the arm"),
+        Binding("r", "rename_arm", show=False, tooltip="Rename the arm"),
+        Binding("b", "baseline", show=False, tooltip="Make the arm the baseline"),
+        Binding("d,delete", "remove", show=False, tooltip="Remove the key or the arm"),
+        Binding("q", "leave", show=False),
     ]
 
-    def __init__(self, preset: Preset, request: LaunchOptions) -> None:
+    def __init__(self, draft: Draft) -> None:
         super().__init__()
-        self.preset = preset
-        self.request = request
-        self.ticked = request.arms or tuple(preset.arms)
-        self.checked: Validation | None = None
-        self.preset_values: dict[str, set[str]] = {}
-        """The resolved values of the keys that the form does not override."""
-        self.page = FIRST_PAGE
-        self.add_class("-first")
-        self.fields = VerticalScroll(*self._rows(), id="fields", can_focus=False)
+        self.draft = deepcopy(draft)
+        self.stored = self.draft
+        """As it was opened, or last saved."""
+        self.undone_to: list[tuple[Draft, Place]] = []
+        self.checked: Checked | None = None
+        """The latest check, which may be of an earlier draft."""
+        self.refusal: Problem | None = None
+        """Why the launch of this draft failed."""
+        self.places = [_CORPUS]
+        self.edited_at: Place | None = _CORPUS
+        """Where the last edit left the cursor. Only from there does an error take it away."""
+        self.lines = _Lines(id="design")
         self.preview = CorpusPreview(id="inspection")
-        self.corpus_preview = CorpusPreview.Changed()
-        """The preview's latest result."""
         self.background = Background(self, self._show_error)
-        self.busy = False
+        self.busy = ""
 
     def compose_body(self) -> Iterable[Widget]:
         with Horizontal():
-            yield titled(OptionList(*PAGES, id="pages"), "Pages")
-            yield titled(self.fields, "")
-            yield titled(VerticalScroll(self.preview, id="preview"), "How the corpus is read")
+            yield titled(self.lines, "")
+            with Vertical(id="preview"):
+                yield titled(VerticalScroll(Static(id="planned"), id="plan"), "What runs")
+                yield titled(VerticalScroll(self.preview), "How the corpus is read")
         with Vertical(id="outcome"):
             yield Static(id="field-help")
-            yield Static(id="command")
+            yield Static(id="reading")
             with Horizontal(id="verdict-row"):
                 yield Static(id="verdict")
                 yield Button("Save…", id="save", compact=True, action="screen.save")
                 yield Button("Launch", "primary", id="launch", compact=True, action="screen.launch")
 
-    def _rows(self) -> list[Widget]:
-        return FormPages(self.preset, self.request, self.ticked).rows(self.page)
-
     def on_mount(self) -> None:
-        set_title(self.fields, self.request.preset)
-        self._check()
+        self._show(self.draft, _CORPUS)
 
-    @on(OptionList.OptionHighlighted, "#pages")
-    async def _turn_page(self, event: OptionList.OptionHighlighted) -> None:
-        page = PAGES[event.option_index]
-        if page == self.page:
-            return
-        self.page = page
-        self.set_class(page == FIRST_PAGE, "-first")
-        self.set_class(page == PREVIEW_PAGE, "-preview")
-        if page == PREVIEW_PAGE:
-            self._read_corpus(afresh=True)
-            return
-        async with self.fields.batch():
-            await self.fields.remove_children()
-            await self.fields.mount_all(self._rows())
-        self._show_preset_values()
-        self._show_verdict()
+    def on_resize(self) -> None:
+        self.set_class(self.size.width >= _TWO_PANES, "-two-panes")
+        self.call_after_refresh(self._draw)
 
-    @on(OptionList.OptionSelected, "#pages")
-    @on(Input.Submitted)
-    def action_next_field(self) -> None:
-        self.focus_next()
+    @property
+    def place(self) -> Place:
+        return self.places[self.lines.highlighted or 0]
 
-    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
-        name = next((node.name for node in event.widget.ancestors_with_self if node.name), "")
-        self.query_one("#field-help", Static).update(literal(field_help(name)))
+    @property
+    def current(self) -> Checked | None:
+        """None while the last edit is being checked."""
+        return self.checked if self.checked and self.checked.draft is self.draft else None
 
-    @on(Input.Changed)
-    @on(Select.Changed)
-    def _field_changed(self, event: Input.Changed | Select.Changed) -> None:
-        text = event.value.strip() if isinstance(event.value, str) else ""
-        self._enter(event.control.name or "", text)
+    @property
+    def problem(self) -> Problem | None:
+        if not (checked := self.current):
+            return None
+        if checked.plan and (words := self.preview.problem):
+            first = checked.plan.runs[0].arm
+            own = self.draft.preset.arms[first].settings
+            place = self.draft.place_of(words, first if "corpus.source" in own else None)
+            return Problem(in_form_words(words), place or _CORPUS)
+        return checked.problem or self.refusal
 
-    def _enter(self, name: str, text: str) -> None:
-        if name in REQUEST_FIELDS:
-            changes: dict[str, Any] = {name: text}
-        else:
-            settings = self.request.settings | {name: text}
-            changes = {"settings": {key: typed for key, typed in settings.items() if typed}}
-        if (request := replace(self.request, **changes)) != self.request:
-            self.request = request
-            self._check()
-
-    @on(SelectionList.SelectedChanged)
-    def _arms_changed(self, event: SelectionList.SelectedChanged[str]) -> None:
-        arms = event.selection_list
-        self.ticked = tuple(arm for arm in self.preset.arms if arm in arms.selected)
-        for place, arm in enumerate(self.preset.arms):
-            arms.replace_option_prompt_at_index(place, arm_label(arm, arm in self.ticked))
-        is_all = len(self.ticked) == len(self.preset.arms)
-        self.request = replace(self.request, arms=() if is_all else self.ticked)
-        self._check()
-
-    def _check(self) -> None:
-        self.checked = None
-        if self.ticked:
-            self.background.run(partial(check, self.preset, self.request), self._show_validation)
-        else:
-            self._show_validation(Validation(self.request, _NO_ARM))
+    def _show(self, draft: Draft, place: Place | None) -> None:
+        self.draft = draft
+        self.refusal = None
+        self._draw(place)
+        self.edited_at = self.place
+        self.background.run(partial(check, draft), self._show_check)
 
     def _show_error(self, error: Exception) -> None:
-        self._show_validation(Validation(self.request, error_words(error)))
+        self._show_check(Checked(self.draft, Problem(error_words(error))))
 
-    def _show_validation(self, checked: Validation) -> None:
-        if checked.request != self.request or (checked.plan and not self.ticked):
+    def _show_check(self, checked: Checked) -> None:
+        if checked.draft is not self.draft:
             return
         self.checked = checked
-        if checked.plan:
-            typed = self.request.settings
-            kept = {key: value for key, value in self.preset_values.items() if key in typed}
-            self.preset_values = {k: v for k, v in checked.values.items() if k not in typed} | kept
-        self.query_one("#command", Static).update(literal(f"$ {self.request.command()}"))
-        self._read_corpus()
-        self._show_verdict()
-        self._show_preset_values()
-
-    def _read_corpus(self, *, afresh: bool = False) -> None:
-        if self.checked and (plan := self.checked.plan):
-            self.preview.show(plan.runs[0].config.corpus, afresh=afresh)
-        elif self.checked:
-            self.preview.show(None)
+        plan = checked.plan
+        self.query_one("#planned", Static).update(render_runs(plan) if plan else "")
+        self.preview.show(
+            plan.runs[0].config.corpus if plan else None, afresh=bool(self.preview.problem)
+        )
+        self._show_problem()
 
     @on(CorpusPreview.Changed)
-    def _corpus_was_read(self, event: CorpusPreview.Changed) -> None:
-        self.corpus_preview = event
-        self._show_verdict()
+    def _show_problem(self) -> None:
+        problem = self.problem
+        self._draw(problem.place if problem and self.place == self.edited_at else None)
 
-    def _show_verdict(self) -> None:
-        for lines in self.query("#reading").results(Static):
-            opening = one_line(self.corpus_preview.opening, "italic")
-            lines.update(Text("\n").join([one_line(self.corpus_preview.summary), opening]))
-        if not (checked := self.checked):
-            return
-        problem = self.corpus_preview.problem if checked.plan else checked.message
-        words = f"✗ {problem}" if problem else f"✓ {checked.message}"
-        if self.preview.is_pending and not problem:
-            words = "Reading the corpus…"
+    def _draw(self, cursor: Place | None = None) -> None:
+        cursor = cursor or self.place
+        draft, problem, found = self.draft, self.problem, self.preview.inspection
+        wrong = problem and problem.place
+        unset = {_CORPUS: value_in_effect(self.checked, _CORPUS)}
+        if found and found.field:
+            unset[_COLUMN] = found.field
+        if wrong:
+            unset[wrong] = "press Enter to choose"
+        row = self.lines.highlighted or 0
+        self.places = list(places_of(draft, list(unset)))
+        width = self.lines.size.width - 1
+        scrolled = self.lines.scroll_y
+        self.lines.set_options(
+            gutter(place, above, is_wrong=place == wrong).append(
+                line_at(
+                    draft,
+                    self.current,
+                    place,
+                    unset.get(place) or value_in_effect(None, place),
+                    width,
+                )
+            )
+            for above, place in zip([None, *self.places], self.places, strict=False)
+        )
+        self.lines.scroll_y = scrolled
+        is_listed = cursor in self.places
+        self.lines.highlighted = (
+            self.places.index(cursor) if is_listed else min(row, len(self.places) - 1)
+        )
+        is_changed = draft != self.stored
+        set_title(self.lines, f"Design: {draft.preset.name}{', changed' if is_changed else ''}")
+        self.query_one("#reading", Static).update(one_line(self.preview.status))
         verdict = self.query_one("#verdict", Static)
-        verdict.update(literal(words))
-        verdict.set_class(bool(problem), "-wrong")
-        for button in self.query("#launch, #save"):
-            button.disabled = bool(problem)
+        if self.busy or self.current:
+            summary = self.current.summary if self.current else ""
+            verdict.update(
+                literal(self.busy or (f"✗ {problem.message}" if problem else f"✓ {summary}"))
+            )
+            self.query_one("#outcome").set_class(bool(problem), "-wrong")
+        self._explain()
 
-    def _show_preset_values(self) -> None:
-        placeholders = request_placeholders(self.preset)
-        for field in self.fields.query("Input, KeyChoice"):
-            name = field.name or ""
-            values = ", ".join(sorted(v or "unset" for v in self.preset_values.get(name, ())))
-            unknown = "the preset's" if name in self.request.settings else "no arm uses it"
-            words = one_line(placeholders.get(name) or values or unknown).plain
-            if isinstance(field, Input):
-                field.placeholder = words
-            elif isinstance(field, KeyChoice):
-                field.show_preset_value(words)
+    @on(OptionList.OptionHighlighted)
+    def _explain(self) -> None:
+        place = self.place
+        self.query_one("#field-help", Static).update(literal(help_at(place)))
+        enter = "change" if place.key else "add" if place.arm is None else "set a key"
+        hints = [Hint("enter", enter, "screen.edit")]
+        if self.draft.text(place) if place.key else place.arm is not None:
+            hints.append(Hint("d", "remove", "screen.remove"))
+        if place.arm is not None:
+            hints += [
+                Hint("c", "copy", "screen.copy_arm"),
+                Hint("r", "rename", "screen.rename_arm"),
+                Hint("b", "baseline", "screen.baseline"),
+            ]
+        set_hints(self.lines, hints)
+
+    def _apply(self, edit: Edit) -> None:
+        draft = deepcopy(self.draft)
+        try:
+            place = edit(draft)
+        except InputError as error:
+            return self.app.tell(str(error), error=True)
+        if draft != self.draft:
+            self.undone_to.append((self.draft, self.place))
+        self._show(draft, place)
+
+    def _question(
+        self, heading: str, about: str, value: str, edit: Callable[[str], Edit]
+    ) -> Question:
+        """One whose answer is refused if its edit would be."""
+        return Question(heading, about, value, lambda text: edit(text)(deepcopy(self.draft)))
+
+    @on(OptionList.OptionSelected)
+    def action_edit(self) -> None:
+        self._edit(self.place)
+
+    def action_sweep(self) -> None:
+        self._edit(Place(Section.SEARCH if self.draft.is_search else Section.SWEEP))
+
+    def _edit(self, place: Place) -> None:
+        if place.key:
+            self._ask_value(place)
+        elif place == Place(Section.ARMS):
+            self.action_add_arm()
+        else:
+            self._ask_key(_scope(place), lambda key: self._ask_value(place._replace(key=key)))
+
+    def _ask_key(self, scope: str, then: Callable[[str], object]) -> None:
+        def check_key(key: str) -> None:
+            if key not in schema() and not ("." in key and self.draft.preset.plugins):
+                raise InputError(in_form_words(str(unknown_key(key, schema()))))
+
+        about = "Type part of its name, or words for what it does."
+        ask(self.app, Question(f"Which key, {scope}?", about, "", check_key, suggest_keys), then)
+
+    def _ask_value(
+        self,
+        place: Place,
+        edit: Callable[[str], Edit] | None = None,
+        *,
+        only_if_unclear: bool = False,
+    ) -> None:
+        def enter(text: str) -> Edit:
+            return lambda draft: draft.enter(place, text)
+
+        def answered(text: str) -> None:
+            self._apply((edit or enter)(text))
+            if place.key in _OPEN_A_TABLE and place.section is not Section.SWEEP:
+                self._ask_value(self.place._replace(key=_COLUMN.key), only_if_unclear=True)
+
+        key = place.key
+        is_key = "." in key or key == "until"
+        about = [help_for(key), _HOW_TO_TYPE.get(place.section) if is_key else ""]
+        value = self.draft.text(place)
+        if not value and (in_effect := value_in_effect(self.checked, place)):
+            about.append(f"Unset here, it is {in_effect}.")
+        heading = f"{key}, {_scope(place)}" if is_key else key
+        question = self._question(heading, " ".join(filter(None, about)), value, edit or enter)
+        if (problem := self.problem) and problem.place == place:
+            question = replace(question, problem=f"✗ {problem.message}")
+        if key == "plugins":
+            question = replace(question, suggest=partial(suggest_paths, suffix=".py"), fewest=1)
+        elif key == "each_arm":
+            flags = [Suggestion("true", "every arm"), Suggestion("false", "only the baseline")]
+            question = replace(question, suggest=partial(matching, flags))
+        if not is_key:
+            return ask(self.app, question, answered)
+        ask_value(
+            self.app,
+            key,
+            self.draft.settings(place.arm),
+            replace(question, fewest=2 if place.section in _HOW_TO_TYPE else 0),
+            answered,
+            has_plugins=bool(self.draft.preset.plugins),
+            only_if_unclear=only_if_unclear,
+        )
+
+    def action_add_arm(self) -> None:
+        def ask_for(kind: _ArmKind, key: str) -> None:
+            def add(text: str, draft: Draft) -> Place:
+                if not text:
+                    raise InputError(f"Give a value for {key}.")
+                name = Path(text).name + kind.suffix if kind.key == "model.init" else ""
+                arm = draft.add_arm(kind.settings, name.removeprefix("hf:"))
+                return draft.enter(Place(Section.ARMS, key, arm), text)._replace(key="")
+
+            self._ask_value(Place(Section.ARMS, key), lambda text: partial(add, text))
+
+        def picked(name: str) -> None:
+            kind = _ARM_KINDS[name]
+            if kind.key:
+                ask_for(kind, kind.key)
+            else:
+                self._ask_key("in the new arm", partial(ask_for, kind))
+
+        def check_kind(name: str) -> None:
+            if name not in _ARM_KINDS:
+                raise InputError(
+                    "Pick one of the list. The arm is named for you, and r renames it."
+                )
+
+        kinds = [Suggestion(name, kind.about) for name, kind in _ARM_KINDS.items()]
+        about = "It has the settings of every arm, except for what you choose here."
+        ask(
+            self.app,
+            Question("Add an arm with…", about, "", check_kind, partial(matching, kinds)),
+            picked,
+        )
+
+    def _on_arm(self) -> str | None:
+        if self.place.arm is None:
+            self.app.tell("Move to an arm first.")
+        return self.place.arm
+
+    def action_copy_arm(self) -> None:
+        if (arm := self._on_arm()) is not None:
+            settings = self.draft.preset.arms[arm].settings
+            self._apply(lambda draft: Place(Section.ARMS, arm=draft.add_arm(settings, arm)))
+
+    def action_rename_arm(self) -> None:
+        if (arm := self._on_arm()) is None:
+            return
+
+        def rename(name: str) -> Edit:
+            return lambda draft: Place(Section.ARMS, arm=draft.rename(arm, name))
+
+        question = self._question(
+            "Rename the arm", "Tables and charts show this name.", arm, rename
+        )
+        ask(self.app, question, lambda name: self._apply(rename(name)))
+
+    def action_baseline(self) -> None:
+        if (arm := self._on_arm()) is not None:
+            self._apply(lambda draft: setattr(draft.preset, "baseline", arm))
+
+    def action_remove(self) -> None:
+        place = self.place
+        if place.key:
+            self._apply(lambda draft: draft.enter(place, ""))
+        elif (arm := place.arm) is not None:
+            self._apply(lambda draft: draft.remove_arm(arm))
+
+    def action_tune(self) -> None:
+        def toggle(draft: Draft) -> Place:
+            if draft.is_search:
+                draft.is_search = False
+                return Place(Section.SEARCH)
+            draft.start_search()
+            return Place(Section.SEARCH, next(iter(draft.space)))
+
+        self._apply(toggle)
+
+    def action_undo(self) -> None:
+        if self.undone_to:
+            self._show(*self.undone_to.pop())
+
+    def action_preview(self) -> None:
+        self.toggle_class("-preview")
+        self.preview.show(self.preview.options, afresh=self.has_class("-preview"))
+        self.query("#plan" if self.has_class("-preview") else "#design").focus()
+
+    def action_file(self) -> None:
+        if (checked := self.current) and checked.plan:
+            self.app.push_screen(TextView(f"agpt {self.draft.command} FILE", self.draft.toml()))
+
+    def action_leave(self) -> None:
+        if self.has_class("-preview"):
+            self.action_preview()
+        elif self.draft == self.stored:
+            self.dismiss()
+        else:
+            question = Confirm("Leave?", "Your changes are not saved, and will be lost.")
+            self.app.push_screen(question, self._leave_if)
+
+    def _leave_if(self, agreed: bool | None) -> None:
+        if agreed:
+            self.dismiss()
+
+    def _is_ready(self, retry: Callable[[], None]) -> bool:
+        """If it is not, `retry` runs once it has been checked, or else the wrong field opens."""
+        if not self.current:
+            self.set_timer(0.05, retry)
+        elif (problem := self.problem) and problem is not self.refusal:
+            self._draw(problem.place)
+            if problem.place and problem.place.key:
+                self._ask_value(problem.place)
+        else:
+            return not self.busy
+        return False
 
     def _status(self, text: str) -> None:
-        self.busy = bool(text)
+        self.busy = text
         if self.is_attached:
-            self.query_one("#field-help", Static).update(one_line(text))
+            self._draw()
 
     def action_launch(self) -> None:
-        if not self.checked:  # the last key is still being checked
-            self.set_timer(0.05, self.action_launch)
-        elif self.checked.plan and not self.busy:
-            launch(self.app, self.request, self.checked.plan, self._status)
+        if not (self._is_ready(self.action_launch) and self.current and self.current.plan):
+            return
+        draft = deepcopy(self.draft)
+        if draft.preset != self.stored.preset:  # they were about another comparison
+            draft.preset.title = draft.preset.description = ""
+
+        def start() -> str:
+            try:
+                return launch_draft(draft)
+            except InputError as error:
+                self.app.call_from_thread(self._refused, str(error))
+                raise InputError(in_form_words(str(error))) from None
+
+        launch(self.app, self.current.plan, start, self._status)
+
+    def _refused(self, output: str) -> None:
+        message = " ".join(output.rpartition(f"{InputError.title}: ")[2].split())
+        self.refusal = Problem(in_form_words(message), self.draft.place_of(message))
+        self._draw(self.refusal.place)
 
     def action_save(self) -> None:
-        if self.checked and self.checked.plan:
-            save_as_preset(self.app, self.checked.plan)
+        if not (self._is_ready(self.action_save) and self.current and self.current.plan):
+            return
+        if self.preview.is_reading:  # for its checksum
+            self.set_timer(0.05, self.action_save)
+            return
+        draft = deepcopy(self.draft)
+        found = self.preview.inspection
+        if found and len({run.config.corpus for run in self.current.plan.runs}) == 1:
+            draft.preset.settings["corpus.sha256"] = found.sha256
 
-    def action_browse(self) -> None:
-        def use(path: str | None) -> None:
-            if not path:
-                return
-            self._enter("corpus.source", path)
-            for field in self.query(Input):
-                if field.name == "corpus.source":
-                    field.value = path
+        def saved(preset: Preset) -> None:
+            self.stored = replace(draft, preset=preset)
+            self._show(self.stored, None)
 
-        self.app.push_screen(PickFile("Pick a corpus"), use)
+        save_as_preset(self.app, draft, saved)
+
+
+def _scope(place: Place) -> str:
+    if place.section is Section.ARMS:
+        return "in the new arm" if place.arm is None else f"in the arm {place.arm}"
+    return {Section.SWEEP: "to sweep", Section.SEARCH: "to tune"}.get(
+        place.section, "for every arm"
+    )

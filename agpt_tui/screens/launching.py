@@ -1,17 +1,20 @@
 """Launching runs and saving presets, for the Presets screen and the form."""
 
 import os
+import shlex
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from agpt_core.base.files import write_atomically
 from agpt_core.experiment.plan import Plan
-from agpt_core.experiment.preflight import corpora_to_fetch, pinned_preset
-from agpt_core.experiment.presets import preset_toml
+from agpt_core.experiment.preflight import corpora_to_fetch
+from agpt_core.experiment.presets import Preset, preset_toml
 from agpt_core.experiment.settings import plugin_label
-from agpt_tui.dialogs import Ask, Confirm
-from agpt_tui.launcher import LaunchOptions, run_detached
+from agpt_tui.dialogs import AskSeveral, Confirm
+from agpt_tui.draft import Draft
+from agpt_tui.launcher import run_detached
 from agpt_tui.shell import Shell
 from agpt_tui.styles import bar
 
@@ -22,13 +25,16 @@ def fetch_corpora(app: Shell, plan: Plan, status: Callable[[str], None]) -> None
         corpus.fetch(lambda done: app.call_from_thread(status, f"Fetching {bar(done, 20)}"))
 
 
-def launch(app: Shell, request: LaunchOptions, plan: Plan, status: Callable[[str], None]) -> None:
-    """`status` gets a line to show while the launch is under way, and an empty one after."""
+def launch(app: Shell, plan: Plan, start: Callable[[], str], status: Callable[[str], None]) -> None:
+    """`start` queues the plan's runs, in a thread, and returns their experiment.
+
+    `status` gets a line to show while the launch is under way, and an empty one after.
+    """
 
     def queue() -> str:
         try:
             fetch_corpora(app, plan, status)
-            return run_detached(request.arguments())
+            return start()
         finally:
             app.call_from_thread(status, "")
 
@@ -50,24 +56,62 @@ def launch(app: Shell, request: LaunchOptions, plan: Plan, status: Callable[[str
         go(True)
 
 
-def save_as_preset(app: Shell, plan: Plan) -> None:
-    def write(path: Path) -> None:
-        text = preset_toml(pinned_preset(plan))
-        path.parent.mkdir(parents=True, exist_ok=True)
+def launch_draft(draft: Draft) -> str:
+    """Queue its runs, from a file that holds what the form shows. Returns the experiment's id."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{Path(draft.preset.name).name}.toml")
+        path.write_text(draft.toml(), encoding="utf-8")
+        options = [f"--{name}={value}" for name, value in draft.options.items() if value]
+        return run_detached([draft.command, str(path), *options])
+
+
+def _preset_path(name: str) -> Path:
+    return Path("presets") / f"{name.removesuffix('.toml')}.toml"
+
+
+def save_as_preset(app: Shell, draft: Draft, then: Callable[[Preset], object]) -> None:
+    """Ask for a name, a title and a question. `then` gets the preset that was saved."""
+    preset = draft.preset
+    # Another's title and question are about what it compared.
+    is_own = _preset_path(preset.name).is_file()
+    values = {
+        "name": preset.name if is_own else f"my-{preset.name}",
+        "title": preset.title if is_own else "",
+        "question": preset.description if is_own else "",
+    }
+
+    def write(path: Path, saved: Preset) -> Preset:
+        text = preset_toml(saved, with_topic=True)
+        path.parent.mkdir(exist_ok=True)
         write_atomically(path, text.encode())
+        command = shlex.join(["agpt", draft.command, saved.name])
+        app.call_from_thread(app.tell, f"Saved {path}. To run it headless: {command}")
+        return saved
 
-    def save(path: Path) -> None:
-        app.attempt("Nothing was saved", partial(write, path), lambda _: app.tell(f"Saved {path}"))
-
-    def named(name: str | None) -> None:
-        if not name:
+    def named(entered: dict[str, str] | None) -> None:
+        if not entered:
             return
-        path = Path("presets") / f"{name.removesuffix('.toml')}.toml"
-        if os.path.lexists(path):
-            question = Confirm("Overwrite?", f"{path} exists already.")
-            app.push_screen(question, lambda yes: save(path) if yes else None)
-        else:
-            save(path)
+        path = _preset_path(entered["name"])
+        if path.parent != Path("presets") or path.name.startswith("."):
+            return ask(entered, "✗ Give it a name, with no slash and no dot at the start.")
+        changes = {"name": path.stem, "title": entered["title"], "description": entered["question"]}
+        saved = preset.model_copy(update=changes | {"topic": preset.topic if is_own else ""})
 
-    suggested = f"my-{plan.preset.name}"
-    app.push_screen(Ask("Save as a preset", "Its name, in ./presets:", suggested), named)
+        def save(agreed: bool | None) -> None:
+            if agreed:
+                app.attempt("Nothing was saved", partial(write, path, saved), then)
+            else:
+                ask(entered)
+
+        if os.path.lexists(path):
+            app.push_screen(Confirm("Overwrite?", f"{path} exists already."), save)
+        else:
+            save(True)
+
+    def ask(given: dict[str, str], problem: str = "") -> None:
+        about = "It goes in ./presets, and is listed with its title and the question that it asks."
+        app.push_screen(
+            AskSeveral("Save as a preset", problem or about, given, in_turn=True), named
+        )
+
+    ask(values)

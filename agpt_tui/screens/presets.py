@@ -1,9 +1,11 @@
 """Picking a preset."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from rich.text import Text
 from textual import on
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
@@ -19,6 +21,59 @@ from agpt_tui.widgets.chart import set_title
 
 if TYPE_CHECKING:
     from agpt_core.experiment.catalogue import Listing
+    from agpt_tui.shell import Shell
+
+
+class _Start(NamedTuple):
+    """A design that begins from nothing."""
+
+    label: str
+    about: str
+    seeds: list[int]
+    settings: dict[str, Any]
+
+
+_STARTS = {
+    "comparison": _Start(
+        "New comparison",
+        "Does your change help?\n\nPick a text of your own, add an arm for each variant, and "
+        "launch. An arm may have another optimizer, size or budget, or be a pretrained model. "
+        "Each gets a verdict against the baseline.\n\nTo start from a preset instead, move to it "
+        "and press e.",
+        [1, 2, 3],
+        {"train.steps": 500},
+    ),
+    "trie": _Start(
+        "Build a trie",
+        "What does the trie of your text look like?\n\nIt is built and measured, and nothing is "
+        "trained. To browse one, press 4.",
+        [1],
+        {"trie.depth": 32, "until": "build"},
+    ),
+    "sample": _Start(
+        "Sample from a trie",
+        "What text does a trie write?\n\nThe trie of your text is built and walked, and the "
+        "sample is written to a file. Nothing is trained.",
+        [1],
+        {"trie.depth": 32, "synth.method": "wrap", "synth.tokens": 1_000_000, "until": "sample"},
+    ),
+}
+_START = "/"
+"""Begins the id of a start's option, as it cannot that of a preset."""
+
+
+def open_start(app: "Shell", name: str, settings: dict[str, Any] | None = None) -> None:
+    """Open the form on a new comparison, trie or sample, with any `settings` of its own."""
+    from agpt_core.experiment.presets import Arm, Preset
+    from agpt_tui.draft import Draft
+    from agpt_tui.screens.form import FormScreen
+
+    start = _STARTS[name]
+    given = start.settings | (settings or {})
+    arms = {"default" if name == "comparison" else name: Arm()}
+    app.push_screen(
+        FormScreen(Draft(Preset(name=name, seeds=start.seeds, settings=given, arms=arms)))
+    )
 
 
 def _read_presets() -> "list[Listing]":
@@ -33,17 +88,16 @@ class PresetsScreen(LabScreen):
     TAB = "presets"
     AUTO_FOCUS = "#presets"
     HELP = (
-        "Launch quickstart first: it needs no download. To use your own text, pick a preset such "
-        "as fast, and edit it or tune it. Times are estimates for this machine with all its cores "
+        "Launch quickstart first: it needs no download. To ask a question of your own, press n, or "
+        "edit a preset. Times are estimates for this machine with all its cores "
         "free. The very first run also compiles for about ten seconds. Presets in ./presets are "
         "listed too."
     )
     TERMS = ("preset", "run", "arm", "seed", "baseline", "corpus", "held-out", "sweep", "search")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("l", "launch", "launch", tooltip="Launch the preset as it is"),
-        Binding(
-            "e", "edit", "edit, or use your text", tooltip="Change its corpus or settings first"
-        ),
+        Binding("n", "new", "new comparison", tooltip="Design a comparison from nothing"),
+        Binding("e", "edit", "edit", tooltip="Change its corpus, settings or arms first"),
         Binding("u", "tune", "tune", tooltip="Search for better settings, and confirm them"),
         Binding("y", "try", "try", tooltip="Test each edit of it against its best so far"),
         Binding("v", "file", "its file", tooltip="Read its file"),
@@ -90,16 +144,19 @@ class PresetsScreen(LabScreen):
             return
         from agpt_tui.widgets.preset_card import preset_line
 
-        chosen = self.listing
+        chosen = self.options.highlighted_option
         width = self.options.size.width - 1  # for the scrollbar
-        options = []
+        options = [Option(one_line("Your own", "bold"), disabled=True)]
+        options += [Option(f" + {start.label}", _START + name) for name, start in _STARTS.items()]
         for topic, listings in groupby(self.listings.values(), lambda listing: listing.topic):
             options.append(Option(one_line(topic, "bold"), disabled=True))
             for listing in listings:
                 line = preset_line(listing, width, with_question=self.has_class("-wide"))
                 options.append(Option(line, id=listing.name))
         self.options.set_options(options)
-        self.options.highlighted = self.options.get_option_index(chosen.name) if chosen else 1
+        ids = [option.id for option in options]
+        wanted = chosen.id if chosen and chosen.id in ids else next(iter(self.listings))
+        self.options.highlighted = ids.index(wanted)
         self._describe()
 
     @property
@@ -107,11 +164,26 @@ class PresetsScreen(LabScreen):
         option = self.options.highlighted_option
         return self.listings.get(option.id or "") if option else None
 
+    @property
+    def start(self) -> str | None:
+        option = self.options.highlighted_option
+        return option.id[1:] if option and option.id and option.id.startswith(_START) else None
+
     @on(OptionList.OptionHighlighted)
     def _describe(self) -> None:
         from agpt_core.experiment.preflight import corpora_to_fetch
         from agpt_tui.widgets.preset_card import preset_card
 
+        for button in self.query("#fetch, #tune, #launch"):
+            button.display = not self.start
+        self.query_one("#edit", Button).label = "Start…" if self.start else "Edit…"
+        if self.start:
+            set_title(self.query_one("#preset"), _STARTS[self.start].label)
+            question, _, rest = _STARTS[self.start].about.partition("\n")
+            self.card.update(
+                Text.assemble((question, "bold"), f"\n{rest}\n\nPress Enter to start.")
+            )
+            self.query_one("#edit").disabled = False
         if not (listing := self.listing):
             return
         plan = listing.plan
@@ -124,34 +196,43 @@ class PresetsScreen(LabScreen):
         self.query_one("#edit").disabled = not listing.preset
 
     def on_option_list_option_selected(self) -> None:
-        self.query_one("#launch").focus()
+        if self.start:
+            self.action_edit()
+        else:
+            self.query_one("#launch").focus()
 
     def _status(self, text: str) -> None:
         self.busy = bool(text)
         self.query_one("#status", Static).update(one_line(text))
 
     def action_launch(self) -> None:
-        from agpt_tui.launcher import LaunchOptions
+        from agpt_tui.launcher import run_detached
         from agpt_tui.screens.launching import launch
 
-        if (listing := self.listing) and listing.plan and not self.busy:
+        if self.start:
+            self.action_edit()
+        elif (listing := self.listing) and listing.plan and not self.busy:
             self.options.focus()
-            launch(self.app, LaunchOptions(listing.name), listing.plan, self._status)
+            start = partial(run_detached, ["run", listing.name])
+            launch(self.app, listing.plan, start, self._status)
 
-    def action_edit(self) -> None:
-        from agpt_tui.launcher import LaunchOptions
+    def action_new(self) -> None:
+        open_start(self.app, "comparison")
+
+    def action_edit(self, tune: bool = False) -> None:
+        from agpt_tui.draft import Draft
         from agpt_tui.screens.form import FormScreen
 
-        if (listing := self.listing) and listing.preset:
-            self.app.push_screen(FormScreen(listing.preset, LaunchOptions(listing.name)))
+        if self.start:
+            open_start(self.app, self.start)
+        elif (listing := self.listing) and listing.preset:
+            draft = Draft(listing.preset.model_copy(deep=True))
+            if tune:
+                draft.start_search()
+            self.app.push_screen(FormScreen(draft))
 
     def action_tune(self) -> None:
-        from agpt_tui.launcher import LaunchOptions
-        from agpt_tui.screens.form import FormScreen
-
-        if (listing := self.listing) and listing.preset:
-            request = LaunchOptions(listing.name).as_search(listing.preset)
-            self.app.push_screen(FormScreen(listing.preset, request))
+        self.action_edit(tune=True)
 
     def action_try(self) -> None:
         from agpt_tui.screens.history import open_history

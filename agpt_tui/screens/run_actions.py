@@ -1,18 +1,17 @@
 """The Monitor's actions on runs: stop, resume, delete, clone, import and annotate."""
 
 import json
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from agpt_core.base.printable import counted
-from agpt_core.experiment.settings import format_value, split_pin
+from agpt_core.experiment.settings import split_pin
 from agpt_core.runs import control
 from agpt_core.runs.notes import annotate
 from agpt_core.runs.store.lookup import find_target
 from agpt_core.runs.store.records import Experiment, Run
 from agpt_tui.dialogs import AskSeveral, Confirm, Pick, PickFile
-from agpt_tui.launcher import LaunchOptions, run_command, run_detached
+from agpt_tui.launcher import run_command, run_detached
 from agpt_tui.shell import Shell
 from agpt_tui.text import one_line
 
@@ -54,48 +53,34 @@ def clone(app: Shell, experiment: Experiment, run: Run | None, *, tune: bool = F
     """Open the form on the experiment or, if one is given, on just that run of it."""
     from agpt_core.experiment.kept_code import has_changed
     from agpt_core.experiment.presets import with_current_code
+    from agpt_tui.draft import Draft, draft_of
     from agpt_tui.screens.form import FormScreen
 
-    preset = experiment.pinned_preset(app.store.runs(experiment.id))
-    request = LaunchOptions(experiment.id, scheduler=experiment.scheduler or "")
-    if run:
-        point = run.point
-        is_tuned = preset.search.get("each_arm") or run.arm not in preset.arms
-        if experiment.search and is_tuned:  # a trial, or a winner
-            settings = run.config.settings
-            point = {key: settings[key] for key in preset.search if key in settings}
-        typed = {key: format_value(value) or "none" for key, value in point.items()}
-        seeds = "" if run.seed is None or run.trial else str(run.seed)
-        arms = (run.arm,) if run.arm in preset.arms else ()
-        request = replace(request, arms=arms, seeds=seeds, settings=typed)
-    if tune or (experiment.search and not run):
-        request = request.as_search(preset)
+    def read() -> tuple[Draft, list[str]]:
+        draft = draft_of(app.store, experiment, run)
+        paths = [split_pin(plugin)[0] for plugin in draft.preset.plugins if has_changed(plugin)]
+        return draft, [Path(path).name for path in paths if Path(path).is_file()]
 
-    def edited_plugins() -> list[str]:
-        paths = [split_pin(plugin)[0] for plugin in preset.plugins if has_changed(plugin)]
-        return [Path(path).name for path in paths if Path(path).is_file()]
-
-    def open_form(code: str | None) -> None:
+    def open_form(draft: Draft, code: str | None) -> None:
         if code == "current":
-            today = replace(request, current_code=True)
-            app.push_screen(FormScreen(with_current_code(preset), today))
-        elif code:
-            app.push_screen(FormScreen(preset, request))
+            draft.preset = with_current_code(draft.preset)
+        if tune:
+            draft.start_search()
+        if code:
+            app.push_screen(FormScreen(draft))
 
-    def ask(edited: list[str]) -> None:
+    def ask(found: tuple[Draft, list[str]]) -> None:
+        draft, edited = found
         if edited:
             options = {
                 "current": one_line(f"Today's code, with your edits to {', '.join(edited)}"),
                 "kept": one_line(f"The code that {experiment.id} ran"),
             }
-            app.push_screen(Pick("Which code?", options, "current"), open_form)
+            app.push_screen(Pick("Which code?", options, "current"), partial(open_form, draft))
         else:
-            open_form("kept")
+            open_form(draft, "kept")
 
-    if preset.plugins:
-        app.attempt("It cannot be launched again", edited_plugins, ask)
-    else:
-        open_form("kept")
+    app.attempt("It cannot be launched again", read, ask)
 
 
 def import_bundle(app: Shell) -> None:

@@ -1,7 +1,7 @@
 """Looking inside a trie, and at the text that each method makes of it."""
 
+import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from rich.text import Text
@@ -9,12 +9,10 @@ from textual import on
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
-from textual.widgets import Input, Label, Select, Static
+from textual.widgets import Input, Select, Static
 
-from agpt_core.base.errors import InputError
 from agpt_core.base.printable import printable
 from agpt_core.base.tables import Cell, Shown, Table
-from agpt_core.experiment.config import parse_value
 from agpt_core.experiment.settings import Settings
 from agpt_core.interactive.messages import (
     Answer,
@@ -31,18 +29,23 @@ from agpt_core.interactive.messages import (
 )
 from agpt_core.runs.reports.plots import Plot, profile_plot
 from agpt_core.synthesis.methods import METHODS
-from agpt_core.text.sources import locate
 from agpt_tui.charts.palette import colour
+from agpt_tui.draft import as_typed, check_value, in_form_words, with_typed
 from agpt_tui.glossary import meaning_of
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.screens.base import LabScreen, titled
+from agpt_tui.screens.editing import Question, ask_value
+from agpt_tui.screens.presets import open_start
 from agpt_tui.styles import bar
-from agpt_tui.text import literal, one_line
+from agpt_tui.text import literal, one_line, path_end
 from agpt_tui.widgets.chart import Chart
 from agpt_tui.widgets.fields import Field
+from agpt_tui.widgets.form import help_for
+from agpt_tui.widgets.hints import Hint, hint_line
 from agpt_tui.widgets.tables import ResultsTable
 
 _PREVIEW_TOKENS = 2400
+_DEFAULTS: Settings = {"corpus.source": "python-docs", "trie.depth": 32}
 
 
 class _Walk(NamedTuple):
@@ -79,7 +82,14 @@ class TrieScreen(LabScreen):
         Binding("slash", "prefix", "prefix", tooltip="Type a prefix"),
         Binding("backspace", "up", "up", tooltip="Go up one symbol"),
         Binding("m", "next_method", "method", tooltip="Preview the next method"),
-        Binding("n", "reseed", "new sample", tooltip="Preview another sample"),
+        Binding("n", "reseed", "another", tooltip="Preview another sample"),
+        Binding(
+            "s", "sample", "sample to a file", tooltip="Write a sample of this method to a file"
+        ),
+        Binding("o", "ask('corpus.source')", show=False, tooltip="Open a corpus"),
+        Binding("c", "ask('corpus.field')", show=False, tooltip="Choose a table's column"),
+        Binding("d", "ask('trie.depth')", show=False, tooltip="Set the trie's depth"),
+        Binding("e", "ask('corpus.encoding')", show=False, tooltip="Set the corpus's encoding"),
         Binding("escape", "focus_children", show=False),
     ]
 
@@ -88,20 +98,14 @@ class TrieScreen(LabScreen):
         self.numerics = Numerics(self)
         self.walks = _walks()
         self.seed = 0
-        self.settings: Settings = {}
+        self.settings = _DEFAULTS
         self.replies: dict[type[NumericsRequest], Answer] = {}
         self.drawn_in = ""
         """The theme."""
         self.followed = ""
 
     def compose_body(self) -> Iterable[Widget]:
-        with Horizontal(classes="controls"):
-            yield Label("corpus")
-            yield Field("python-docs", id="corpus", classes="source")
-            yield Label("encoding")
-            yield Field("utf-8", id="encoding", classes="source short")
-            yield Label("depth")
-            yield Field("32", type="integer", id="depth", classes="source short")
+        yield Static(id="trie-source")
         with Horizontal(id="inside"):
             yield titled(Chart("profile"), "Depth profile")
             with titled(Vertical(id="browser"), "Browse"):
@@ -127,21 +131,45 @@ class TrieScreen(LabScreen):
     def on_unmount(self) -> None:
         self.numerics.close()
 
-    @on(Input.Submitted, ".source")
+    def on_resize(self) -> None:
+        self._show_source()
+
+    def _show_source(self) -> None:
+        shown = {key: as_typed(key, value) for key, value in self.settings.items()}
+        corpus = path_end(shown["corpus.source"], self.size.width // 3)
+        hints = [
+            Hint("o", f"corpus: {corpus}", "screen.ask('corpus.source')"),
+            Hint("d", f"depth: {shown['trie.depth']}", "screen.ask('trie.depth')"),
+            Hint("c", f"column: {shown.get('corpus.field', 'auto')}", "screen.ask('corpus.field')"),
+            Hint("e", shown.get("corpus.encoding", "utf-8"), "screen.ask('corpus.encoding')"),
+        ]
+        hints = [hint._replace(words=printable(hint.words, one_line=True)) for hint in hints]
+        self.query_one("#trie-source", Static).update(hint_line(hints, self.size.width or 80))
+
+    def action_ask(self, key: str, problem: str = "") -> None:
+        def typed(text: str) -> Settings:
+            settings = _DEFAULTS | with_typed(self.settings, key, text)
+            check_value(settings, key)
+            return settings
+
+        def answered(text: str) -> None:
+            self.settings = typed(text)
+            self._open()
+
+        value = as_typed(key, self.settings[key]) if key in self.settings else ""
+        question = Question(key, help_for(key), value, typed, problem=problem)
+        ask_value(self.app, key, self.settings, question, answered)
+
+    def _ask_what_is_unclear(self, message: str) -> None:
+        """If the corpus needs a setting to be read, open that field."""
+        if self.is_active and (needed := re.search(r"Set (corpus\.\w+)=", message)):
+            self.action_ask(needed[1], "" if needed[1] == "corpus.field" else f"✗ {message}")
+
+    def action_sample(self) -> None:
+        open_start(self.app, "sample", self._walk_settings())
+
     def _open(self) -> None:
-        corpus, encoding, depth = (
-            self.query_one(f"#{name}", Input).value.strip()
-            for name in ("corpus", "encoding", "depth")
-        )
-        try:
-            source = locate(corpus or "python-docs", Path.cwd())
-        except InputError as error:
-            return self.app.tell(str(error), error=True)
-        self.settings = {
-            "corpus.source": source,
-            "corpus.encoding": encoding,
-            "trie.depth": parse_value("trie.depth", depth),
-        }
+        self._show_source()
         self.replies = {}
         self.query_one(ResultsTable).clear()
         self.query_one("#profile", Chart).plot(
@@ -164,18 +192,25 @@ class TrieScreen(LabScreen):
     def _browse(self) -> None:
         self.numerics.ask(BrowseRequest(self.settings, self._prefix()))
 
+    @property
+    def _walk(self) -> _Walk:
+        return self.walks[str(self.query_one("#method", Select).value)]
+
+    def _walk_settings(self) -> Settings:
+        marker = {"synth.marker": True} if self.query_one("#marker", Select).value else {}
+        return self.settings | self._walk.settings | marker
+
     @on(Select.Changed)
     def _preview(self) -> None:
-        walk = self.walks[str(self.query_one("#method", Select).value)]
-        marker = {"synth.marker": self.query_one("#marker", Select).value}
-        self.query_one("#walks").border_subtitle = walk.summary
-        settings = self.settings | walk.settings | marker
-        self.numerics.ask(PreviewRequest(settings, _PREVIEW_TOKENS, self.seed))
+        self.query_one("#walks").border_subtitle = self._walk.summary
+        self.numerics.ask(PreviewRequest(self._walk_settings(), _PREVIEW_TOKENS, self.seed))
 
     def on_reply(self, reply: Reply) -> None:
         if not isinstance(answer := reply.answer, Progress):
             self.replies[type(reply.request)] = answer
             self._draw(type(reply.request), answer)
+            if isinstance(answer, Failure) and isinstance(reply.request, ProfileRequest):
+                self._ask_what_is_unclear(answer.message)
         elif isinstance(reply.request, PreviewRequest):
             words = f"{answer.note or 'building'} {bar(answer.fraction, 20)}"
             self.query_one("#walk", Static).update(literal(words))
@@ -203,13 +238,14 @@ class TrieScreen(LabScreen):
             case Preview():
                 self._draw_preview(answer)
             case Failure() if asked is ProfileRequest:
-                empty = "No trie. Change the corpus above, and press Enter."
+                empty = "No trie. Press o to open a corpus."
                 self.query_one("#profile", Chart).plot(Plot(empty=empty))
             case Failure(message) if asked is BrowseRequest:
-                self.query_one("#node", Static).update(literal(message, "red"))
+                has_trie = not isinstance(self.replies.get(ProfileRequest), Failure)
+                self.query_one("#node", Static).update(literal(message if has_trie else "", "red"))
                 self.query_one(ResultsTable).clear()
             case Failure(message):
-                self.query_one("#walk", Static).update(literal(message, "red"))
+                self.query_one("#walk", Static).update(literal(in_form_words(message), "red"))
 
     def _draw_profile(self, profile: TrieProfile) -> None:
         chart = self.query_one("#profile", Chart)

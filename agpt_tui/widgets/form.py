@@ -1,162 +1,254 @@
-"""The launch form's widgets: pages made from the schema, and a preview of the corpus."""
+"""The form's parts: a draft as lines, their help, and previews of the runs and the corpus."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
-from textual.containers import Horizontal
 from textual.message import Message
-from textual.timer import Timer
-from textual.widget import Widget
-from textual.widgets import Button, Label, SelectionList, Static
+from textual.widgets import Static
 
-from agpt_core.experiment.config import REGISTRIES, Key, schema
-from agpt_core.experiment.presets import Preset
-from agpt_core.experiment.settings import SECTIONS, format_value
+from agpt_core.base.printable import counted
+from agpt_core.experiment.config import schema
+from agpt_core.experiment.plan import Plan
+from agpt_core.experiment.settings import INPUT_KEYS, SECTIONS, merge, split_pin
 from agpt_core.interactive.messages import Failure, Inspected, InspectRequest, Progress
 from agpt_core.text.inspection import Inspection
 from agpt_core.text.options import CorpusOptions
-from agpt_core.text.sources import NAMED, is_available
-from agpt_tui.launcher import LaunchOptions
+from agpt_core.text.sources import is_available
+from agpt_tui.draft import Checked, Draft, Place, Section, as_typed
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.styles import bar
-from agpt_tui.text import literal, one_line
-from agpt_tui.widgets.fields import Choice, Field
+from agpt_tui.text import literal, one_line, path_end
 
-FIRST_PAGE = "basics"
-PREVIEW_PAGE = "preview"
-PAGES = (FIRST_PAGE, PREVIEW_PAGE, *SECTIONS, "launch")
 
-REQUEST_FIELDS = {
-    "seeds": "Each arm runs once for each random seed, as in 42,44,46. "
-    "It takes two or more to tell a gain from noise.",
-    "sweep": "Run every point of a grid, as in: model.d_model=32,64; train.lr=0.01,0.02",
-    "search": "Tune these, then confirm the best on fresh seeds. "
-    "As in: train.lr=1e-3..1e-1:log; model.d_model=32,64",
-    "trials": "How many settings the search tries. Poor ones are pruned.",
-    "name": "A name for the experiment, to use in place of its id.",
-    "jobs": "The maximum number of parallel runs. Unset, the free cores decide.",
-    "scheduler": "A Dask scheduler's address, as in tcp://host:8786. Unset, it runs here.",
+class _Option(NamedTuple):
+    unset: str
+    help: str
+
+
+_SEARCH_OPTIONS = {
+    "trials": _Option("20", "How many settings the search tries. Poor ones are pruned."),
+    "each_arm": _Option(
+        "false",
+        "true gives every arm the same search, and compares the winners: the fair way to compare "
+        "optimizers. false tunes only the baseline.",
+    ),
+    "metric": _Option("the loss", "The score to optimize, such as bpc or a plugin's."),
+    "parallel": _Option("the free cores", "How many trials run at once."),
 }
-"""The fields that are not preset keys, with their help."""
-_OTHER_HELP = {
-    "arms": "The variants to compare. Space ticks one.",
-    "corpus.source": "The text to learn from: a file (text, JSONL, CSV, Parquet), a folder, "
-    f"or one of {', '.join(NAMED)}.",
-    "train.steps": "How many times the weights are updated, each from one batch of text.",
+_LAUNCH_OPTIONS = {
+    "seeds": _Option(
+        "",
+        "Each arm runs once for each random seed, as in 1,2,3. It takes two or more to tell a "
+        "gain from noise.",
+    ),
+    "plugins": _Option(
+        "none",
+        "Python files with your own model, optimizer, schedule, method or score. They run only at "
+        "launch, so type the names and keys that they add.",
+    ),
+    "name": _Option("none", "A name for the experiment, to use in place of its id."),
+    "jobs": _Option("the free cores", "The maximum number of parallel runs."),
+    "scheduler": _Option("this machine", "A Dask scheduler's address, as in tcp://host:8786."),
+}
+_OPTIONS = _SEARCH_OPTIONS | _LAUNCH_OPTIONS
+_KEY_HELP = {
+    "corpus.source": "The text to learn from: a file (text, JSONL, CSV, Parquet), a folder, or a "
+    "corpus by name.",
+    "corpus.field": "The table's column that holds the text. Several are joined by a blank line.",
+    "until": "The last stage: build makes only a trie, sample writes a text from it, and eval "
+    "trains and scores a model.",
+}
+_MORE_HELP = {
+    "model.init": "With train.steps = 0 it is scored as it is, and otherwise trained further.",
+    "eval.pairs": "Each pair is a good sentence and a bad one, and the model should prefer the "
+    "good.",
+    "train.flops": "As in 2e11. Arms of any size then get equal compute.",
+    "train.tokens": "As in 2e6. Arms then get equal data.",
+}
+_ADD_LINES = {
+    Section.COMMON: _Option(
+        "set a key",
+        "Any key, for every arm: a size, a budget in steps, FLOPs or tokens, a tokenizer, the "
+        "precision, minimal pairs. A key that is not shown has its default.",
+    ),
+    Section.ARMS: _Option(
+        "add an arm",
+        "An arm is one variant under comparison: another setting, n-gram counts, or a pretrained "
+        "model. Each gets a verdict against the baseline.",
+    ),
+    Section.SWEEP: _Option(
+        "run every arm at several values of a key",
+        "A sweep is a grid, as with model.d_model at 32,64. At each point, an arm is measured "
+        "against the baseline at the same point.",
+    ),
+    Section.SEARCH: _Option(
+        "tune a key",
+        "A search tries settings on the validation slice, then confirms the best on fresh seeds. "
+        "It takes the sweep's place.",
+    ),
 }
 
 
-def field_help(name: str) -> str:
-    if words := REQUEST_FIELDS.get(name) or _OTHER_HELP.get(name):
-        return words
-    key = schema().get(name)
-    return f"{name}: {key.field.description}" if key else ""
+def help_for(key: str) -> str:
+    """The description of a preset's key, or of an option of the search or the launch."""
+    if key in _OPTIONS:
+        return _OPTIONS[key].help
+    if not (known := schema().get(key)):
+        return "Not a built-in key. A plugin's is checked at launch."
+    users = f"For {', '.join(known.users)}." if 0 < len(known.users) < 3 else ""
+    words = _KEY_HELP.get(key) or known.field.description, _MORE_HELP.get(key), users
+    return " ".join(filter(None, words))
 
 
-def request_placeholders(preset: Preset) -> dict[str, str]:
-    sweeps = [f"{k}={','.join(map(format_value, values))}" for k, values in preset.sweep.items()]
-    return {
-        "seeds": ",".join(map(str, preset.seeds)),
-        "sweep": "; ".join(sweeps) or "none",
-        "search": "none",
-        "trials": f"{preset.search.get('trials', 20)}, if there is a search",
-        "name": "none",
-        "jobs": "the free cores",
-        "scheduler": "this machine",
-    }
+def help_at(place: Place) -> str:
+    if place.key:
+        return help_for(place.key)
+    if place.arm is None:
+        return _ADD_LINES[place.section].help
+    return (
+        "An arm has the settings of every arm, except for the keys below its name. The baseline "
+        "is the arm that the others are measured against."
+    )
 
 
-class KeyChoice(Choice):
-    """Its blank entry stands for the preset's value, which is therefore not listed again."""
-
-    def __init__(self, key: Key, typed: str) -> None:
-        self.choices = [format_value(choice) for choice in key.choices]
-        options = [(choice, choice) for choice in self.choices]
-        super().__init__(options, value=typed or Choice.NULL, name=key.name)
-
-    def show_preset_value(self, words: str) -> None:
-        prompt = words.replace("[", "(")  # a prompt is always read as markup
-        if prompt != self.prompt:
-            others = [choice for choice in self.choices if choice != words or choice == self.picked]
-            self.offer({choice: Text(choice) for choice in others}, self.picked)
-            self.prompt = prompt
+def value_in_effect(checked: Checked | None, place: Place) -> str:
+    """What the runs have for a key, whether it is set or not. Empty if none uses it."""
+    if place.key in _OPTIONS:
+        return _OPTIONS[place.key].unset
+    arms = checked.values if checked else {}
+    runs = (run for arm, runs in arms.items() if place.arm in (None, arm) for run in runs)
+    values = (as_typed(place.key, run[place.key]) for run in runs if run.get(place.key) is not None)
+    return ",".join(dict.fromkeys(values))
 
 
-def arm_label(arm: str, ticked: bool) -> Text:
-    """Says so in words if it is unticked, since the checkbox differs only by colour."""
-    return one_line(arm if ticked else f"{arm} (left out)")
+def places_of(draft: Draft, unset: list[Place]) -> Iterator[Place]:
+    """The form's lines: all that is set, and the fields in `unset`, which ask to be."""
+
+    def keys(scope: Place) -> list[Place]:
+        asked = [place.key for place in unset if place._replace(key="") == scope and place.key]
+        return [scope._replace(key=key) for key in dict.fromkeys([*draft.table(scope), *asked])]
+
+    def order(place: Place) -> tuple[bool, int]:
+        section = place.key.partition(".")[0]
+        return place.key != "corpus.source", SECTIONS.index(section) if section in SECTIONS else 9
+
+    yield from sorted(keys(Place(Section.COMMON)), key=order)
+    yield Place(Section.COMMON)
+    for arm in draft.preset.arms:
+        yield Place(Section.ARMS, arm=arm)
+        yield from keys(Place(Section.ARMS, arm=arm))
+    yield Place(Section.ARMS)
+    if draft.is_search:
+        yield from (Place(Section.SEARCH, key) for key in (*draft.space, "", *_SEARCH_OPTIONS))
+    else:
+        yield from (Place(Section.SWEEP, key) for key in (*draft.preset.sweep, ""))
+        yield Place(Section.SEARCH)
+    yield from (Place(Section.LAUNCH, key) for key in _LAUNCH_OPTIONS)
 
 
-class FormPages:
-    def __init__(self, preset: Preset, request: LaunchOptions, ticked: tuple[str, ...]) -> None:
-        self.preset = preset
-        self.request = request
-        self.ticked = ticked
-        self.keys = schema()
-
-    def rows(self, page: str) -> list[Widget]:
-        if page == FIRST_PAGE:
-            return [
-                self._key_row("corpus.source", "corpus"),
-                Static(id="reading"),
-                self._key_row("train.steps", "steps"),
-                *map(self._request_row, ("seeds", "sweep", "search", "trials", "name")),
-                *([self._arms_row()] if len(self.preset.arms) > 1 else []),
-            ]
-        if page in SECTIONS:
-            names = [name for name in self.keys if name.startswith(f"{page}.")]
-            return [self._key_row(name, name.partition(".")[2]) for name in names]
-        return [
-            self._key_row("until", "stop after"),
-            *map(self._request_row, ("jobs", "scheduler")),
-        ]
-
-    def _request_row(self, name: str) -> Widget:
-        return _row(name, Field(getattr(self.request, name), name=name))
-
-    def _arms_row(self) -> Widget:
-        ticks = {arm: arm in self.ticked for arm in self.preset.arms}
-        arms = [(arm_label(arm, ticked), arm, ticked) for arm, ticked in ticks.items()]
-        return _row("arms", SelectionList(*arms, name="arms", compact=True))
-
-    def _key_row(self, name: str, label: str) -> Widget:
-        key = self.keys[name]
-        typed = self.request.settings.get(name, "")
-        plugins_may_add_choices = self.preset.plugins and name in REGISTRIES
-        if key.choices and not plugins_may_add_choices:
-            return _row(label, KeyChoice(key, typed))
-        field = Field(typed, name=name)
-        if name != "corpus.source":
-            return _row(label, field)
-        browse = Button("File…", compact=True, action="screen.browse")
-        browse.can_focus = False  # it has a key of its own
-        return _row(label, field, browse)
+def _remark(draft: Draft, checked: Checked | None, place: Place) -> str:
+    """Why a line does not do what it seems to."""
+    if place.key == "plugins" and any(split_pin(plugin)[1] for plugin in draft.preset.plugins):
+        return "as at its launch"
+    if not (checked and checked.plan) or place.section not in (Section.COMMON, Section.ARMS):
+        return ""
+    if place.arm is not None and place.arm not in checked.values:
+        if place.key:
+            return ""
+        is_repeat = place.arm in draft.arms_that_run
+        return "will not run: set what differs" if is_repeat else "will not run: see each_arm"
+    if place.key not in draft.table(place):
+        return ""
+    varied = draft.space if draft.is_search else draft.preset.sweep
+    if place.key not in merge(draft.table(place), varied) or place.key in varied:
+        return "the search starts from it" if draft.is_search else "unused: the sweep replaces it"
+    if place.key not in schema() or draft.preset.plugins:
+        return ""
+    users = [
+        run
+        for arm, runs in checked.values.items()
+        if arm == place.arm
+        or (place.arm is None and place.key not in draft.preset.arms[arm].settings)
+        for run in runs
+    ]
+    is_used = any(place.key in run for run in users) or place.key == "train.patience"
+    return "" if is_used else "unused"
 
 
-def _row(label: str, *fields: Widget) -> Widget:
-    return Horizontal(Label(label), *fields, classes="field")
+def _as_it_is(draft: Draft, checked: Checked | None, place: Place) -> str:
+    """For an arm with no keys of its own, its values of those that the others set."""
+    keys = dict.fromkeys(key for arm in draft.preset.arms.values() for key in arm.settings)
+    values = {key: value_in_effect(checked, place._replace(key=key)) for key in keys}
+    words = [f"{key.rpartition('.')[2]} {value}" for key, value in values.items() if value]
+    return ", ".join(words) or "no keys of its own"
 
 
-_DEBOUNCE_SECONDS = 0.5  # so that a path is not read at each folder on the way to typing it
+_GUTTER = 11
+_KEY_WIDTH = 21
+
+
+def line_at(draft: Draft, checked: Checked | None, place: Place, unset: str, width: int) -> Text:
+    """What follows the section's name. `unset` is shown for a field that is not set."""
+    remark = _remark(draft, checked, place)
+    if place.key:
+        indent = "" if place.arm is None else "  "
+        line = one_line(f"{indent}{place.key} ".ljust(_KEY_WIDTH))
+        value = draft.text(place)
+        if place.key in (*INPUT_KEYS, "plugins"):
+            value = path_end(value, width - _GUTTER - line.cell_len - len(remark) - 2)
+        line.append(one_line(value, "bold") if value else one_line(unset, "dim italic"))
+    elif place.arm is None:
+        line = one_line(f"+ {_ADD_LINES[place.section].unset}", "italic")
+    else:
+        line = Text().append(one_line(place.arm, "bold underline"))
+        if place.arm == draft.baseline and len(draft.preset.arms) > 1:
+            line.append("  ◆ baseline")
+        if not draft.table(place):
+            remark = remark or _as_it_is(draft, checked, place)
+    return line.append(f"  {remark}", "dim italic") if remark else line
+
+
+def gutter(place: Place, above: Place | None, *, is_wrong: bool) -> Text:
+    name = "" if above and above.section is place.section else place.section.value
+    return Text.assemble((name.ljust(_GUTTER - 1), "bold"), ("✗" if is_wrong else " ", "bold red"))
+
+
+_MAX_ROWS = 40
+
+
+def render_runs(plan: Plan) -> RenderableType:
+    """A line for each row that the comparison will have."""
+    rows = Counter(
+        (
+            run.arm,
+            " ".join(f"{k.rpartition('.')[2]}={as_typed(k, v)}" for k, v in run.point.items()),
+        )
+        for run in plan.runs
+    )
+    grid = Table.grid(padding=(0, 2))
+    for (arm, point), count in list(rows.items())[:_MAX_ROWS]:
+        grid.add_row(one_line(arm, "bold"), literal(point), one_line(counted(count, "run"), "dim"))
+    return Group(grid, f"and {len(rows) - _MAX_ROWS:,} more") if len(rows) > _MAX_ROWS else grid
 
 
 class CorpusPreview(Static):
     @dataclass
     class Changed(Message):
-        summary: str = ""
-        opening: str = ""
-        problem: str = ""
+        pass
 
     def __init__(self, id: str) -> None:
         super().__init__(id=id)
         self.numerics = Numerics(self)
         self.options: CorpusOptions | None = None
         self.is_reading = False
-        self.is_pending = False
-        """Whether it is waiting for a result."""
-        self.debounce: Timer | None = None
+        self.status = ""
+        self.problem = ""
+        self.inspection: Inspection | None = None
 
     def on_unmount(self) -> None:
         self.numerics.close()
@@ -165,45 +257,40 @@ class CorpusPreview(Static):
         """With None, there is no corpus to read. `afresh` notices a file that has changed."""
         if options == self.options and (self.is_reading or not afresh):
             return
-        self.options = options
-        if self.debounce:
-            self.debounce.stop()
-        if self.is_reading:  # it may be deep in a folder that was only half typed
+        if self.is_reading:  # it may be deep in a large folder
             self.numerics.close()
+        self.options = options
         self.is_reading = False
-        self.is_pending = False
+        self.problem = ""
+        self.inspection = None
         if options is None:
-            self._show_status("Fix the settings first.")
+            self._show_status("")
         elif not all(map(is_available, options.sources())):
             self._show_status("The corpus is not downloaded yet. A launch fetches it.")
         else:
-            self.is_pending = True
-            self._show_status("Reading…")
-            self.debounce = self.set_timer(_DEBOUNCE_SECONDS, lambda: self._ask(options))
+            self.is_reading = True
+            self._show_status("Reading the corpus…")
+            self.numerics.ask(InspectRequest(options))
 
     def _show_status(self, words: str) -> None:
-        self.update(literal(words, "dim"))
-        self.post_message(self.Changed(summary=words))
-
-    def _ask(self, options: CorpusOptions) -> None:
-        self.is_reading = True
-        self.numerics.ask(InspectRequest(options))
+        self.status = words
+        found = self.inspection
+        self.update(_render_inspection(found) if found else literal(words or self.problem, "dim"))
+        self.post_message(self.Changed())
 
     def on_reply(self, reply: Reply) -> None:
         if not self.options or reply.request != InspectRequest(self.options):
             return
         answer = reply.answer
         self.is_reading = isinstance(answer, Progress)
-        self.is_pending = self.is_reading
         if isinstance(answer, Progress):
             self._show_status(f"{answer.note.capitalize()} {bar(answer.fraction, 20)}")
         elif isinstance(answer, Failure):
-            self.update(literal(answer.message))
-            self.post_message(self.Changed(problem=answer.message))
+            self.problem = answer.message
+            self._show_status("")
         elif isinstance(answer, Inspected):
-            found = answer.inspection
-            self.update(_render_inspection(found))
-            self.post_message(self.Changed(found.summary, found.parts[0].opening))
+            self.inspection = answer.inspection
+            self._show_status(answer.inspection.summary)
 
 
 def _render_inspection(inspection: Inspection) -> RenderableType:

@@ -1,5 +1,7 @@
 """A preset's description: its question, corpus, cost and arms."""
 
+import shlex
+
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -15,9 +17,10 @@ from agpt_core.experiment.catalogue import (
 from agpt_core.experiment.config import FileText, RunConfig, WalkedText
 from agpt_core.experiment.plan import Plan
 from agpt_core.experiment.presets import Preset
+from agpt_core.experiment.settings import plugin_label
 from agpt_core.synthesis.methods import NO_METHOD
+from agpt_tui.draft import short_path
 from agpt_tui.glossary import TERMS, meaning_of
-from agpt_tui.launcher import LaunchOptions
 from agpt_tui.text import literal, one_line
 
 _SCORED_ON = {
@@ -63,6 +66,7 @@ def preset_card(listing: Listing) -> RenderableType:
 def _grid() -> Table:
     grid = Table.grid(padding=(0, 1))
     grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")  # so that a path keeps its end
     return grid
 
 
@@ -85,8 +89,8 @@ def _facts(listing: Listing, plan: Plan) -> Table:
         "makes": runs,
         "takes": f"about {about(listing.seconds)} here" if listing.seconds else "",
         "varies": "; ".join(sweeps),
-        "runs code in": "\n".join(preset.plugins),
-        "command": LaunchOptions(listing.name).command(),
+        "runs code in": "\n".join(short_path(plugin_label(p)) for p in preset.plugins),
+        "command": shlex.join(["agpt", "run", listing.name]),
     }
     grid = _grid()
     for name, fact in facts.items():

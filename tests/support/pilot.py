@@ -6,7 +6,7 @@ import time
 from textual.widgets import Input
 
 from agpt_tui.background import Background
-from agpt_tui.widgets.form import PAGES
+from agpt_tui.draft import Place, Section
 from tests.support import TINY
 
 AWKWARD = "[/b] [Enter KING] \x1b[31m三"
@@ -38,11 +38,25 @@ async def fill(pilot, name, value):
     await pilot.pause()
 
 
-async def turn_to(pilot, page):
-    """Of the launch form."""
-    await settle(pilot.app, lambda: pilot.app.screen.query("#fields .field"))
-    pilot.app.screen.query_one("#pages").highlighted = PAGES.index(page)
-    await pilot.pause()
+async def answer(pilot, *texts):
+    """Type each text into the dialog that asks for it, and press Enter."""
+    for text in texts:
+        await settle(pilot.app, lambda: getattr(pilot.app.focused, "id", None) == "answer")
+        pilot.app.focused.value = text
+        await pilot.press("enter")
+
+
+async def go_to(pilot, section, key="", arm=None):
+    """Put the form's cursor on a line. Without a key, it is an arm's name or the line that adds."""
+    app, place = pilot.app, Place(Section[section], key, arm)
+    await settle(app, lambda: place in getattr(app.screen, "places", ()))
+    app.screen.lines.highlighted = app.screen.places.index(place)
+
+
+async def set_key(pilot, key, value, section="COMMON", arm=None):
+    await go_to(pilot, section, arm=arm)
+    await pilot.press("enter")
+    await answer(pilot, key, value)
 
 
 async def at_rest(pilot):

@@ -64,7 +64,7 @@ async def test_awkward_names_and_errors_show_literally(store):
         store.update(runs[1].id, {"state": "failed", "error": f"¡{AWKWARD}"})
         await see(app, f"¡{SHOWN}")
         await pilot.press("2", "c")
-        await see(app, "Pages", SHOWN)
+        await see(app, "Design", SHOWN)
         assert "\x1b" not in screen_text(app)
 
 

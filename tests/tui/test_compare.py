@@ -15,7 +15,6 @@ from agpt_core.runs.rescoring import add_score
 from agpt_tui.app import AgptApp
 from agpt_tui.glossary import meaning_of
 from agpt_tui.reports import reports_of
-from agpt_tui.widgets.form import PAGES
 from tests.support import queue
 from tests.support.in_process import start_no_process, work
 from tests.support.made_up import add_experiment, add_scaling_study
@@ -38,9 +37,8 @@ async def test_a_sweep_over_a_flag_can_be_a_baseline_and_be_cloned(store):
         await pilot.press("2")
         await see(app, "marker=true #1")
         await pilot.press("down", "c")
-        await see(app, "--set synth.marker=true")
-        app.screen.query_one("#pages").highlighted = PAGES.index("synth")
-        await see(app, "space_cut")
+        await see(app, "Design", "synth.marker", "✓")
+        assert app.screen.draft.settings("wrap")["synth.marker"] is True
 
 
 def first_column(table):

@@ -13,7 +13,7 @@ from agpt_tui.screens.form import FormScreen
 from tests.support import queue
 from tests.support.in_process import start_no_process, work
 from tests.support.made_up import add_experiment
-from tests.support.pilot import at_rest, fill, screen_text, see, settle, turn_to
+from tests.support.pilot import at_rest, fill, screen_text, see, set_key, settle
 
 
 @pytest.mark.slow
@@ -38,8 +38,7 @@ async def test_runs_from_elsewhere_appear_outlive_the_app_and_can_be_managed(sto
         await see(app, "interrupted")
         await pilot.press("down", "c")
         await settle(app, lambda: isinstance(app.screen, FormScreen))
-        await turn_to(pilot, "train")
-        await fill(pilot, "train.lr", "1e30")
+        await set_key(pilot, "train.lr", "1e30")
         await pilot.press("ctrl+r")
         await see(app, "test-2", "non-finite")
         await pilot.press("slash", *"interr", "enter")

@@ -3,7 +3,7 @@
 import pytest
 
 from agpt_tui.app import AgptApp
-from tests.support.pilot import at_rest, fill, see, settle
+from tests.support.pilot import answer, at_rest, see, settle
 
 SCREENS = {
     "presets": ([], "agpt run quickstart"),
@@ -30,11 +30,14 @@ async def test_snapshot(store, study, corpus, snapshot, name, size):
         await see(app, "agpt run quickstart")
         await pilot.press(*keys)
         if name == "form":  # python-docs differs from one Python to the next
-            await fill(pilot, "corpus.source", corpus.name)
+            await see(app, "Design")
+            await pilot.press("enter")
+            await answer(pilot, corpus.name)
             await see(app, "20,000 characters")
         if name == "trie":
-            await fill(pilot, "corpus", corpus.name)
-            await pilot.press("enter")
+            await see(app, "[o] corpus")
+            await pilot.press("o")
+            await answer(pilot, corpus.name)
             await settle(app, lambda: len(app.screen.replies) == 3)
         await see(app, last_to_come)
         assert await at_rest(pilot) == snapshot

@@ -10,7 +10,7 @@ from agpt_core.runs.store import Store
 from agpt_tui.app import AgptApp
 from tests.support import prose
 from tests.support.in_process import start_no_process, work
-from tests.support.pilot import fill, see, settle, write_preset
+from tests.support.pilot import fill, go_to, see, settle, write_preset
 
 
 async def test_tune_confirm_extend_look_and_hand_over(store, corpus, tmp_path, monkeypatch):
@@ -25,8 +25,10 @@ async def test_tune_confirm_extend_look_and_hand_over(store, corpus, tmp_path, m
         await see(app, "agpt run quickstart")
         await pilot.press("u")
         await see(app, "20 trials")
-        await pilot.press(*"rows.jsonl", *["tab"] * 5, "3")
-        await see(app, "column text", "✓ 3 trials", "agpt tune quickstart --arm real")
+        await pilot.press("enter", *"rows", "enter")
+        await go_to(pilot, "SEARCH", "trials")
+        await pilot.press("enter", "3", "enter")
+        await see(app, "column text", "✓ 3 trials")
         await pilot.press("ctrl+r")
         await see(app, "2 Monitor", "▾ quickstart-1")
         await pilot.press("3")
@@ -95,6 +97,6 @@ async def test_a_search_of_each_arm_is_counted_compared_and_cloned(store, tiny, 
         await see(app, "4/4")
         await pilot.press("end", "c")
         tuned = store.runs()[-1].config.settings["train.lr"]
-        await see(app, f"train.lr={tuned}")
+        await see(app, "train.lr", str(tuned))
         await pilot.press("escape", "home", "c")
         await see(app, "2 trials for each arm")
