@@ -124,8 +124,8 @@ class Help(Dialog):
             terms.add_row(term, TERMS[term])
         with VerticalScroll():
             yield Static(literal(self.text))
-            yield Static(terms, classes="section")
             yield Static(keys, classes="section")
+            yield Static(terms, classes="section")
 
 
 def _grid() -> Table:

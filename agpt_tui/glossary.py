@@ -1,6 +1,6 @@
 """What each term and column means, in a line. The screens show it where the term appears."""
 
-from agpt_core.experiment.metrics import METRICS, ScoreMetric
+from agpt_core.experiment.metrics import LOSSES, METRICS, ScoreMetric
 
 TERMS = {
     # An experiment.
@@ -126,5 +126,7 @@ def meaning_of(term: str) -> str:
 
 def score_meaning(score: ScoreMetric) -> str:
     """Also of a score that a plugin defines."""
-    is_known = score.name in METRICS or score.name == "pairs_accuracy"
-    return TERMS[score.name] if is_known else f"an evaluator's score; {score.direction}"
+    if score.name.startswith("pairs_accuracy"):  # one on other pairs has their name appended
+        return TERMS["pairs_accuracy"]
+    own = f"an evaluator's score; {score.direction}"
+    return TERMS[score.name] if score in LOSSES else own

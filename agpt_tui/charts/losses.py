@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from agpt_core.experiment.metrics import Metrics, default_score
 from agpt_core.experiment.outcome import (
     GRADIENT_CURVE,
     PROBE_CURVE,
@@ -100,10 +101,18 @@ CHANGES: dict[str, Callable[[View], View]] = {
 
 def loss_plot(cache: CurveCache, scene: Scene, view: View, width: int, height: int) -> Plot:
     names = _choose_curves(curve_names(cache, scene), view)
+    running = [cache.curves(run) for run in scene.shown if run.state == "running"]
+    lags = any(TRAINING_CURVE in curves and PROBE_CURVE not in curves for curves in running)
+    if lags and names == [PROBE_CURVE]:
+        names = LOSS_CURVES  # or a long run would have no line until its first evaluation
     plot = curve_plot(cache, scene, names, view, 2 * width)
     if not (plot.series and plot.x_range):
         return plot
     title = plot.title
+    scored = [run.metrics for run in scene.shown if run.metrics.protocol]
+    is_one_text = len({metrics.scored_text for metrics in scored}) == 1
+    if names[0] in LOSS_CURVES and is_one_text and default_score(scored) is not Metrics.ppl:
+        title += ": tokenizers differ"
     cursor = None if view.cursor is None else Axis(plot.x_range, view.log_x).value(view.cursor)
     if cursor is not None:
         title += f" · {view.x_axis} {short_number(cursor)}"

@@ -228,6 +228,10 @@ class CompareScreen(LabScreen):
             words.append(f" {counted(active, 'run')} to come.", "cyan")
         if ended := sum(run.state in ("failed", "stopped", "interrupted") for run in runs):
             words.append(f" {counted(ended, 'run')} did not finish.", "yellow")
+        if metric := self.picker.metric:
+            lacking = sum(run.state == "done" and metric not in run.metrics for run in runs)
+            if 0 < lacking < len(runs):
+                words.append(f" Left out: {counted(lacking, 'run')} with no {metric}.", "yellow")
         return words.append(self.scoring, "cyan")
 
     def _go_to_selection(self) -> None:
@@ -253,7 +257,9 @@ class CompareScreen(LabScreen):
         if isinstance(self.report, StudyReport) and self.row and self.row.group:
             self.views.show_intervals(self.report.ranking, self.row.run)
             self.beside.follow(self.report.ranking, self.row.group)
-        self._say(self._about_row() or self._about_column(self.results.heading))
+        is_new_score = self.picker.metric and not self.has_moved
+        about_row = "" if is_new_score else self._about_row()
+        self._say(about_row or self._about_column(self.results.heading))
 
     @on(ResultsTable.ColumnChanged)
     def _explain(self, event: ResultsTable.ColumnChanged) -> None:
@@ -285,7 +291,7 @@ class CompareScreen(LabScreen):
 
     @on(ResultsTable.Chosen)
     def _row_chosen(self, event: ResultsTable.Chosen) -> None:
-        if self.report:
+        if self.report and self.focused is not self.views.paradigms:  # its rows are no arms
             self._open_in_lens(self.report.rows[event.row])
 
     def action_lens(self) -> None:

@@ -59,11 +59,13 @@ def _runs_to_chart(runs: list[Run], selected: Run | None) -> list[Run]:
     return trials if trials and shows_trials else others
 
 
-def _path_words(run: Run, path: Path | None) -> str:
+def _path_words(run: Run, path: Path | None, copied: Path | None) -> str:
     """A path has lines of its own, with no border, so that a terminal can select it."""
     is_sample = run.config.until == "sample"
+    if path and path == copied:
+        return f"Copied. If your terminal forbids that, select it with Shift held:\n{path}"
     if path:
-        what = "The text is in" if is_sample else "Later runs reuse this trie from the cache, in"
+        what = "The text is in" if is_sample else "Runs on this text and depth reuse the trie in"
         return f"{what}:\n{path}"
     if run.state != "done":
         return "The output's path appears here once the run has finished."
@@ -115,6 +117,7 @@ class MonitorScreen(LabScreen):
         self.memory = Chart("memory")
         self.path_line = Static(id="path")
         self.path: Path | None = None
+        self.copied: Path | None = None
         self.followed: str | None = None
 
     def compose_body(self) -> Iterable[Widget]:
@@ -212,7 +215,7 @@ class MonitorScreen(LabScreen):
         if path != self.path:
             self.path = path
             self.refresh_bindings()
-        words = literal(_path_words(run, path) if run else "")
+        words = literal(_path_words(run, path, self.copied) if run else "")
         if self.path_line.content != words:
             self.path_line.update(words)
 
@@ -221,7 +224,9 @@ class MonitorScreen(LabScreen):
 
     def action_copy_path(self) -> None:
         self.app.copy_to_clipboard(str(self.path))
-        self.app.tell("Copied. If your terminal forbids that, select the path with Shift held.")
+        # A notification would cover the path.
+        self.copied = self.path
+        self._show_selection()
 
     def action_view(self, change: str) -> None:
         self.loss.change(CHANGES[change](self.loss.view))

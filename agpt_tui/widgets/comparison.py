@@ -8,7 +8,6 @@ from textual.containers import Container, Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
 from textual.widgets import Label, Static
 
-from agpt_core.experiment.metrics import Metrics, default_score
 from agpt_core.experiment.settings import format_value
 from agpt_core.runs.comparison import preset_baseline
 from agpt_core.runs.comparison.axes import Axis, axes_of, default_axes
@@ -280,6 +279,7 @@ class ComparisonViews(Container):
             Hint("v", self._after(last).id or "", "screen.next_view"),
             Hint("f", "back" if self.screen.has_class("-view-only") else "full", "screen.full"),
         ]
+        hints = hints if others else []
         set_hints(first, [])
         set_hints(last, [*_OWN_HINTS.get(last.id or "", []), *hints], self.size.width)
 
@@ -293,7 +293,8 @@ class ComparisonViews(Container):
             labels = [label_of_group(group) for group in report.ranking.groups]
             self.cost.show(report.cost, labels, report.best)
             self.settings.show(report.settings, labels, report.best)
-            self.notes.update(literal("\n".join([*report.notes, report.cost["note"]])))
+            notes = dict.fromkeys([*report.notes, report.cost["note"]])
+            self.notes.update(literal("\n".join(notes)))
             self.sweep.show(report.ranking)
             if report.paradigms:
                 self.paradigms.show(report.paradigms)
@@ -361,6 +362,4 @@ class CurvesAndCost(Vertical):
         plot = loss_plot(self.cache, scene, View(), width, height)
         if len(plot.legend) > _MAX_LEGEND:  # the plot of intervals names every marker
             plot = replace(plot, legend=[entry for entry in plot.legend if entry.is_selected])
-        if default_score(run.metrics for run in shown) is not Metrics.ppl:
-            plot = replace(plot, title="Loss a token: tokenizers differ")
         return draw(replace(plot, empty="These runs have no loss curves."), dark, width, height)

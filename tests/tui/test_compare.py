@@ -291,6 +291,8 @@ async def test_s_scores_minimal_pairs_and_shows_them_by_paradigm(store, tiny, mo
         await see(app, "A minimal pair is")
         await pilot.press(*"order.jsonl", "enter")
         await see(app, "pairs_accuracy: share of minimal pairs", "by paradigm", "items")
+        await pilot.press("f", "enter")
+        assert app.focused is app.screen.views.paradigms
         shown = [row[2].value for row in app.screen.report.results["rows"]]
     assert shown == [run.metrics["pairs_accuracy"] for run in store.runs()]
 

@@ -2,14 +2,19 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from agpt_core.experiment.metrics import Metrics
 from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.runs.comparison import compare
+from agpt_core.runs.curves import CurveCache
 from agpt_tui.app import AgptApp
+from agpt_tui.charts.losses import View, loss_plot
 from agpt_tui.screens.form import FormScreen
+from agpt_tui.widgets.monitor import SceneBuilder
 from tests.support import queue
 from tests.support.in_process import start_no_process, work
 from tests.support.made_up import add_experiment
@@ -143,10 +148,11 @@ async def test_a_finished_build_and_sample_show_their_output_and_its_path(store,
         assert "model's sample" not in text
         await pilot.press("o")
         assert app.clipboard == str(path)
+        await see(app, "Copied.")
         await pilot.press("1")
         app.select(build.id)
         await pilot.press("2")
-        await see(app, "Depth profile: D*", "branching %", "from the cache")
+        await see(app, "Depth profile: D*", "branching %", "reuse the trie")
         await pilot.press("o")
         assert list(Path(app.clipboard).glob("*.npy"))
         shutil.rmtree(app.clipboard)
@@ -190,3 +196,17 @@ async def test_further_steps_are_labelled_so(store):
     async with app.run_test() as pilot:
         await pilot.press("2")
         await see(app, "✓ n_layers=2 +50 steps", "2 +50 steps 2.")
+
+
+def test_a_run_before_its_first_evaluation_has_a_line_and_tokenizers_are_told(store):
+    arms = {"char": {}, "bpe": {"corpus.tokenizer": "bpe"}, "slow": {"train.steps": 9999}}
+    _, bpe, slow = add_experiment(store, arms, lambda *_: 7, seeds=[1], steps=20)
+    store.update(bpe.id, {"metrics": bpe.metrics.updated(tokenizer="bpe")})
+    runs = [*store.runs()[:2], replace(slow, state="running", metrics=Metrics())]
+    cache = CurveCache(store)
+    real = cache.curves
+    cache.curves = lambda run: {"train": real(run)["train"]} if run.arm == "slow" else real(run)
+    scene = SceneBuilder().build(runs, runs, None, None, None)
+    plot = loss_plot(cache, scene, View(), 80, 20)
+    assert [entry.label.arm for entry in plot.legend] == list(arms)
+    assert plot.title.endswith("tokenizers differ")

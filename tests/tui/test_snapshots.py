@@ -12,7 +12,7 @@ SCREENS = {
     "compare": (["3"], "+33"),
     "trie": (["4"], "density"),
     "generate": (["5"], "Press g"),
-    "help": (["2", "question_mark"], "one launch of"),
+    "help": (["2", "question_mark"], "Stop, keeping"),
 }
 
 
