@@ -26,9 +26,13 @@ def runs(
             "setting such as train.lr=0.01. Repeatable.",
         ),
     ] = None,
+    best: Annotated[
+        bool, Option("--best", help="Pool seeds, and rank the rows within each scored text.")
+    ] = False,
+    metric: ScoreName = None,
     as_json: Json = False,
 ) -> None:
-    """List runs, oldest first."""
+    """List runs, oldest first, or rank them."""
     from agpt_core.runs.notes import RunFilter
     from agpt_core.runs.queue.processes import open_store
     from agpt_core.runs.reports.runs import run_table
@@ -39,7 +43,9 @@ def runs(
     listed = select(store, targets) if targets else store.runs()
     wanted = RunFilter(" ".join(filter_ or ()))
     found = [run for run in listed if state in (None, run.state) and wanted.matches(run)]
-    if as_json:
+    if best or metric:
+        _print_best(found, metric, as_json=as_json)
+    elif as_json:
         print_json([run.to_json() for run in found])
     elif found:
         print_tables([run_table(found)])
@@ -47,6 +53,22 @@ def runs(
         say(f"None of the {len(listed):,} runs matches.")
     else:
         say("No runs. Start with: agpt run quickstart")
+
+
+def _print_best(runs: "list[Run]", metric: str | None, *, as_json: bool) -> None:
+    from agpt_core.base.printable import counted
+    from agpt_core.runs.reports.leaderboard import leaderboard_json, leaderboards
+    from agpt_tui.cli.output import print_json, print_tables, say
+
+    boards = leaderboards(runs, metric)
+    if as_json:
+        print_json(leaderboard_json(boards))
+    else:
+        print_tables([board.table for board in boards])
+    if unranked := sum(run.state != "done" or (metric or "ppl") not in run.metrics for run in runs):
+        say(f"Not ranked, as unfinished or without this score: {counted(unranked, 'run')}.")
+    elif not runs:
+        say("No runs to rank.")
 
 
 def note(

@@ -49,6 +49,17 @@ def add_experiment(
     return store.runs(added)
 
 
+def add_three_experiments(store):
+    """The best held-out row is `low` of rates-2. The lowest score is on the validation slice."""
+    ppl = {"narrow": 7, "wide": 6, "high": 9, "low": 5, "trial": 4}
+    for name, arms in {
+        "widths": {"narrow": {"model.d_model": 16}, "wide": {"model.d_model": 32}},
+        "rates": {"high": {"train.lr": 0.1}, "low": {"train.lr": 0.003}},
+        "tuned": {"trial": {"eval.protocol": "validation"}},
+    }.items():
+        add_experiment(store, arms, lambda arm, _, seed: ppl[arm] + seed / 100, name=name, steps=40)
+
+
 def add_scaling_study(store):
     """Two budgets and three widths. Held-out text favours the widths that validation does not."""
     best = {("plain", 1e9): (32, 9), ("plain", 1e11): (64, 5)}

@@ -336,6 +336,38 @@ def group_runs(
     return groups
 
 
+def rank_runs(runs: Sequence[Run], metric: str | None = None) -> list[Ranking]:
+    """The groups of `compare`, best first, for the runs of any experiments. Nothing is tested.
+
+    Where `compare` would refuse a score or a verdict, the groups get separate rankings.
+
+    Args:
+        runs: Those that are unfinished, or lack the score, are left out.
+        metric: As in `compare`.
+
+    Example:
+        for ranking in rank_runs(store.runs()):
+            print(ranking.first.config.corpus, ranking.protocol, ranking.groups[0].label)
+    """
+    done = [run for run in runs if run.state == "done" and run.metrics.protocol]
+    scored = [run for run in done if not metric or metric in run.metrics.score_metrics()]
+    if metric and done and not scored:
+        named_score(metric, [run.metrics for run in done])  # which raises
+    comparable: dict[Hashable, list[Group]] = {}
+    for settings, alike in _by_settings(scored):
+        for group in _groups_of(settings, alike, False, metric):
+            metrics = group.first.metrics
+            score = metrics.score_metrics()[metric] if metric else None
+            is_seen = metrics.seen == "seen" and not isinstance(score, ItemMetric)
+            tokens = (metrics.tokenizer, metrics.positions) if score and score.is_per_token else ()
+            comparable.setdefault((is_seen, tokens), []).append(group)
+    rankings = [ranking for groups in comparable.values() for ranking in _rank(groups, metric)]
+    for ranking in rankings:
+        label_groups(ranking.groups)
+        ranking.groups.sort(key=ranking.sort_key)
+    return rankings
+
+
 def _lacking_score(runs: Sequence[Run], metric: str | None) -> dict[str, Run]:
     """The finished runs without that score, by id."""
     done = [run for run in runs if metric and run.state == "done"]

@@ -1,5 +1,6 @@
 """A comparison as tables and as one sentence, the same in the CLI, the TUI and Markdown."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import starmap
 from typing import Any
@@ -18,7 +19,7 @@ from agpt_core.experiment.metrics import (
     default_score,
     metrics_shown_in,
 )
-from agpt_core.experiment.settings import format_value, pointed
+from agpt_core.experiment.settings import INPUT_KEYS, format_value, pointed
 from agpt_core.runs.comparison.frontier import Frontier, FrontierPoint
 from agpt_core.runs.comparison.groups import (
     Comparison,
@@ -32,6 +33,7 @@ from agpt_core.runs.comparison.labels import (
     differing_keys,
     run_label,
     short_code,
+    short_plugin,
     short_setting,
     short_value,
 )
@@ -71,8 +73,8 @@ def score_table(ranking: Ranking, *, with_sd: bool = False) -> Table:
     metric = ranking.metric
     columns: dict[str, Column] = {
         "arm": lambda group: group.label,
-        "n": _seeds,
-        **_score_columns(metric, with_sd),
+        "n": seeds_cell,
+        **score_columns(metric, with_sd),
         f"Δ {metric.delta_unit}": _delta,
         "95% interval": _interval,
         "verdict": _verdict,
@@ -93,7 +95,7 @@ def _differ_in_reach(groups: Sequence[Group]) -> bool:
     return len({reach for group in groups for reach in group.values(Metrics.reach.name)}) > 1
 
 
-def _score_columns(metric: ScoreMetric, with_sd: bool) -> dict[str, Column]:
+def score_columns(metric: ScoreMetric, with_sd: bool = False) -> dict[str, Column]:
     if with_sd:
         return {f"{metric.label} ± sd": lambda group: _mean_and_sd(group, metric)}
     return {metric.label: _metric_column(metric), "range": lambda group: _range(group, metric)}
@@ -119,7 +121,7 @@ def signed(value: float) -> str:
     return f"{value:+.{digits}f}"
 
 
-def _seeds(group: Group) -> Cell:
+def seeds_cell(group: Group) -> Cell:
     return Shown("exact" if group.is_exact else str(len(group.runs)), len(group.runs))
 
 
@@ -162,11 +164,17 @@ def _published(group: Group) -> Cell:
     return Shown(f"{figure} ({published.low:.2f}–{published.high:.2f})", published.ppl, figure)
 
 
-def _score_notes(ranking: Ranking) -> list[str]:
-    groups = ranking.groups
+def scale_notes(ranking: Ranking) -> list[str]:
+    """What its score is of, and how to read it."""
     notes = _item_notes(ranking.items) if ranking.items else _text_notes(ranking)
     if not ranking.is_by_loss:
         notes.append(f"For {ranking.metric.label}, {ranking.metric.direction}.")
+    return notes
+
+
+def _score_notes(ranking: Ranking) -> list[str]:
+    groups = ranking.groups
+    notes = scale_notes(ranking)
     if _differ_in_reach(groups):
         notes.append(REACH_NOTE)
     return notes + _interval_notes(ranking) + _run_notes(groups) + _code_notes(groups)
@@ -309,8 +317,8 @@ def frontier_table(frontier: Frontier, *, with_sd: bool = False) -> Table:
         frontier.unit: budget,
         "best size": lambda group: " ".join(starmap(short_setting, points[group].size.items())),
         "of those tried": lambda group: _place_among_sizes(points[group]),
-        "n": _seeds,
-        **_score_columns(ranking.metric, with_sd),
+        "n": seeds_cell,
+        **score_columns(ranking.metric, with_sd),
         f"Δ {ranking.metric.delta_unit}": _delta,
         "95% interval": _interval,
         "verdict": _verdict,
@@ -346,7 +354,7 @@ def cost_table(ranking: Ranking) -> Table:
     ]
     columns: dict[str, Column] = {"arm": lambda group: group.label}
     columns |= {metric.label: _metric_column(metric) for metric in metrics}
-    columns |= {"time": _time, "peak MB": _peak_memory}
+    columns |= {"time": time_cell, "peak MB": _peak_memory}
     notes = [f"{m.label.capitalize()}: {m.meaning}." for m in metrics if m.meaning]
     if any(group.first.config.until != "build" for group in ranking.groups):
         notes.append("Time and memory leave out compiling and the shared build.")
@@ -357,7 +365,7 @@ def cost_table(ranking: Ranking) -> Table:
     return filled_table("Text and cost", columns, ranking.groups, notes)
 
 
-def _time(group: Group) -> Cell:
+def time_cell(group: Group) -> Cell:
     cost = group.cost
     return Shown(format_duration(cost.seconds), cost.seconds) if cost else Shown("cached", 0)
 
@@ -367,20 +375,35 @@ def _peak_memory(group: Group) -> Cell:
     return Shown(f"{cost.peak_mb:,.0f}", cost.peak_mb) if cost else None
 
 
-def settings_table(groups: Sequence[Group]) -> Table:
+def setting_columns(groups: Sequence[Group]) -> dict[str, Column]:
+    """One for each setting that differs among them."""
+
     def column(key: str) -> Column:
-        def cell(group: Group) -> Cell:
-            if key not in group.settings:
-                return None
-            value = group.settings[key]
-            is_number = isinstance(value, int | float) and not isinstance(value, bool)
-            shown = short_value(pointed(value, group.first.input_names))
-            return Shown(shown, value if is_number else None)
+        cells: dict[str, Shown] = {}  # by content, as thousands of rows share a few values
+        by_group = {}
+        for group in groups:
+            if key in group.settings:
+                by_group[group] = content = repr(group.identity[key])
+                cells[content] = cells.get(content) or _setting_cell(group, key)
+        uses = Counter(cell.text for cell in cells.values())
+        for content, cell in cells.items():
+            if uses[cell.text] > 1 and key in (*INPUT_KEYS, "corpus.source"):  # an edited file
+                cells[content] = Shown(f"{cell.text}@{short_code(content[1:])}")
+        return lambda group: cells.get(by_group.get(group, ""))
 
-        return cell
+    return {key: column(key) for key in differing_keys(group.identity for group in groups)}
 
-    columns: dict[str, Column] = {"arm": lambda group: group.label}
-    columns |= {key: column(key) for key in differing_keys(group.identity for group in groups)}
+
+def _setting_cell(group: Group, key: str) -> Shown:
+    value = group.settings[key]
+    if key == "plugins":
+        value = list(map(short_plugin, group.first.config.pinned_plugins))
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return Shown(short_value(pointed(value, group.first.input_names)), value if is_number else None)
+
+
+def settings_table(groups: Sequence[Group]) -> Table:
+    columns: dict[str, Column] = {"arm": lambda group: group.label, **setting_columns(groups)}
     return filled_table("Settings that differ", columns, groups)
 
 

@@ -60,6 +60,7 @@ SEEN_MEANINGS = {
     "unseen": "unseen: neither the model nor its trie saw {}",
     "unknown": "unknown: there is too little evidence that the model never saw {}",
 }
+VALIDATION_NOTE = "The validation slice is another text than the held-out one: compare within each."
 REPEATED = "repeats earlier text, and is scored"
 VERBATIM = "stands verbatim in the text that was learned from"
 ENVIRONMENT_LOST = (
@@ -87,6 +88,8 @@ def run_result(run: Run, *, brief: bool = False) -> str:
     metrics = run.metrics
     if metrics.ppl is not None:
         result = f"ppl {metrics.ppl:.2f} {metrics.seen}"
+        if metrics.protocol == "validation":
+            return f"validation {result}"
         if metrics.protocol == "published" and not brief:
             result += " (published protocol)"
         return result
@@ -251,20 +254,28 @@ def left_out(metrics: Metrics) -> str:
 _LONGEST_NOTE = 60
 
 
-def run_table(runs: Sequence[Run]) -> Table:
+def run_table(runs: Sequence[Run], *, with_progress: bool = True) -> Table:
     columns: Columns[Run] = {
         "id": lambda run: run.id,
         "name": run_name,
         "corpus": lambda run: short_name(run.config.corpus),
         "arm and seed": run_label,
         "state": lambda run: Shown(run.state, status=run.state),
-        "result": _result,
+        "result": lambda run: _result(run) if with_progress or not run.is_active else "",
+        "on validation": lambda run: f"ppl {run.metrics.ppl:.2f}" if _is_validated(run) else "",
         "note": _opening_of_note,
     }
-    return filled_table("Runs", columns, runs)
+    notes = [VALIDATION_NOTE] if any(map(_is_validated, runs)) else []
+    return filled_table("Runs", columns, runs, notes)
+
+
+def _is_validated(run: Run) -> bool:
+    return run.has_score and run.metrics.protocol == "validation"
 
 
 def _result(run: Run) -> str:
+    if _is_validated(run):
+        return ""
     if run.state == "running":
         return f"{run.stage} {run.progress:.0%}"
     return run.error or run_activity(run) or run_result(run)

@@ -241,6 +241,11 @@ class Run(NewRun):
         return self.state in ("queued", "running")
 
     @property
+    def has_score(self) -> bool:
+        """Whether it has finished, with a model that was scored."""
+        return self.state == "done" and self.metrics.ppl is not None
+
+    @property
     def log(self) -> Path:
         return self.folder / "log.txt"
 
