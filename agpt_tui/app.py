@@ -39,7 +39,7 @@ class StoreChanged(Message):
 class AgptApp(Shell):
     TITLE = "agpt"
     CSS_PATH = "app.tcss"
-    MODES: ClassVar = {name: partial(_screen, name) for name in SCREEN_NAMES}
+    MODES: ClassVar = {name: partial(_screen, name) for name in (*SCREEN_NAMES, "run")}
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (130, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -68,9 +68,9 @@ class AgptApp(Shell):
             saved = self._theme_file.read_text(encoding="utf-8")
             self.theme = saved if saved in self.available_themes else self.theme
         self.theme_changed_signal.subscribe(self, self._theme_changed)
-        self.switch_mode(
-            "monitor" if self.store.ids("running") or self.store.ids("queued") else "presets"
-        )
+        active = self.store.ids("running") or self.store.ids("queued")
+        self.experiment = active[0].rpartition(".")[0] if active else None
+        self.switch_mode("monitor" if active else "presets")
         threading.Thread(target=self._poll, daemon=True).start()
 
     def on_unmount(self) -> None:

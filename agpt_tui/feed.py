@@ -1,5 +1,6 @@
 """The app's snapshot of the store, which a thread updates incrementally."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -22,8 +23,40 @@ class Snapshot:
             grouped.get(run.experiment, []).append(run)
         return {name: runs for name, runs in grouped.items() if runs}
 
+    @cached_property
+    def states(self) -> Counter[str]:
+        return Counter(run.state for run in self.runs.values())
+
+    @cached_property
+    def outline(self) -> object:
+        """It changes with anything but the progress of active runs."""
+        at_rest = (run.revision for run in self.runs.values() if not run.is_active)
+        return self.states, max(at_rest, default=-1)
+
     def count(self, state: str) -> int:
-        return sum(run.state == state for run in self.runs.values())
+        return self.states[state]
+
+    def baseline_of(self, run: Run) -> Run | None:
+        """The run that it is measured against, on the same seed if there is one.
+
+        That is its row's baseline, or for a try, the best version at the time.
+        """
+        # These import numpy, which the first frame must not wait for.
+        from agpt_core.runs.comparison import group_runs, preset_baseline, searched_metric
+        from agpt_core.runs.comparison.history import Try
+
+        experiment = self.experiments[run.experiment]
+        if tries := Try.all_of(experiment):
+            others = self.by_experiment.get(tries[-1].against or "", [])
+        else:
+            siblings = [one for one in self.by_experiment[run.experiment] if not one.trial]
+            baseline = preset_baseline(self.experiments.get, siblings)
+            groups = group_runs(siblings, baseline, metric=searched_metric([experiment]))
+            own = next((g for g in groups if run in (*g.runs, *g.repeats, *g.twins)), None)
+            others = own.against.runs if own and own.against else []
+        return min(
+            others, key=lambda one: (one.state != "done", one.seed != run.seed), default=None
+        )
 
     def failed_since(self, before: "Snapshot") -> list[Run]:
         return [
@@ -51,4 +84,6 @@ def read_snapshot(store: Store, before: Snapshot) -> Snapshot:
         experiments = before.experiments | {experiment.id: experiment for experiment in updated}
     else:
         experiments = {experiment.id: experiment for experiment in store.experiments()}
-    return Snapshot(runs, experiments, revision)
+    snapshot = Snapshot(runs, experiments, revision)
+    _ = snapshot.by_experiment, snapshot.outline  # in this thread, and not while a key waits
+    return snapshot

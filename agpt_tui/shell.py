@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from textual import work
 from textual.app import App
+from textual.widget import AwaitMount
 
 from agpt_core.base.errors import AgptError
 from agpt_core.base.printable import printable
@@ -33,9 +34,15 @@ class Shell(App[None]):
         self._run_id: str | None = None
         self.marked: set[str] = set()
         """The ids of the runs that are marked, to be compared or overlaid."""
+        self.only_marked = False
+        """Whether Monitor and Compare show the marked runs, in place of an experiment's."""
+        self.outside_models: list[str] = []
+        """What has been typed in place of a run, such as `hf:NAME`. Every picker offers them."""
         self.poll_now = threading.Event()
         """Set it to poll the store immediately."""
         self._lens_pair: tuple[str, str | None] | None = None
+        self._trail: list[tuple[str, bool]] = []
+        """The screens that Esc goes back through, each with its `only_marked`."""
 
     @property
     def selected_run(self) -> Run | None:
@@ -48,11 +55,45 @@ class Shell(App[None]):
         """The id of the selected run, or else of the selected experiment."""
         return self.selected_run.id if self.selected_run else self.experiment
 
+    @property
+    def marked_runs(self) -> list[Run]:
+        """In launch order."""
+        found = filter(None, map(self.snapshot.runs.get, self.marked))
+        return sorted(found, key=lambda run: run.number)
+
     def select(self, target: str | None) -> None:
         """Select a run or an experiment, by its id. A screen goes to it when it is next shown."""
         run = self.snapshot.runs.get(target or "")
         self.experiment = run.experiment if run else target
         self._run_id = run.id if run else None
+
+    def switch_mode(self, mode: str) -> AwaitMount:
+        self._trail.clear()
+        self.only_marked = False
+        return super().switch_mode(mode)
+
+    def visit(self, name: str, *, only_marked: bool = False) -> None:
+        """Show a screen, from which Esc comes back to this one."""
+        self._trail.append((self.current_mode, self.only_marked))
+        self.only_marked = self.only_marked or only_marked
+        super().switch_mode(name)
+
+    def open_run(self, run_id: str) -> None:
+        """Select a run, and show its page."""
+        self.select(run_id)
+        if self.current_mode != "run":
+            self.visit("run")
+        while len(self.screen_stack) > 1:  # what was open over another run's page
+            self.pop_screen()
+
+    @property
+    def can_go_back(self) -> bool:
+        return bool(self._trail)
+
+    def action_go_back(self) -> None:
+        if self._trail:
+            name, self.only_marked = self._trail.pop()
+            super().switch_mode(name)
 
     @cached_property
     def lens_numerics(self) -> "Numerics":
@@ -62,8 +103,9 @@ class Shell(App[None]):
         return Numerics(self)
 
     def open_lens(self, run: str, other: str | None) -> None:
+        self.select(run)
         self._lens_pair = run, other
-        self.switch_mode("lens")
+        self.visit("lens")
 
     def take_lens_pair(self) -> tuple[str, str | None] | None:
         """Pop the pair of runs that is waiting to be opened in the lens."""

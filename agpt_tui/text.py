@@ -11,7 +11,7 @@ from agpt_core.base.errors import AgptError
 from agpt_core.base.printable import format_cell, printable
 from agpt_core.base.tables import Cell, Shown
 from agpt_core.runs.store.records import Run
-from agpt_tui.styles import STATUS_STYLES
+from agpt_tui.styles import PATCH_STYLES, STATUS_STYLES
 
 if TYPE_CHECKING:  # it imports numpy and pydantic, which the TUI's first frame must not wait for
     from agpt_core.runs.reports.plots import Label
@@ -28,6 +28,17 @@ def one_line(text: str, style: str = "") -> Text:
 def path_end(path: str, width: int) -> str:
     """A path that is too long loses its start, since its end names the file."""
     return path if cell_len(path) <= width else _truncate(path, width, kept_end=max(1, width - 1))
+
+
+def option_text(name: str, meaning: str) -> Text:
+    """An entry in a list to pick from."""
+    return one_line(name.ljust(15)).append(" ").append(one_line(meaning, "dim"))
+
+
+def patch_text(patch: str) -> Text:
+    """A unified diff, in colour."""
+    lines = patch.expandtabs().splitlines()
+    return Text("\n").join(literal(line, PATCH_STYLES.get(line[:1], "")) for line in lines)
 
 
 def cell_text(cell: Cell, *, brief: bool = False) -> Text:

@@ -217,7 +217,7 @@ class LensAnswers:
         store = Store()
         subject = open_subject(store, request.run)
         other = open_subject(store, request.other) if request.other else None
-        text = whole_text(subject, request.text) if request.text else scored_text(subject)
+        text = whole_text(subject, request.text) if request.text else scored_text(subject, other)
         self.opened = _Opened(request, Lens(subject, other, text, self.workspace))
         return self.opened.lens
 

@@ -60,7 +60,10 @@ class TextChoice:
     checksums: dict[str, str]
 
 
-def scored_text(subject: Subject) -> TextChoice:
+def scored_text(subject: Subject, other: Subject | None = None) -> TextChoice:
+    """A pretrained model has scored no text, so it takes the other's."""
+    if other and is_hf(subject.name):
+        subject = other
     settings = subject.config.settings
     if "corpus.source" not in settings:
         raise InputError(f"{subject.name} does not say which text it scored.", _ANOTHER_TEXT)

@@ -36,7 +36,6 @@ def lens(
     from agpt_core.lens.comparison import Lens
     from agpt_core.lens.subjects import open_subject, scored_text, whole_text
     from agpt_core.runs.store import Store
-    from agpt_core.text.hub import is_hf
     from agpt_tui.cli.launching import read_settings
     from agpt_tui.cli.output import print_json, say
     from agpt_tui.cli.progress import preparing
@@ -47,8 +46,7 @@ def lens(
     store = Store()
     first = open_subject(store, model, tuple(plugins or ()))
     second = open_subject(store, other, tuple(plugins or ())) if other else None
-    with_text = second if second and is_hf(model) else first  # a pretrained model has no text
-    choice = whole_text(first, text, reading) if text else scored_text(with_text)
+    choice = whole_text(first, text, reading) if text else scored_text(first, second)
     with preparing() as workspace:
         opened = Lens(first, second, choice, workspace)
         losses = opened.losses()

@@ -14,8 +14,7 @@ from rich.text import Text
 from agpt_core.base.errors import AgptError
 from agpt_core.base.printable import format_cell, printable
 from agpt_core.base.tables import Table, cell_value
-from agpt_tui.styles import PATCH_STYLES
-from agpt_tui.text import cell_text
+from agpt_tui.text import cell_text, patch_text
 
 if TYPE_CHECKING:
     from agpt_core.runs.reports.selection import Report
@@ -41,10 +40,7 @@ def print_line(message: str, style: str = "") -> None:
 
 
 def print_patch(patch: str) -> None:
-    out = console()
-    for line in patch.splitlines():
-        style = PATCH_STYLES.get(line[:1], "")
-        out.print(Text(printable(line.expandtabs()), style), soft_wrap=True)
+    console().print(patch_text(patch), soft_wrap=True)
     print()
 
 

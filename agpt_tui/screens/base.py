@@ -12,7 +12,8 @@ from textual.widgets import Static
 from agpt_tui.shell import Shell
 from agpt_tui.widgets.hints import KeyBar
 
-SCREEN_NAMES = ("presets", "monitor", "compare", "trie", "generate", "lens")
+SCREEN_NAMES = ("presets", "monitor", "compare", "trie", "generate", "lens", "best")
+_ROOMY = 100
 
 Panel = TypeVar("Panel", bound=Widget)
 
@@ -50,6 +51,9 @@ class LabScreen(Screen[None]):
     def compose_body(self) -> Iterable[Widget]:
         raise NotImplementedError
 
+    def on_resize(self) -> None:
+        self.query_one("#brand").display = self.size.width >= _ROOMY
+
     def on_screen_resume(self) -> None:
         self.call_after_refresh(self.sync)
 
@@ -59,7 +63,7 @@ class LabScreen(Screen[None]):
             return
         running = self.app.snapshot.count("running")
         queued = self.app.snapshot.count("queued")
-        is_wide = self.size.width >= 100
+        is_wide = self.size.width >= _ROOMY
         words = f"{running} running · {queued} queued" if is_wide else f"▶ {running} + {queued}"
         self.query_one("#queue", Static).update(
             words if running or queued else "idle", layout=False

@@ -24,7 +24,7 @@ from agpt_tui.reports import Report, Row, SearchReport, StudyReport, reports_of
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.screens.diffs import show_diff
 from agpt_tui.screens.extending import confirm
-from agpt_tui.text import error_words, literal, one_line
+from agpt_tui.text import error_words, literal, one_line, option_text
 from agpt_tui.widgets.chart import set_title
 from agpt_tui.widgets.comparison import ComparisonPicker, ComparisonViews, CurvesAndCost
 from agpt_tui.widgets.hints import Hint, set_hints
@@ -60,7 +60,8 @@ class CompareScreen(LabScreen):
         *("trial", "each-arm search"),
     )
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("l", "lens", "lens", key_display="enter", tooltip="See where in the text it gains"),
+        Binding("enter", "open", show=False, tooltip="Open the page of the row's first run"),
+        Binding("l", "lens", "lens", tooltip="See where in the text it gains"),
         Binding("c", "confirm", "confirm", tooltip="Run more seeds of this row and its baseline"),
         Binding("v", "next_view", show=False, tooltip="Show the next plot or table"),
         Binding("m", "metric", "metric", tooltip="Rank and test by another score"),
@@ -142,9 +143,15 @@ class CompareScreen(LabScreen):
         self.show_snapshot()
 
     def show_snapshot(self) -> None:
-        self.picker.show(self.app.snapshot, self.app.experiment)
+        if self.app.only_marked:
+            self.picker.show_marked(self.app.marked_runs)
+        else:
+            self.picker.show(self.app.snapshot, self.app.experiment)
         runs = self.picker.runs
         experiments = [self.app.snapshot.experiments[name] for name in self.picker.experiments]
+        if self.app.only_marked:  # a search's finding needs its trials
+            with_trials = {run.experiment for run in runs if run.trial}
+            experiments = [one for one in experiments if one.id in with_trials]
         states = [(run.id, run.is_active or run.revision) for run in runs]
         searches = [experiment.search_state for experiment in experiments]
         # A score that has just been added reaches the snapshot a moment later.
@@ -215,7 +222,7 @@ class CompareScreen(LabScreen):
             with self.results.prevent(Rows.Moved):
                 self.results.move_to(self.results.order.index(report.best or 0))
         set_title(self.results, report.results["title"])
-        hints = [Hint("←→", "column", "focused.column(1)")]
+        hints = [Hint("enter", "open", "screen.open"), Hint("←→", "column", "focused.column(1)")]
         if len(self.reports) > 1:
             following = self.reports[(self.table_number + 1) % len(self.reports)]
             hints.append(Hint("n", one_line(following.name).plain, "screen.next_table"))
@@ -290,15 +297,13 @@ class CompareScreen(LabScreen):
         self.meaning.update(one_line(words), layout=False)
 
     @on(ResultsTable.Chosen)
-    def _row_chosen(self, event: ResultsTable.Chosen) -> None:
-        if self.report and self.focused is not self.views.paradigms:  # its rows are no arms
-            self._open_in_lens(self.report.rows[event.row])
+    def action_open(self) -> None:
+        if self.row and self.focused is not self.views.paradigms:  # its rows are no arms
+            self.app.open_run(self.row.run.id)
 
     def action_lens(self) -> None:
-        if self.row:
-            self._open_in_lens(self.row)
-
-    def _open_in_lens(self, row: Row) -> None:
+        if not (row := self.row):
+            return
         if row.run.metrics.ppl is None:
             self.app.tell("This row has no score, so there is no loss to look at.")
         else:
@@ -316,6 +321,8 @@ class CompareScreen(LabScreen):
             self.views.shown.focus()
 
     def action_full(self, can_enter: bool = True) -> None:
+        if not (can_enter or self.has_class("-view-only")):
+            self.app.action_go_back()
         is_full = can_enter and not self.has_class("-view-only")
         self.set_class(is_full, "-view-only")
         self.views.show_panel(self.views.shown)
@@ -326,9 +333,9 @@ class CompareScreen(LabScreen):
         scores = {name: one for run in done for name, one in run.metrics.score_metrics().items()}
         if not scores:
             return self.app.tell("No run here has a score yet.")
-        options = {_DEFAULT: _option("the default", "ppl, or bits where tokenizers differ")}
-        options |= {name: _option(name, score_meaning(one)) for name, one in scores.items()}
-        options[_NEW_PAIRS] = _option("minimal pairs…", "score these runs on a file of them")
+        options = {_DEFAULT: option_text("the default", "ppl, or bits where tokenizers differ")}
+        options |= {name: option_text(name, score_meaning(one)) for name, one in scores.items()}
+        options[_NEW_PAIRS] = option_text("minimal pairs…", "score these runs on a file of them")
 
         def picked(name: str | None) -> None:
             if name == _NEW_PAIRS:
@@ -397,7 +404,7 @@ class CompareScreen(LabScreen):
             self.views.show_panel(sweep)
             current = sweep.view.x if side == "x" else sweep.view.y
             options = {
-                name: _option(a.label, meaning_of(a.label)) for name, a in sweep.axes.items()
+                name: option_text(a.label, meaning_of(a.label)) for name, a in sweep.axes.items()
             }
             dialog = Pick(f"The {side} axis", options, current.name)
             self.app.push_screen(dialog, lambda name: sweep.choose(side, name) if name else None)
@@ -434,9 +441,6 @@ class CompareScreen(LabScreen):
                 options=options,
                 plot_options=self.views.sweep.export_options(),
                 has_budgets=self.views.frontier in self.views.panels,
+                only=[run.id for run in self.picker.runs] if self.app.only_marked else (),
             )
             export(self.app, exportable)
-
-
-def _option(name: str, meaning: str) -> Text:
-    return one_line(name.ljust(15)).append(" ").append(one_line(meaning, "dim"))

@@ -11,8 +11,7 @@ from agpt_core.runs.reports.diff import diff
 from agpt_core.runs.store.records import Run
 from agpt_tui.dialogs import Dialog
 from agpt_tui.shell import Shell
-from agpt_tui.styles import PATCH_STYLES
-from agpt_tui.text import literal
+from agpt_tui.text import literal, patch_text
 
 
 class DiffView(Dialog):
@@ -34,9 +33,7 @@ def _diff_text(old: Run, new: Run) -> Text:
     found = diff([old], [new])
     lines = []
     for file in found.code:
-        for line in file.patch.splitlines():
-            lines.append(literal(line.expandtabs(), PATCH_STYLES.get(line[:1], "")))
-        lines.append(Text())
+        lines += [patch_text(file.patch), Text()]
     for table in found.tables():
         if rows := [row for row in table["rows"] if row[0] not in ("seed", "arms")]:
             lines.append(Text(table["title"], "bold"))

@@ -34,6 +34,8 @@ class Exportable:
     """The options of `agpt export` that choose the baseline and pooling."""
     plot_options: Sequence[str]
     has_budgets: bool = False
+    only: Sequence[str] = ()
+    """The ids of the runs, if they are not all of the experiments'."""
 
     def subjects(self) -> list[str]:
         """The subjects that apply to these runs."""
@@ -54,7 +56,7 @@ class Exportable:
     def targets(self, subject: str) -> list[str]:
         if self.run and subject in _OF_ONE_RUN:
             return [self.run.id]
-        return [experiment.id for experiment in self.experiments]
+        return list(self.only) or [experiment.id for experiment in self.experiments]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The Generate screen: samples from two finished runs, side by side."""
+"""The Generate screen: samples from two models, side by side."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -19,8 +19,9 @@ from agpt_tui.charts.palette import colour
 from agpt_tui.charts.shading import display_character
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.screens.base import LabScreen
+from agpt_tui.screens.model_picker import ModelPicker, selected_pair
 from agpt_tui.text import literal
-from agpt_tui.widgets.fields import Field, ModelPicker, runs_with_models
+from agpt_tui.widgets.fields import Field
 
 _CONTEXT_CHARACTERS = 30
 _LONGEST_SHOWN = 60
@@ -30,7 +31,7 @@ class Pane(Vertical):
     def __init__(self, id: str) -> None:
         super().__init__(id=id, classes="panel")
         self.numerics = Numerics(self)
-        self.picker = ModelPicker("pick a run")
+        self.picker = ModelPicker("pick a model")
         self.output = Static(classes="output")
         self.source = Static(classes="source")
         self.prompt = ""
@@ -48,12 +49,23 @@ class Pane(Vertical):
         self.numerics.close()
 
     def generate(self, prompt: str, tokens: int, temperature: float, seed: int) -> None:
-        if run := self.picker.picked:
+        if model := self.picker.model:
+            self.clear("")
             self.border_subtitle = "loading…"
-            self.numerics.ask(GenerateRequest(run, prompt, tokens, temperature, seed))
+            self.numerics.ask(GenerateRequest(model, prompt, tokens, temperature, seed))
+
+    def clear(self, hint: str) -> None:
+        """One model's text must not stand under another's name."""
+        self.numerics.latest.clear()
+        self.copies = []
+        self.border_subtitle = ""
+        self.source.display = False
+        self.output.update(Text(hint, "dim"))
 
     def on_reply(self, reply: Reply) -> None:
         assert isinstance(reply.request, GenerateRequest)
+        if reply.request.run != self.picker.model:
+            return
         match reply.answer:
             case Failure(message):
                 self.border_subtitle = ""
@@ -125,14 +137,16 @@ class Pane(Vertical):
 
 _MAX_TOKENS = 20_000
 _READY = "Press g to generate, or p to write a prompt."
-_NO_MODELS = "No run has finished training. Press 1 to launch a preset."
+_NO_MODELS = "Press {} to pick a model: a finished run, a checkpoint, or a pretrained hf:NAME."
+_PICKING_KEYS = "rR"
 
 
 class GenerateScreen(LabScreen):
     TAB = "generate"
     AUTO_FOCUS = ""
     HELP = (
-        "Each side continues the same prompt with one finished run. Both use the same seed, so "
+        "Each side continues the same prompt with one model: at first the selected run, and its "
+        "baseline. r and R pick others, such as a checkpoint or hf:NAME. Both use one seed, so "
         "they differ only where the models do. Underlined spans, of about five words or more, "
         "also occur in the training text, and the foot of each side shows where. Type \\n for a "
         "newline. Esc leaves a field, so that the number keys switch screens again."
@@ -142,14 +156,17 @@ class GenerateScreen(LabScreen):
         Binding("g", "generate", "generate", tooltip="Continue the prompt"),
         Binding("p", "prompt", "prompt", tooltip="Edit the prompt"),
         Binding("n", "reseed", "next seed", tooltip="Generate with the next seed"),
+        Binding("r", "pick(0)", "model", tooltip="Pick the left model: a run, a file or hf:NAME"),
+        Binding("escape", "leave", "back", tooltip="Leave the field, or go back"),
+        Binding("R", "pick(1)", show=False, tooltip="Pick the right model"),
         Binding("c", "copies(1)", "next copy", tooltip="Show where the next copy comes from"),
         Binding("C", "copies(-1)", show=False, tooltip="Show the copy before"),
-        Binding("escape", "leave_field", show=False),
     ]
 
     def __init__(self) -> None:
         super().__init__()
         self.panes = Pane("first"), Pane("second")
+        self.followed: str | None = None
 
     def compose_body(self) -> Iterable[Widget]:
         with Horizontal(classes="controls"):
@@ -163,13 +180,37 @@ class GenerateScreen(LabScreen):
         yield Horizontal(*self.panes)
 
     def show_snapshot(self) -> None:
-        runs = runs_with_models(self.app.snapshot, self.app.experiment)
-        ids = [run.id for run in runs]
-        siblings = [run.id for run in runs if run.experiment == runs[0].experiment]
-        for pane, default in zip(self.panes, [*siblings, None, None], strict=False):
-            pane.picker.show(runs, pane.picker.picked if pane.picker.picked in ids else default)
-            if not pane.numerics.latest:
-                pane.output.update(Text(_READY if runs else _NO_MODELS, "dim"))
+        is_new = self.app.selection != self.followed
+        self.followed = self.app.selection
+        models = [pane.picker.model for pane in self.panes]
+        if is_new or not any(models):
+            first, baseline = selected_pair(self.app)
+            models = [first, baseline or self._rival_of(first)]
+        for pane, model, key in zip(self.panes, models, _PICKING_KEYS, strict=True):
+            before = pane.picker.model
+            pane.picker.show(model)
+            if pane.picker.model != before or not pane.numerics.latest:
+                pane.clear(_READY if pane.picker.model else _NO_MODELS.format(key))
+        if is_new and self.app.selected_run and models[0] == self.followed:
+            self.action_generate()
+
+    def _rival_of(self, run_id: str | None) -> str | None:
+        """Another of its experiment's runs: of another row and the same seed, if there is one."""
+        snapshot = self.app.snapshot
+        if not (run := snapshot.runs.get(run_id or "")):
+            return None
+        others = [o for o in snapshot.by_experiment[run.experiment] if o.has_score and o is not run]
+        others.sort(key=lambda o: (bool(o.trial), o.row == run.row, o.seed != run.seed))
+        return others[0].id if others else None
+
+    @on(ModelPicker.Picked)
+    def _model_picked(self, event: ModelPicker.Picked) -> None:
+        side = [pane.picker for pane in self.panes].index(event.picker)
+        if side == 0 and event.picker.model in self.app.snapshot.runs:
+            self.app.select(event.picker.model)
+        self.followed = self.app.selection
+        self.panes[side].clear(_NO_MODELS.format(_PICKING_KEYS[side]))
+        self.action_generate()
 
     def _typed(self, name: str) -> str:
         return self.query_one(f"#{name}", Input).value
@@ -187,7 +228,7 @@ class GenerateScreen(LabScreen):
             limits = f"The seed must be 0 or more, and tokens from 1 to {_MAX_TOKENS:,}."
             self.app.tell(limits, error=True)
             return
-        self.action_leave_field()
+        self.set_focus(None)
         prompt = composed(self._typed("prompt").replace("\\n", "\n"))
         for pane in self.panes:
             pane.generate(prompt, temperature=temperature, seed=seed, tokens=tokens)
@@ -204,5 +245,14 @@ class GenerateScreen(LabScreen):
         field.value = str(int(field.value) + 1 if field.value.isdecimal() else 0)
         self.action_generate()
 
-    def action_leave_field(self) -> None:
-        self.set_focus(None)
+    def action_pick(self, side: int) -> None:
+        self.panes[side].picker.unfold()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "leave" or bool(self.focused) or self.app.can_go_back
+
+    def action_leave(self) -> None:
+        if self.focused:
+            self.set_focus(None)
+        else:
+            self.app.action_go_back()

@@ -45,7 +45,7 @@ held-out text and fresh seeds."""
 _COLUMNS = """\
 Δ is the change from the best at the time, with its 95% interval, on n seeds of each. Time is one \
 seed's. v switches a small screen between table and picture, e exports, p picks another \
-preset, and Enter shows a version's runs in Monitor."""
+preset, and Enter opens a version's first run."""
 _ANOTHER_FILE = "another file"
 
 
@@ -164,12 +164,9 @@ class HistoryDialog(Dialog):
         self.details.update(Text("\n").join(lines))
 
     @on(ResultsTable.Chosen)
-    async def _watch_runs(self) -> None:
-        if tried := self.tried:
-            app = self.app
-            app.select(tried.experiment)
-            app.call_later(app.switch_mode, "monitor")
-            self.dismiss()
+    def _open_run(self) -> None:
+        if self.tried and (runs := self.app.snapshot.by_experiment.get(self.tried.experiment)):
+            self.app.call_later(self.app.open_run, runs[0].id)
 
     def action_view(self) -> None:
         self.toggle_class("-picture")

@@ -1,6 +1,7 @@
 """The Lens screen: per-token losses, and where two models differ."""
 
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import ClassVar
 
 from rich.text import Text
@@ -8,7 +9,7 @@ from textual import on
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widget import Widget
-from textual.widgets import Input, Label, Select, Static
+from textual.widgets import Input, Label, Static
 
 from agpt_core.interactive import messages
 from agpt_core.interactive.messages import CloseUpRequest, LensRequest
@@ -24,14 +25,15 @@ from agpt_tui.charts.shading import Scale
 from agpt_tui.glossary import meaning_of
 from agpt_tui.numerics import Reply
 from agpt_tui.screens.base import LabScreen, titled
+from agpt_tui.screens.model_picker import ModelPicker, selected_pair
 from agpt_tui.styles import bar
 from agpt_tui.text import literal, names_apart, one_line
 from agpt_tui.widgets.chart import set_title
-from agpt_tui.widgets.fields import Field, ModelPicker, runs_with_models
+from agpt_tui.widgets.fields import Field
 from agpt_tui.widgets.lens import LensText, close_up_lines, visible_token
 from agpt_tui.widgets.tables import ResultsTable
 
-_NO_MODELS = "No run has been scored yet. Press 1 to launch a preset."
+_NO_MODELS = "Press r to pick a model: a finished run, a checkpoint, or a pretrained hf:NAME."
 _NAME_WIDTH = 18
 
 
@@ -42,8 +44,8 @@ class LensScreen(LabScreen):
         "Each token of the scored text is shaded by its loss or, with two runs, by the gap between "
         "their losses. The arrow keys move the cursor. Below are each model's likeliest tokens at "
         "that place, with the true one underlined, and what the training text has after the "
-        "longest context that it shares. Enter on a row of Compare opens that row against its "
-        "baseline. The text field takes any file."
+        "longest context that it shares. It opens on the selected run, against its baseline. r "
+        "and R pick other models, such as a checkpoint or hf:NAME. The text field takes any file."
     )
     TERMS = ("token", "loss", "nats", "gap", "match", "share", "adds", "never seen")
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -57,14 +59,16 @@ class LensScreen(LabScreen):
         Binding("m", "next_shading", "shading", tooltip="Shade by the gap, or by either loss"),
         Binding("s", "swap", "swap", tooltip="Swap the two runs"),
         Binding("o", "text", "text", tooltip="Look at another text"),
-        Binding("escape", "back_to_text", show=False),
+        Binding("r", "pick('first')", "model", tooltip="Pick the model: a run, a file or hf:NAME"),
+        Binding("R", "pick('other')", show=False, tooltip="Pick the model to set against it"),
+        Binding("escape", "leave", show=False, tooltip="Return to the text, or go back"),
     ]
 
     def __init__(self) -> None:
         super().__init__()
         self.numerics = self.app.lens_numerics
         self.numerics.listener = self
-        self.first = ModelPicker("pick a run", "first")
+        self.first = ModelPicker("pick a model", "first")
         self.other = ModelPicker("no other", "other")
         self.source = Field(placeholder="its scored text", id="source")
         self.finding = Static(id="finding")
@@ -73,6 +77,7 @@ class LensScreen(LabScreen):
         self.notes = Static(id="lens-notes")
         self.close_up = Static(id="close-up")
         self.request: LensRequest | None = None
+        self.followed: str | None = None
         self.names: list[str] = []
         self.losses: Losses | None = None
         self.extremes: Extremes | None = None
@@ -94,17 +99,21 @@ class LensScreen(LabScreen):
         yield titled(self.close_up, "Token")
 
     def show_snapshot(self) -> None:
-        runs = runs_with_models(self.app.snapshot, self.app.experiment)
-        first, other = self.app.take_lens_pair() or (self.first.picked, self.other.picked)
-        if runs and first not in self.app.snapshot.runs:
-            first = runs[0].id
-        self.first.show(runs, first)
-        self.other.show(runs, other)
+        pair: tuple[str | None, str | None] | None = self.app.take_lens_pair()
+        if not pair and (self.app.selection != self.followed or not self.first.model):
+            pair = selected_pair(self.app)
+        self.followed = self.app.selection
+        first, other = pair or (self.first.model, self.other.model)
+        self.first.show(first)
+        self.other.show(other)
         self._open(self.request.text if self.request else None)
         self._shade()
 
-    @on(Select.Changed)
-    def _run_picked(self) -> None:
+    @on(ModelPicker.Picked)
+    def _model_picked(self) -> None:
+        if self.first.model in self.app.snapshot.runs:
+            self.app.select(self.first.model)
+        self.followed = self.app.selection
         self._open(self.request.text if self.request else None)
         self.text.focus()
 
@@ -115,20 +124,26 @@ class LensScreen(LabScreen):
         self.text.focus()
 
     def _open(self, source: str | None) -> None:
-        if not self.first.picked:
+        if not self.first.model:
             self.request = None
-            self._fail(Text(_NO_MODELS if not self.first.listed else "Pick a run.", "dim"))
+            self._fail(Text(_NO_MODELS, "dim"))
             return
-        other = self.other.picked if self.other.picked != self.first.picked else None
-        request = LensRequest(self.first.picked, other, source)
+        other = self.other.model if self.other.model != self.first.model else None
+        request = LensRequest(self.first.model, other, source)
         if request == self.request:
             return
         self.request = request
-        runs = [self.app.snapshot.runs[run] for run in (request.run, other) if run]
-        self.names = names_apart(runs, _NAME_WIDTH)
+        self.names = self._names([model for model in (request.run, other) if model])
         self._clear_results()
         self.finding.update(Text("Opening…", "dim"))
         self.numerics.ask(request)
+
+    def _names(self, models: list[str]) -> list[str]:
+        runs = self.app.snapshot.runs
+        if all(model in runs for model in models):
+            return names_apart([runs[model] for model in models], _NAME_WIDTH)
+        names = [PurePath(model).name[-_NAME_WIDTH:] for model in models]
+        return names if len(set(names)) == len(names) else ["the first", "the other"]
 
     def _clear_results(self) -> None:
         self.losses = None
@@ -248,9 +263,20 @@ class LensScreen(LabScreen):
         self._shade()
 
     def action_swap(self) -> None:
-        if self.first.picked and self.other.picked:
-            self.app.open_lens(self.other.picked, self.first.picked)
-            self.show_snapshot()
+        first, other = self.first.model, self.other.model
+        if first and other:
+            self.first.show(other)
+            self.other.show(first)
+            self._model_picked()
+
+    def action_pick(self, picker: str) -> None:
+        self.query_one(f"#{picker}", ModelPicker).unfold()
+
+    def action_leave(self) -> None:
+        if self.text.has_focus:
+            self.app.action_go_back()
+        else:
+            self.action_back_to_text()
 
     def action_text(self) -> None:
         self.source.focus()

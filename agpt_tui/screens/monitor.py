@@ -76,7 +76,8 @@ class MonitorScreen(LabScreen):
     TAB = "monitor"
     AUTO_FOCUS = "#runs"
     HELP = (
-        "Runs are listed by experiment, newest first, and Enter folds one. On an experiment, the "
+        "Runs are listed by experiment, newest first. Enter folds one, or opens a run's page. "
+        "On an experiment, the "
         "keys act on all of its runs. On a run, its arm is drawn on top. The held-out curves come "
         "from a sample of the text, so they end near the score and not on it. An exact arm is a "
         "dotted level line, at its score. Click the chart to read values, and scroll to zoom. "
@@ -98,7 +99,7 @@ class MonitorScreen(LabScreen):
         Binding("slash", "filter", "filter", tooltip="Filter by name, note, state or key=value"),
         Binding("l", "log", "log", tooltip="Read the run's log"),
         Binding("d", "delete", "delete", tooltip="Delete, after asking"),
-        Binding("space", "pin", "pin", tooltip="Pin a run, to overlay it on any experiment"),
+        Binding("space", "pin", "mark", tooltip="Mark a run, to overlay it on any experiment"),
         Binding("f", "chart_only", "full chart", tooltip="Give the chart the whole screen"),
         Binding("p", "next_panel", show=False, tooltip="Show the scores or the memory"),
         *(Binding(k, f"view('{name}')", show=False, tooltip=tip) for k, name, tip in _CHART_KEYS),
@@ -149,11 +150,10 @@ class MonitorScreen(LabScreen):
             # It was launched elsewhere, or the app has just opened.
             self.list.opened.add(newest)
             app.experiment = app.experiment or newest
+        self.list.pinned, self.list.only_pinned = app.marked, app.only_marked
         self.list.show(app.snapshot, self.filter.value)
         if app.selection != self.followed and app.experiment in self.list.matching:
-            self.list.go_to(app.experiment)
-            if app.selection in self.list.rows:
-                self.list.move_to(self.list.rows.index(app.selection))
+            self.list.go_to(app.selection or "")
             self.followed = app.selection
         self._show_selection()
 
@@ -162,6 +162,10 @@ class MonitorScreen(LabScreen):
         self.followed = self.list.current
         self.app.select(self.followed)
         self._show_selection()
+
+    @on(RunList.Chosen)
+    def _open_run(self, event: RunList.Chosen) -> None:
+        self.app.open_run(event.run_id)
 
     @on(Input.Changed)
     def _filter_changed(self) -> None:
@@ -241,6 +245,8 @@ class MonitorScreen(LabScreen):
             self.call_after_refresh(self.list.focus)
 
     def action_reset(self) -> None:
+        if self.app.only_marked and not self.has_class("-chart-only"):
+            self.app.action_go_back()
         self.action_view("reset")
         self.remove_class("-chart-only")
         self.filter.value = ""
@@ -253,7 +259,7 @@ class MonitorScreen(LabScreen):
         self.filter.focus()
 
     def action_pin(self) -> None:
-        self.list.pinned ^= {run.id for run in self.list.targets}
+        self.app.marked ^= {run.id for run in self.list.targets}
         self.show_snapshot()
 
     def action_stop(self) -> None:

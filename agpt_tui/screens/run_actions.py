@@ -1,4 +1,4 @@
-"""The Monitor's actions on runs: stop, resume, delete, clone, import and annotate."""
+"""Actions on runs that several screens offer, such as stop, delete, clone and generate."""
 
 import json
 from functools import partial
@@ -81,6 +81,14 @@ def clone(app: Shell, experiment: Experiment, run: Run | None, *, tune: bool = F
             open_form(draft, "kept")
 
     app.attempt("It cannot be launched again", read, ask)
+
+
+def try_model(app: Shell, screen: str) -> None:
+    """Take the selected run to Generate or the lens."""
+    if app.selected_run and app.selected_run.has_score:
+        app.visit(screen)
+    else:
+        app.tell("That needs a model, and this run has not finished one.")
 
 
 def import_bundle(app: Shell) -> None:

@@ -57,23 +57,46 @@ class ComparisonPicker(Horizontal):
         """The score that the user chose to rank by."""
         self._listed: dict[str, str] = {}
         self._shown: str | None = None
+        self.is_of_marked = False
 
     def compose(self) -> ComposeResult:
         yield self.experiment
-        yield Label("with")
+        yield Label("with", id="with")
         yield self.other
         yield Label("against")
         yield self.against
 
     @property
     def experiments(self) -> list[str]:
+        if self.is_of_marked:
+            return list(dict.fromkeys(run.experiment for run in self.runs))
         return list(dict.fromkeys(filter(None, [self.experiment.picked, self.other.picked])))
+
+    def _set_marked(self, is_of_marked: bool) -> None:
+        if is_of_marked != self.is_of_marked:
+            self.is_of_marked = is_of_marked
+            self.runs = []
+            self.experiment.display = self.other.display = not is_of_marked
+            words = "The marked runs (Esc goes back)" if is_of_marked else "with"
+            self.query_one("#with", Label).update(words)
+
+    def show_marked(self, runs: list[Run]) -> None:
+        """In place of an experiment's. The baseline is the earliest, unless another is picked."""
+        self._set_marked(True)
+        firsts = {(run.experiment, run.row): run.id for run in reversed(runs) if not run.trial}
+        ids = set(firsts.values())
+        options = {run.id: one_line(f"{run.id} {run.arm}") for run in runs if run.id in ids}
+        if [run.id for run in runs] != [run.id for run in self.runs]:
+            self.against.offer(options, next(iter(options), None))
+        self.runs = runs
+        self.baseline = self.against.picked
 
     def show(self, snapshot: Snapshot, wanted: str | None) -> None:
         """Offer the snapshot's experiments. Unless `wanted` is one, pick the newest.
 
         With another experiment, the second one and the score are cleared.
         """
+        self._set_marked(False)
         listed = {
             id_: f"{runs[0].experiment_name} · {id_}" if runs[0].experiment_name else id_
             for id_, runs in reversed(snapshot.by_experiment.items())

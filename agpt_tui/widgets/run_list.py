@@ -1,10 +1,12 @@
 """The queue and the history, by experiment."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
+from textual.message import Message
 
 from agpt_core.base.printable import format_duration
 from agpt_core.runs.notes import RunFilter
@@ -15,20 +17,27 @@ from agpt_core.text.sources import short_name
 from agpt_tui.feed import Snapshot
 from agpt_tui.styles import STATE_MARKS, STATUS_STYLES, bar
 from agpt_tui.text import fit_labels, one_line
+from agpt_tui.widgets.hints import Hint
 from agpt_tui.widgets.rows import Rows
 
 _WIDE = 48
 _INDENT = 3  # the pin, the state's mark and a gap
 _STATUS_WIDTH = 6
 _WIDE_STATUS_WIDTH = 11
+_TRIAL_STATUS_WIDTH = 14
+_TEXTS = {"heldout": "held-out ", "validation": "validation "}
 
 
 class RunList(Rows):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "fold", show=False),
+        Binding("enter", "open", show=False),
         Binding("left", "screen.view('left')", show=False),
         Binding("right", "screen.view('right')", show=False),
     ]
+
+    @dataclass
+    class Chosen(Message):
+        run_id: str
 
     def __init__(self) -> None:
         super().__init__("runs")
@@ -40,6 +49,8 @@ class RunList(Rows):
         self.matching: dict[str, list[Run]] = {}
         self.opened: set[str] = set()
         self.pinned: set[str] = set()
+        self.only_pinned = False
+        self._hint: Hint | None = None
         self._labels: dict[tuple[str, int, int], dict[str, str]] = {}
 
     @property
@@ -64,8 +75,12 @@ class RunList(Rows):
         self.snapshot = snapshot
         self.filter_text = filter_text.strip()
         self.matching = dict(reversed(snapshot.by_experiment.items()))
-        if self.filter_text:
-            matches = RunFilter(filter_text).matches
+        if self.filter_text or self.only_pinned:
+            has_words = RunFilter(filter_text).matches
+
+            def matches(run: Run) -> bool:
+                return (not self.only_pinned or run.id in self.pinned) and has_words(run)
+
             found = {name: list(filter(matches, runs)) for name, runs in self.matching.items()}
             self.matching = {name: runs for name, runs in found.items() if runs}
         self.rows = []
@@ -76,16 +91,30 @@ class RunList(Rows):
         if current in self.rows:
             self.cursor = self.rows.index(current)
         self.set_count(len(self.rows))
+        hint = Hint("enter", "open", "focused.open")
+        if self.only_pinned:
+            hint = Hint("esc", "leave the marked", "app.go_back")
+        if hint != self._hint:
+            self._hint = hint
+            self.border_subtitle = hint.content
 
     def _is_open(self, experiment: str) -> bool:
-        return bool(self.filter_text) or experiment in self.opened
+        return bool(self.filter_text) or self.only_pinned or experiment in self.opened
 
-    def go_to(self, experiment: str) -> None:
+    def go_to(self, target: str) -> None:
+        """Unfold an experiment and go to it, or to one of its runs if the filter shows that."""
+        run = self.snapshot.runs.get(target)
+        experiment = run.experiment if run else target
         self.opened.add(experiment)
         self.show(self.snapshot, self.filter_text)
-        row = self.rows.index(experiment)
-        self.scroll_to(y=row, animate=False, force=True)
-        self.move_to(row)
+        self.scroll_to(y=self.rows.index(experiment), animate=False, force=True, immediate=True)
+        self.move_to(self.rows.index(target if target in self.rows else experiment))
+
+    def action_open(self) -> None:
+        if self.run:
+            self.post_message(self.Chosen(self.run.id))
+        else:
+            self.action_fold()
 
     def action_fold(self) -> None:
         if experiment := self.experiment:
@@ -100,9 +129,11 @@ class RunList(Rows):
             self.move_to(row)
             if folds:
                 self.action_fold()
+            elif self.run and event.chain > 1:
+                self.action_open()
 
     def other_text(self, y: int, width: int) -> Text:
-        if self.rows or y:
+        if self.rows or y or self.snapshot.revision < 0:
             return Text()
         return Text("No run matches. Esc clears." if self.filter_text else "No runs yet.", "dim")
 
@@ -152,7 +183,9 @@ class RunList(Rows):
             room = width - _INDENT - status - self._seed_width(experiment)
             trials = [run for run in runs if run.trial]
             others = [run for run in runs if not run.trial]
-            labels = fit_labels(list(map(label_of_run, trials)), width - _INDENT - status)
+            labels = fit_labels(
+                list(map(label_of_run, trials)), width - _INDENT - _TRIAL_STATUS_WIDTH
+            )
             labels += fit_labels(list(map(label_of_run, others)), max(room, 6))
             self._labels[key] = dict(zip((run.id for run in trials + others), labels, strict=True))
         return self._labels[key]
@@ -176,21 +209,25 @@ def _experiment_status(experiment: Experiment, runs: list[Run]) -> Text:
 
 def _status(run: Run, room: int, is_wide: bool) -> str:
     """The longest status that fits."""
-    candidates = _progress(run) if run.state == "running" else _result(run, is_wide)
+    candidates = _progress(run) if run.state == "running" else result_words(run, is_wide)
     return next((words for words in candidates if len(words) <= room), candidates[-1])
 
 
-def _result(run: Run, is_wide: bool) -> list[str]:
+def result_words(run: Run, is_wide: bool) -> list[str]:
+    """Ways to give its result, the longest first."""
     if run.waiting_for:
         return [f"waits for {run.waiting_for}", "waits"]
     if run.state != "done":
         return [run.state]
     if run.metrics.ppl is None:
         return [run_result(run, brief=True)]
-    brief = f"{run.metrics.ppl:.2f}"
-    if run.metrics.seen == "unseen":
-        return [f"ppl {brief}", brief] if is_wide else [brief]
-    return [f"{brief} {run.metrics.seen}", brief]
+    metrics = run.metrics
+    score = f"{metrics.ppl:.2f}"
+    seen = "" if metrics.seen == "unseen" else f" {metrics.seen}"
+    in_full = [f"{_TEXTS.get(metrics.protocol or '', '')}ppl {score}{seen}"] if is_wide else []
+    if metrics.protocol == "validation":  # never a bare number, beside held-out ones
+        return [*in_full, f"val ppl {score}{seen}", f"val {score}"]
+    return [*in_full, f"ppl {score}{seen}", f"{score}{seen}", score]
 
 
 def _progress(run: Run) -> list[str]:

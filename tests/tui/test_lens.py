@@ -17,7 +17,7 @@ from tests.support import prose, queue
 from tests.support.pilot import AWKWARD, SHOWN, fill, screen_text, see, settle
 
 
-async def test_enter_on_a_row_opens_the_lens_and_generate_marks_copies(store, corpus, tmp_path):
+async def test_a_row_opens_the_lens_and_generate_marks_copies(store, corpus, tmp_path):
     arms = {"low": {"settings": {"model.order": 2}}, "high": {"settings": {"model.order": 30}}}
     settings = {"corpus.source": str(corpus), "corpus.tokenizer": "byte", "model.kind": "ngram"}
     low, high = control.wait(store, queue(store, settings, arms=arms))
@@ -26,7 +26,7 @@ async def test_enter_on_a_row_opens_the_lens_and_generate_marks_copies(store, co
     async with app.run_test() as pilot:
         await pilot.press("3")
         await see(app, "verdict")
-        await pilot.press("end", "enter")
+        await pilot.press("end", "l")
         await see(app, f"{high.metrics.ppl:.4f} against {low.metrics.ppl:.4f}", "after a match of")
         await pilot.press("g")
         await see(app, "▌", "high gains", "1 of ")

@@ -41,7 +41,7 @@ async def test_tune_confirm_extend_look_and_hand_over(store, corpus, tmp_path, m
         await pilot.press("n")
         await see(app, "Trials on", "Validation ppl by trial", "★")
         await see(app, "by setting", "train.lr")
-        await pilot.press("n", "enter")
+        await pilot.press("n", "l")
         await see(app, "winner is better than start")
 
         await pilot.press("2")
