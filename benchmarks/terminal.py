@@ -9,7 +9,7 @@ import struct
 import subprocess
 import termios
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -73,10 +73,10 @@ class Terminal:
 
 
 @contextmanager
-def opened_tui() -> Iterator[Terminal]:
+def opened_tui(variables: Mapping[str, str] | None = None) -> Iterator[Terminal]:
     descriptor, far_end = pty.openpty()
     fcntl.ioctl(descriptor, termios.TIOCSWINSZ, struct.pack("4H", 50, 200, 0, 0))
-    size = {"TERM": "xterm-256color", "COLUMNS": "200", "LINES": "50"}
+    size = {"TERM": "xterm-256color", "COLUMNS": "200", "LINES": "50", **(variables or {})}
     app = psutil.Popen(
         AGPT, stdin=far_end, stdout=far_end, stderr=subprocess.STDOUT, env=os.environ | size
     )
