@@ -1,6 +1,7 @@
 """The app's snapshot of the store, which a thread updates incrementally."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -35,6 +36,13 @@ class Snapshot:
 
     def count(self, state: str) -> int:
         return self.states[state]
+
+    def runs_with_models(self, experiment: str | None) -> Iterator[Run]:
+        """Those of `experiment` first, then the others from the newest on. Trials come last."""
+        newest_first = reversed(self.by_experiment)
+        for name in sorted(newest_first, key=lambda name: name != experiment):
+            runs = sorted(self.by_experiment[name], key=lambda run: bool(run.trial))
+            yield from (run for run in runs if run.has_score)
 
     def baseline_of(self, run: Run) -> Run | None:
         """The run that it is measured against, on the same seed if there is one.

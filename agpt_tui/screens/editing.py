@@ -27,7 +27,7 @@ from agpt_core.text.tables import TextColumns, format_of
 from agpt_tui.dialogs import Dialog
 from agpt_tui.shell import Shell
 from agpt_tui.text import literal, one_line
-from agpt_tui.widgets.fields import Field, runs_with_models
+from agpt_tui.widgets.fields import Field
 from agpt_tui.widgets.form import help_for
 from agpt_tui.widgets.hints import Hint, hint_line
 
@@ -245,7 +245,7 @@ def suggest_paths(word: str, suffix: str = "", *, takes_folder: bool = False) ->
     return found
 
 
-def _suggest_inputs(app: Shell, key: str, word: str) -> list[Suggestion]:
+def suggest_inputs(app: Shell, key: str, word: str) -> list[Suggestion]:
     if key in CORPUS_KEYS:
         names = [
             Suggestion(name, f"{'' if is_available(name) else 'To download. '}{corpus.summary}")
@@ -262,7 +262,7 @@ def _suggest_inputs(app: Shell, key: str, word: str) -> list[Suggestion]:
     hub = Suggestion(HF, "then a name on the Hugging Face Hub, or a folder", is_prefix=True)
     if key == "corpus.tokenizer":
         return matching([hub], word) + (suggest_paths(word, ".json") if word else [])
-    runs = runs_with_models(app.snapshot, app.experiment)
+    runs = app.snapshot.runs_with_models(app.experiment)
     models = [
         Suggestion(run.id, f"{run.name or run.arm}, ppl {run.metrics.ppl:.2f}") for run in runs
     ]
@@ -281,7 +281,7 @@ def _suggest_values(app: Shell, name: str, has_plugins: bool, word: str) -> list
         )
         for value in (_ENCODINGS if name == "corpus.encoding" else map(format_value, choices))
     ]
-    return matching(listed, word) + (_suggest_inputs(app, name, word) if name in INPUT_KEYS else [])
+    return matching(listed, word) + (suggest_inputs(app, name, word) if name in INPUT_KEYS else [])
 
 
 def text_columns(settings: Settings) -> TextColumns | None:

@@ -1,7 +1,7 @@
 """Choosing a model for Generate or the lens: a finished run, a checkpoint or a pretrained one."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from rich.text import Text
@@ -10,7 +10,6 @@ from textual.widgets import Select
 
 from agpt_core.runs.comparison.labels import run_label
 from agpt_core.runs.store.records import Run
-from agpt_tui.dialogs import Ask
 from agpt_tui.shell import Shell
 from agpt_tui.text import one_line
 from agpt_tui.widgets.fields import Choice
@@ -18,26 +17,18 @@ from agpt_tui.widgets.run_list import result_words
 
 _MAX_RUNS = 100
 _ANOTHER = "\0"
-_ABOUT = """\
-hf:OWNER/NAME is a pretrained model of the Hugging Face Hub, such as hf:distilbert/distilgpt2. It \
-is downloaded once, and needs agpt's hf extra.
-hf:FOLDER is one that you have saved.
-A checkpoint's path also works, and so does any run's id or name."""
-
-
-def _runs_with_models(app: Shell) -> Iterator[Run]:
-    """The selected experiment's first, then the others from the newest on. Trials come last."""
-    by_experiment = app.snapshot.by_experiment
-    newest_first = reversed(by_experiment)
-    for name in sorted(newest_first, key=lambda name: name != app.experiment):
-        runs = sorted(by_experiment[name], key=lambda run: bool(run.trial))
-        yield from (run for run in runs if run.has_score)
+_ABOUT = (
+    "A run's id or name, a checkpoint's path, or a pretrained model: hf:OWNER/NAME downloads it "
+    "once from the Hugging Face Hub, and hf:FOLDER reads a saved one. Both need the hf extra."
+)
 
 
 def selected_pair(app: Shell) -> tuple[str | None, str | None]:
     """The selected run, or else its experiment's first, and its baseline. Both have a model."""
     run = app.selected_run
-    run = run if run and run.has_score else next(_runs_with_models(app), None)
+    run = (
+        run if run and run.has_score else next(app.snapshot.runs_with_models(app.experiment), None)
+    )
     if not run:
         return None, None
     baseline = app.snapshot.baseline_of(run)
@@ -58,7 +49,7 @@ class ModelPicker(Choice):
         self.listed: dict[str, Text] = {}
 
     def show(self, model: str | None) -> None:
-        runs = list(islice(_runs_with_models(self.app), _MAX_RUNS))
+        runs = list(islice(self.app.snapshot.runs_with_models(self.app.experiment), _MAX_RUNS))
         if run := self.app.snapshot.runs.get(model or ""):
             runs.append(run)
         listed = {_ANOTHER: Text("hf:NAME, a checkpoint, or any run…", "italic")}
@@ -73,12 +64,18 @@ class ModelPicker(Choice):
         event.stop()
         if self.picked == _ANOTHER:
             self.offer(self.listed, self.model)
-            self.app.push_screen(Ask("Another model", _ABOUT, ""), self._take)
+            self._ask()
         elif self.picked != self.model:
             self.model = self.picked
             self.post_message(self.Picked(self))
 
-    def _take(self, name: str | None) -> None:
+    def _ask(self) -> None:
+        from agpt_tui.screens.editing import Question, ask, suggest_inputs  # slow to import
+
+        suggest = partial(suggest_inputs, self.app, "model.init")
+        ask(self.app, Question("Another model", _ABOUT, suggest=suggest), self._take)
+
+    def _take(self, name: str) -> None:
         if name:
             if name not in self.app.snapshot.runs:
                 self.app.outside_models.append(name)

@@ -46,6 +46,7 @@ from agpt_tui.widgets.tables import ResultsTable
 
 _PREVIEW_TOKENS = 2400
 _DEFAULTS: Settings = {"corpus.source": "python-docs", "trie.depth": 32}
+_FOLLOWED_KEYS = (*_DEFAULTS, "corpus.field", "corpus.encoding")
 
 
 class _Walk(NamedTuple):
@@ -103,6 +104,7 @@ class TrieScreen(LabScreen):
         self.drawn_in = ""
         """The theme."""
         self.followed = ""
+        self.selection: str | None = None
 
     def compose_body(self) -> Iterable[Widget]:
         yield Static(id="trie-source")
@@ -126,7 +128,22 @@ class TrieScreen(LabScreen):
             yield VerticalScroll(Static(id="walk"))
 
     def on_mount(self) -> None:
+        self._follow_selection()
         self._open()
+
+    def _follow_selection(self) -> bool:
+        """Only to a run that built a trie, since another's corpus may be too large for one."""
+        app = self.app
+        if app.selection == self.selection:
+            return False
+        self.selection = app.selection
+        runs = app.snapshot.by_experiment.get(app.experiment or "", [])
+        run = app.selected_run or next(iter(runs), None)
+        if not (run and run.metrics.radix_count):
+            return False
+        before, own = self.settings, run.config.settings
+        self.settings = _DEFAULTS | {key: own[key] for key in _FOLLOWED_KEYS if own.get(key)}
+        return self.settings != before
 
     def on_unmount(self) -> None:
         self.numerics.close()
@@ -216,6 +233,8 @@ class TrieScreen(LabScreen):
             self.query_one("#walk", Static).update(literal(words))
 
     def show_snapshot(self) -> None:
+        if self._follow_selection():
+            self._open()
         if self.drawn_in != self.app.theme:
             self.drawn_in = self.app.theme
             for asked, answer in self.replies.items():
