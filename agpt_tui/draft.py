@@ -166,6 +166,8 @@ class Draft:
     def table(self, place: Place) -> Settings:
         """What is set in its section, or in its arm."""
         preset = self.preset
+        if place.arm not in (None, *preset.arms):
+            raise InputError(f"The arm {place.arm} has been removed.")
         if place.section is Section.ARMS:
             return {} if place.arm is None else preset.arms[place.arm].settings
         plugins = [short_path(split_pin(plugin)[0]) for plugin in preset.plugins]
@@ -236,11 +238,11 @@ class Draft:
             self.is_search = bool(self.space)
         elif key in ("trials", "parallel"):
             search[key] = whole_number(key, text, MAX_TRIALS)
-        elif "." not in key:
+        elif key in ("each_arm", "metric"):
             search[key] = parse_value(key, text)
         else:
             written = written_space([f"{key}={text}"], Path.cwd())
-            if not self.preset.plugins:
+            if key in schema() and not (self.preset.plugins and key in REGISTRIES):
                 parse_space(written)
             search |= written
             self.is_search = True

@@ -223,6 +223,10 @@ def _in_words(key: str, value: Any) -> str:
     return f"{key.rpartition('.')[2]} {format_value(value)}"
 
 
+_MOST_RUNS_TO_REPLAN = 100
+"""Planning more, once for each key, would keep the form waiting."""
+
+
 def concise(preset: Preset) -> Preset:
     """A resolved preset as one would write it: without defaults, and with shared values once.
 
@@ -259,6 +263,8 @@ def concise(preset: Preset) -> Preset:
     items = [item for item in distinct(arm_items()) if item[0].partition(".")[0] not in unknown]
     known = schema()
     try_moving([(k, v) for k, v in items if k in known and v == known[k].default])
+    if len(runs) > _MOST_RUNS_TO_REPLAN:
+        return with_common_sections(preset)
     for item in items:
         if item in arm_items():
             try_moving([item])

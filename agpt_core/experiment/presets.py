@@ -264,7 +264,8 @@ def preset_toml(preset: Preset, *, with_topic: bool = False) -> str:
     """A preset file. If the preset has no sections, they get what all arms agree on."""
     for key, values in (preset.sweep | preset.search).items():
         if isinstance(values, list) and None in values:
-            raise InputError(f"A preset file cannot sweep {key} over none.", "Give it a number.")
+            hint = "Give it a number, or make an arm of each value."
+            raise InputError(f"A preset file cannot sweep {key} over none.", hint)
     tables = [preset.settings, *(arm.settings for arm in preset.arms.values())]
     if not preset.settings or any(None in settings.values() for settings in tables):
         preset = with_common_sections(preset)

@@ -19,6 +19,7 @@ from textual.widgets import Input, OptionList, Static
 from agpt_core.base.errors import InputError
 from agpt_core.experiment.config import REGISTRIES, schema
 from agpt_core.experiment.settings import CORPUS_KEYS, INPUT_KEYS, Settings, format_value, nest
+from agpt_core.runs.comparison.labels import run_label
 from agpt_core.text.files import TextFile
 from agpt_core.text.hub import HF
 from agpt_core.text.options import CorpusOptions
@@ -213,12 +214,15 @@ def matching(suggestions: Iterable[Suggestion], word: str) -> list[Suggestion]:
     return [one for one in suggestions if one.value.casefold().startswith(word)]
 
 
-def suggest_keys(word: str) -> list[Suggestion]:
+def suggest_keys(word: str, *, has_plugins: bool = False) -> list[Suggestion]:
     """By name, and then by the words of their descriptions. The most used come first."""
     keys = schema()
     names = dict.fromkeys([*filter(keys.__contains__, _FIRST_KEYS), *keys])
+    # A plugin's train.drop must not be completed to train.dropout.
+    as_typed = [word] if has_plugins and word.partition(".")[2] else []
     word = word.casefold()
     ranked = [
+        *as_typed,
         *(name for name in names if word in (name, name.rpartition(".")[2])),
         *(name for name in names if word in name),
         *(name for name in names if all(w in help_for(name).casefold() for w in word.split())),
@@ -264,7 +268,8 @@ def suggest_inputs(app: Shell, key: str, word: str) -> list[Suggestion]:
         return matching([hub], word) + (suggest_paths(word, ".json") if word else [])
     runs = app.snapshot.runs_with_models(app.experiment)
     models = [
-        Suggestion(run.id, f"{run.name or run.arm}, ppl {run.metrics.ppl:.2f}") for run in runs
+        Suggestion(run.id, f"{run.name or run_label(run)}, ppl {run.metrics.ppl:.2f}")
+        for run in runs
     ]
     return matching([hub, *models], word) + suggest_paths(word)
 

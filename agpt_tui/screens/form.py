@@ -196,7 +196,9 @@ class FormScreen(LabScreen):
             return
         self.checked = checked
         plan = checked.plan
-        self.query_one("#planned", Static).update(render_runs(plan) if plan else "")
+        self.query_one("#planned", Static).update(
+            render_runs(plan) if plan else "Nothing, until the error below is fixed."
+        )
         self.preview.show(
             plan.runs[0].config.corpus if plan else None, afresh=bool(self.preview.problem)
         )
@@ -208,6 +210,8 @@ class FormScreen(LabScreen):
         self._draw(problem.place if problem and self.place == self.edited_at else None)
 
     def _draw(self, cursor: Place | None = None) -> None:
+        if not self.is_attached:  # it was left while a table was read, or a launch under way
+            return
         cursor = cursor or self.place
         draft, problem, found = self.draft, self.problem, self.preview.inspection
         wrong = problem and problem.place
@@ -302,7 +306,8 @@ class FormScreen(LabScreen):
                 raise InputError(in_form_words(str(unknown_key(key, schema()))))
 
         about = "Type part of its name, or words for what it does."
-        ask(self.app, Question(f"Which key, {scope}?", about, "", check_key, suggest_keys), then)
+        suggest = partial(suggest_keys, has_plugins=bool(self.draft.preset.plugins))
+        ask(self.app, Question(f"Which key, {scope}?", about, "", check_key, suggest), then)
 
     def _ask_value(
         self,
@@ -461,8 +466,7 @@ class FormScreen(LabScreen):
 
     def _status(self, text: str) -> None:
         self.busy = text
-        if self.is_attached:
-            self._draw()
+        self._draw()
 
     def action_launch(self) -> None:
         if not (self._is_ready(self.action_launch) and self.current and self.current.plan):

@@ -35,7 +35,7 @@ class _Start(NamedTuple):
 
 _STARTS = {
     "comparison": _Start(
-        "New comparison",
+        "Design a comparison",
         "Does your change help?\n\nPick a text of your own, add an arm for each variant, and "
         "launch. An arm may have another optimizer, size or budget, or be a pretrained model. "
         "Each gets a verdict against the baseline.\n\nTo start from a preset instead, move to it "
@@ -146,7 +146,7 @@ class PresetsScreen(LabScreen):
 
         chosen = self.options.highlighted_option
         width = self.options.size.width - 1  # for the scrollbar
-        options = [Option(one_line("Your own", "bold"), disabled=True)]
+        options = [Option(one_line("New", "bold"), disabled=True)]
         options += [Option(f" + {start.label}", _START + name) for name, start in _STARTS.items()]
         for topic, listings in groupby(self.listings.values(), lambda listing: listing.topic):
             options.append(Option(one_line(topic, "bold"), disabled=True))

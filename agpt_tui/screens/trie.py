@@ -83,10 +83,10 @@ class TrieScreen(LabScreen):
         Binding("slash", "prefix", "prefix", tooltip="Type a prefix"),
         Binding("backspace", "up", "up", tooltip="Go up one symbol"),
         Binding("m", "next_method", "method", tooltip="Preview the next method"),
-        Binding("n", "reseed", "another", tooltip="Preview another sample"),
         Binding(
             "s", "sample", "sample to a file", tooltip="Write a sample of this method to a file"
         ),
+        Binding("n", "reseed", "another", tooltip="Preview another sample"),
         Binding("o", "ask('corpus.source')", show=False, tooltip="Open a corpus"),
         Binding("c", "ask('corpus.field')", show=False, tooltip="Choose a table's column"),
         Binding("d", "ask('trie.depth')", show=False, tooltip="Set the trie's depth"),

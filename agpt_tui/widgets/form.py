@@ -64,6 +64,7 @@ _KEY_HELP = {
     "trains and scores a model.",
 }
 _MORE_HELP = {
+    "corpus.sha256": "Saving sets it. Remove it to accept the text as it is today.",
     "model.init": "With train.steps = 0 it is scored as it is, and otherwise trained further.",
     "eval.pairs": "Each pair is a good sentence and a bad one, and the model should prefer the "
     "good.",
@@ -188,7 +189,7 @@ def _as_it_is(draft: Draft, checked: Checked | None, place: Place) -> str:
     return ", ".join(words) or "no keys of its own"
 
 
-_GUTTER = 11
+_GUTTER = 12
 _KEY_WIDTH = 21
 
 
@@ -215,7 +216,7 @@ def line_at(draft: Draft, checked: Checked | None, place: Place, unset: str, wid
 
 def gutter(place: Place, above: Place | None, *, is_wrong: bool) -> Text:
     name = "" if above and above.section is place.section else place.section.value
-    return Text.assemble((name.ljust(_GUTTER - 1), "bold"), ("✗" if is_wrong else " ", "bold red"))
+    return Text.assemble((name.ljust(_GUTTER - 2) + ("✗ " if is_wrong else "  "), "bold"))
 
 
 _MAX_ROWS = 40

@@ -19,7 +19,6 @@ from agpt_core.experiment.plan import Plan
 from agpt_core.experiment.presets import Preset
 from agpt_core.experiment.settings import plugin_label
 from agpt_core.synthesis.methods import NO_METHOD
-from agpt_tui.draft import short_path
 from agpt_tui.glossary import TERMS, meaning_of
 from agpt_tui.text import literal, one_line
 
@@ -89,7 +88,7 @@ def _facts(listing: Listing, plan: Plan) -> Table:
         "makes": runs,
         "takes": f"about {about(listing.seconds)} here" if listing.seconds else "",
         "varies": "; ".join(sweeps),
-        "runs code in": "\n".join(short_path(plugin_label(p)) for p in preset.plugins),
+        "runs code in": "\n".join(map(plugin_label, preset.plugins)),
         "command": shlex.join(["agpt", "run", listing.name]),
     }
     grid = _grid()

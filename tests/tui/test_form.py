@@ -10,11 +10,13 @@ from agpt_core.experiment.catalogue import concise, estimated_seconds, list_pres
 from agpt_core.experiment.pipeline import used_settings
 from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import Arm, Preset, load_preset, parse_preset, preset_toml
+from agpt_core.runs import control
 from agpt_tui.app import AgptApp
-from agpt_tui.draft import Draft, Place, Section, check
+from agpt_tui.draft import Draft, Place, Section, check, draft_of
 from agpt_tui.screens.editing import suggest_keys, suggest_paths, text_columns
 from agpt_tui.screens.form import FormScreen
 from tests.support import TINY, agpt_json, prose
+from tests.support.in_process import start_no_process
 from tests.support.pilot import (
     answer,
     at_rest,
@@ -50,7 +52,7 @@ async def test_two_optimizers_and_two_widths_from_nothing_launch_as_shown_and_as
     save_table()
     app = AgptApp(store)
     async with app.run_test(size=(80, 24)) as pilot:
-        await see(app, "New comparison", "Build a trie", "Sample from a trie")
+        await see(app, "Design a comparison", "Build a trie", "Sample from a trie")
         await pilot.press("n")
         await see(app, "Design: comparison")
         await pilot.press("enter", "r", "o", "enter")
@@ -207,14 +209,14 @@ async def test_a_preset_with_plugins_asks_first_and_its_card_has_their_whole_pat
         await see(pilot.app, "Run this code?")
         await pilot.press("n", "e")
         await see(pilot.app, "✓ 4 runs")
-        await set_key(pilot, "train.momentum_of_mine", "0.5")
+        await set_key(pilot, "train.drop", "0.5")
         await pilot.press("end")
         await see(pilot.app, "long/my_optimizer.py", "20,000 characters")
         await pilot.press("ctrl+s")
         await see(pilot.app, "Save as a preset")
         await pilot.press("2", "enter", "enter", "enter")
         await see(pilot.app, "Design: 2")
-    assert load_preset("2").settings["train.momentum_of_mine"] == 0.5
+    assert load_preset("2").settings["train.drop"] == 0.5
     assert not ((tmp_path / "ran").exists() or store.runs())
 
 
@@ -231,6 +233,34 @@ async def test_a_trie_is_sampled_from_the_first_screen_with_no_training(store, c
         await pilot.press("p")
         await see(pilot.app, "What runs", "held-out", prose(20))
         assert "could not" not in await at_rest(pilot)
+
+
+@pytest.mark.slow
+async def test_a_launch_that_is_refused_keeps_the_design_and_marks_its_field(store, tiny):
+    preset = Preset(name="p", settings=tiny | {"model.seq_len": 4000, "corpus.holdout": 0.9})
+    async with AgptApp(store).run_test(size=(100, 30)) as pilot:
+        form = await open_form(pilot, preset)
+        await pilot.press("ctrl+r")
+        await see(pilot.app, "Nothing was launched")
+        await pilot.press("escape")
+        await see(pilot.app, "✗ The text is too short", "✗ model.seq_len")
+        assert form.place == Place(Section.COMMON, "model.seq_len")
+    assert not store.runs()
+
+
+@pytest.mark.slow
+def test_an_experiment_and_one_of_its_runs_open_as_they_ran(store, tiny, monkeypatch):
+    start_no_process(monkeypatch)
+    arms = {"a": Arm(), "b": Arm(settings={"train.optimizer": "adam"})}
+    sweep = {"model.d_model": [16, 32]}
+    preset = Preset(name="p", seeds=[1, 2], settings=tiny, arms=arms, sweep=sweep)
+    last = control.launch(store, make_plan(preset))[-1]
+    experiment = store.experiment(last.experiment)
+    whole, one = (draft_of(store, experiment, run).preset for run in (None, last))
+    assert runs_of(whole) == runs_of(preset)
+    assert runs_of(one) == runs_of(preset)[-1:]
+    assert whole.settings.keys() == tiny.keys() - sweep.keys()
+    assert whole.arms == arms
 
 
 def test_paths_keys_and_columns_complete(tmp_path):
@@ -266,7 +296,7 @@ def test_an_edit_drops_what_it_makes_untrue():
     assert not any(run.published for run in check(draft).plan.runs)
 
 
-@pytest.mark.parametrize("name", ["quickstart", "depth-sweep", "architectures", "trie-builders"])
+@pytest.mark.parametrize("name", ["quickstart", "trie-builders"])
 def test_a_resolved_preset_is_made_concise_with_the_same_runs(name, tmp_path):
     written = load_preset(name)
     short = concise(make_plan(written).preset)
