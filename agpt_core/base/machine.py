@@ -1,5 +1,6 @@
 """This machine's cores, memory and disks, within the cgroup limits of a container or a job."""
 
+import functools
 import math
 import os
 import platform
@@ -171,6 +172,14 @@ def cpu_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """For estimates, which must not load numba. Only Linux says."""
+    with suppress(OSError):
+        return b"avx512_bf16" in Path("/proc/cpuinfo").read_bytes()
+    return False
 
 
 def this_host() -> str:

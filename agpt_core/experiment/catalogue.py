@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from agpt_core.base.errors import InputError
-from agpt_core.base.machine import usable_cores
+from agpt_core.base.machine import cpu_has_bfloat16, usable_cores
 from agpt_core.base.tables import Cell, Table
 from agpt_core.experiment.config import Key, RunConfig, Task, WalkedText, schema
 from agpt_core.experiment.pipeline import used_settings
@@ -34,6 +34,8 @@ _SHARE_OF_PEAK = 0.62
 """What a training step reaches of a small matrix product's rate."""
 _FLOPS_BESIDE_PRODUCTS = 150_000
 """What else a token costs, in the same unit."""
+_BFLOAT16_COST = 2 / 3
+"""Of a product, as a share of float32's."""
 _SECONDS_A_RUN = 0.6
 _TYPICAL_TOKENS = 1_000_000
 _TYPICAL_SYMBOLS = 100
@@ -85,7 +87,8 @@ def _core_seconds(config: RunConfig) -> float:
     corpus_tokens = _rough_size(config.corpus.source)
     symbols = _TYPICAL_SYMBOLS if config.corpus.tokenizer == "char" else config.corpus.vocab_size
     flops = train.flops_per_token(model, model.weight_count(symbols), symbols)
-    seconds_a_token = (flops + _FLOPS_BESIDE_PRODUCTS) / _flops_a_second()
+    cost = _BFLOAT16_COST if train.precision == "mixed" and cpu_has_bfloat16() else 1
+    seconds_a_token = (cost * flops + _FLOPS_BESIDE_PRODUCTS) / _flops_a_second()
     training = train.steps * train.windows_per_step * model.seq_len * seconds_a_token
     if train.epochs:
         text = config.text
@@ -97,7 +100,7 @@ def _core_seconds(config: RunConfig) -> float:
         training = train.seconds * (train.threads or 1)
     # Scoring only goes forward, which is a third of the work, but reads each token twice.
     scored = min(config.corpus.holdout * corpus_tokens, config.eval.max_positions or corpus_tokens)
-    scoring = scored * seconds_a_token * 2 / 3
+    scoring = scored * (flops + _FLOPS_BESIDE_PRODUCTS) / _flops_a_second() * 2 / 3
     return _SECONDS_A_RUN + training + scoring
 
 

@@ -323,7 +323,7 @@ def test_a_written_preset_keeps_a_budget_beside_an_arms_own_steps(tmp_path):
     assert runs_of(parse_preset(preset_toml(preset), "p", tmp_path)) == runs_of(preset)
 
 
-def test_presets_come_by_topic_and_their_times_follow_their_work(tmp_path):
+def test_presets_come_by_topic_and_their_times_follow_their_work(tmp_path, monkeypatch):
     (tmp_path / "presets").mkdir()
     (tmp_path / "presets" / "mine.toml").write_text(
         "corpus.source = 'python-docs'", encoding="utf-8"
@@ -341,3 +341,7 @@ def test_presets_come_by_topic_and_their_times_follow_their_work(tmp_path):
 
     assert seconds(steps=200_000) / seconds(steps=100_000) == pytest.approx(2, rel=0.01)
     assert seconds(seconds=600) == pytest.approx(600, rel=0.02)
+    for has_it, share in ((False, 1), (True, 0.72)):
+        monkeypatch.setattr("agpt_core.experiment.catalogue.cpu_has_bfloat16", has_it.__bool__)
+        mixed = seconds(steps=100_000, precision="mixed")
+        assert mixed / seconds(steps=100_000) == pytest.approx(share, abs=0.02)
