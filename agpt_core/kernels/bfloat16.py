@@ -8,6 +8,10 @@ the source of the float32 product and attention is compiled again.
 On another CPU the two instructions are emulated. That is slower than float32, so only tests run it.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from llvmlite import ir
 
 from agpt_core.kernels import attention, emit, matmul
@@ -16,15 +20,7 @@ from agpt_core.kernels.jit import routine, variant
 from agpt_core.kernels.matmul import WIDTH, Left
 from agpt_core.kernels.vector import VECTOR, Pointer, load, primitive, splat, stack_space, store
 
-
-class _BFloat(ir.Type):
-    """LLVM's `bfloat`, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_HALVES = ir.VectorType(_BFloat(), 2 * LANES)
+# The intrinsics are declared on integers, as numba 0.61's LLVM needs. Later ones convert that form.
 _SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 _SHIFT = INTS([16] * LANES)
 _square_space = stack_space(WIDTH * LANES)
@@ -33,8 +29,7 @@ _square_space = stack_space(WIDTH * LANES)
 def _round(b: Builder, first: Value, second: Value) -> Value:
     """The bfloat16 bits of `first`'s lanes and then of `second`'s, rounded to nearest even."""
     if HAS_BFLOAT16:
-        name = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
-        return b.bitcast(emit.call(b, name, _HALVES, second, first), _SHORTS)
+        return emit.call(b, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _SHORTS, second, first)
     halves = []
     for value in (first, second):
         bits = b.bitcast(value, INTS)
@@ -46,10 +41,9 @@ def _round(b: Builder, first: Value, second: Value) -> Value:
 
 def _dot(b: Builder, left: Value, right: Value, sums: Value) -> Value:
     """sums + left.high·right.high + left.low·right.low, in that order."""
-    if HAS_BFLOAT16:
-        pairs = b.bitcast(left, _HALVES), b.bitcast(right, _HALVES)
-        return emit.call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
     words = b.bitcast(left, INTS), b.bitcast(right, INTS)
+    if HAS_BFLOAT16:
+        return emit.call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *words)
     highs = (b.bitcast(b.and_(word, INTS([-0x10000] * LANES)), FLOATS) for word in words)
     lows = (b.bitcast(b.shl(word, _SHIFT), FLOATS) for word in words)
     return emit.fma(b, next(lows), next(lows), emit.fma(b, next(highs), next(highs), sums))
@@ -161,8 +155,14 @@ _PAIRED = {
     "pack_left": pack_left,
     "pack_transposed": pack_transposed,
 }
-VARIANTS = {
-    original: variant(original, __file__, **_PAIRED)
-    for original in (matmul.product, attention.attend, attention.attend_backward)
-}
-"""The mixed-precision kernel for each float32 one."""
+
+
+@functools.cache
+def variants() -> dict[Any, Callable[..., None]]:
+    """The mixed-precision kernel for each float32 one."""
+    originals: Any = matmul.product, attention.attend, attention.attend_backward
+    return {original: variant(original, __file__, **_PAIRED) for original in originals}
+
+
+if HAS_BFLOAT16:  # they compile on import, as every kernel does, but only where runs call them
+    variants()

@@ -56,10 +56,10 @@ class NumbaEngine(Engine[NeuralModel]):
         self._results: list[StepResult] = []
         self._variants: Variants = {}
         if options.precision == "mixed" and HAS_BFLOAT16:
-            from agpt_core.kernels.bfloat16 import VARIANTS
+            from agpt_core.kernels.bfloat16 import variants
 
             self.precision = "bfloat16"
-            self._variants = VARIANTS
+            self._variants = variants()
 
     @property
     def step_mode(self) -> str:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from agpt_core.kernels import activations
 from agpt_core.kernels.attention import attend, attend_backward, scratch_size
-from agpt_core.kernels.bfloat16 import VARIANTS
+from agpt_core.kernels.bfloat16 import variants
 from agpt_core.kernels.loss import cross_entropy
 from agpt_core.kernels.matmul import (
     ADD,
@@ -28,6 +28,7 @@ from agpt_core.nn.parameters import Parameter, Parameters
 from tests.support import ROOT
 from tests.support.oracles.twins import activate, log_softmax
 
+VARIANTS = variants()
 sizes = st.integers(1, 40) | st.sampled_from([64, 257, 300, 530])
 
 
@@ -278,8 +279,9 @@ def test_optimizer_follows_its_formulas(muon):
 @pytest.mark.slow
 def test_kernels_on_a_cpu_with_narrow_vectors():
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
-    lanes = "from agpt_core.kernels.emit import LANES; print(LANES)"
-    assert subprocess.check_output([sys.executable, "-c", lanes], env=environment).strip() == b"4"
+    # A mixed run imports this module there too, and should not wait for the emulation to compile.
+    code = "import agpt_core.kernels.bfloat16 as b; print(b.LANES, b.variants.cache_info().misses)"
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment).strip() == b"4 0"
     files = [
         "kernels/test_kernels.py",
         "models/test_transformer.py",
