@@ -52,8 +52,8 @@ _ACTIVATIONS = {
 _TIED_STD = 0.05
 _WORDS_STD = 0.1
 # A larger batch of sentences shares more prefixes, and pays as far as its logits stay small.
-_TREE_POSITIONS = (2048, 8192)
-_TREE_LOGITS = 1 << 22
+_TREE_POSITIONS = (1024, 8192)
+_TREE_LOGITS = 1 << 23
 
 
 class _Scratch(NamedTuple):

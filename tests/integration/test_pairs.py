@@ -40,6 +40,7 @@ MODELS = {
     "words": {"corpus.tokenizer": "word", "model.contexts": "words"},
     "word prior": {"corpus.tokenizer": "word", "model.contexts": "words", "model.recent": 0},
     "ngram": {"model.kind": "ngram"},
+    "laplace": {"model.kind": "ngram", "model.smoothing": "laplace", "model.order": 3},
     "trigram": {"model.kind": "trigram-mlp"},
     "graph": {"model.kind": "graph-attention", "model.attention": "mixed"},
     "torch": {"train.engine": "torch", "model.prior": 3, "model.recent": 64},
@@ -75,7 +76,7 @@ def test_no_sentences_score_depends_on_anothers(tiny, tmp_path, kind):
         pytest.importorskip("torch")
     if "model.kind" in MODELS[kind]:
         tiny = {"corpus.source": tiny["corpus.source"]} | (
-            {} if kind == "ngram" else {"train.steps": 5}
+            {} if MODELS[kind]["model.kind"] == "ngram" else {"train.steps": 5}
         )
     trained = trained_model(tiny | {"model.seq_len": 24} | MODELS[kind], tmp_path)
     sentences = some_sentences()
