@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from pydantic import Field, create_model
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from agpt_core.base.errors import AgptError, InputError, RunError, explained, user_line
 from agpt_core.base.options import argument_field, is_a_key
@@ -76,10 +77,21 @@ class ModuleOptions(ModelOptions):
         return _parameter_shapes(type(self), self.model_dump_json(), vocab_size)
 
 
+class _SkipNormalInit(TorchFunctionMode):
+    """On the meta device `normal_` fills nothing, but takes a second to import the compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.normal_, Tensor.normal_):
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **kwargs or {})
+
+
 @functools.lru_cache(maxsize=256)
 def _parameter_shapes(options: type[ModuleOptions], keys: str, vocab_size: int) -> list[torch.Size]:
     """Found on the meta device. A module that fails there reports its error when it is run."""
-    with contextlib.suppress(Exception), torch.device("meta"):
+    with contextlib.suppress(Exception), torch.device("meta"), _SkipNormalInit():
         module = options.model_validate_json(keys).make_module(vocab_size)
         return [parameter.shape for parameter in module.parameters()]
     return []
