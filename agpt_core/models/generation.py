@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from agpt_core.base.arrays import TOKEN
+from agpt_core.base.arrays import TOKEN, Floats
 from agpt_core.base.errors import InputError
 from agpt_core.models.base import LanguageModel
 from agpt_core.text.tokenizers import Tokenizer
@@ -61,13 +61,19 @@ def generate(
         decoder = model.decoder()
         text = codecs.getincrementaldecoder("utf-8")("replace")
         for _ in range(tokens):
-            logits = decoder.feed(new_tokens)[: tokenizer.size].astype(
-                np.float64
-            )  # without the marker
-            if top_k and top_k < len(logits):
-                logits[np.argsort(-logits, kind="stable")[top_k:]] = -np.inf
-            token = int(np.argmax(logits + temperature * rng.gumbel(size=len(logits))))
+            logits = decoder.feed(new_tokens)[: tokenizer.size]  # without the marker
+            token = _sample(logits, temperature, top_k, rng)
             new_tokens = np.array([token], TOKEN)
             yield text.decode(tokenizer.pieces[token])
 
     return continuation(new_tokens)
+
+
+def _sample(logits: Floats, temperature: float, top_k: int | None, rng: np.random.Generator) -> int:
+    """The Gumbel noise is that of `rng.gumbel`, whose logarithms are not vectorized."""
+    uniform = 1 - rng.random(len(logits))
+    if not top_k or top_k >= len(logits):
+        return int(np.argmax(logits - temperature * np.log(-np.log(uniform))))
+    top = np.flatnonzero(~(logits < np.partition(logits, -top_k)[-top_k]))  # with any ties
+    top = top[np.argsort(-logits[top], kind="stable")[:top_k]]
+    return int(top[np.argmax(logits[top] - temperature * np.log(-np.log(uniform[top])))])

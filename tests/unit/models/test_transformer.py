@@ -1,5 +1,6 @@
 import tracemalloc
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -160,6 +161,17 @@ def test_generation_follows_temperature_seed_and_top_k():
     assert text(seed=1, temperature=3) == text(seed=1, temperature=3) != text(seed=2, temperature=3)
     with pytest.raises(InputError, match="'é'"):
         generate(model, tokenizer, "abé")
+
+
+@pytest.mark.parametrize("top_k", [None, 3, 50])
+def test_generation_draws_numpys_gumbel_noise_and_top_k_keeps_the_first_of_a_tie(top_k):
+    logits, letters = np.float32([1, 2, 1, 0, 1, 1]), "abcdef"
+    model = SimpleNamespace(decoder=lambda: SimpleNamespace(feed=lambda _: logits))
+    allowed = np.where(np.arange(6) < (top_k or 6), logits, -np.inf)
+    noise = np.random.default_rng(7).gumbel(size=(300, 6))
+    expected = [letters[token] for token in (allowed + 2 * noise).argmax(1)]
+    drawn = generate(model, CharTokenizer(letters), "a", 300, temperature=2, top_k=top_k, seed=7)
+    assert list(drawn) == expected
 
 
 def test_the_marker_takes_no_probability_from_real_text():
