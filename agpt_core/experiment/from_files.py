@@ -16,7 +16,7 @@ from agpt_core.experiment.plugins import has_model, use_plugins, with_own_plugin
 from agpt_core.experiment.settings import Settings, merge, split_pin
 from agpt_core.experiment.workspaces import CachingWorkspace
 from agpt_core.models.base import LanguageModel
-from agpt_core.models.checkpoint import Checkpoint, read_checkpoint
+from agpt_core.models.checkpoint import Checkpoint, peek_checkpoint, read_checkpoint
 from agpt_core.text.options import CorpusOptions
 from agpt_core.text.records import read_record
 from agpt_core.text.sources import NAMED, is_available, locate
@@ -77,7 +77,7 @@ def scoring_settings(path: Path, given: Settings, workspace: Workspace) -> Setti
 
     Then the text is split as it was for training, under whatever name it now goes.
     """
-    checkpoint = read_checkpoint(path)
+    checkpoint = peek_checkpoint(path)
     settings: Settings = {"model.init": str(path), "train.steps": 0}
     if not checkpoint.description.tokenizer:  # it takes its own corpus's
         is_own = given.get("corpus.vocab") in (None, given["corpus.source"])

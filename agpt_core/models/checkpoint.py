@@ -7,7 +7,7 @@ checksum. `mgpt` has the original trainer's format. Reading either needs no numb
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -183,6 +183,20 @@ def read_checkpoint(path: str | PathLike[str]) -> Checkpoint:
         if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
             raise InputError("Some of its weights are not finite.")
         return Checkpoint(Description.model_validate(header), tensors, path)
+
+
+def peek_checkpoint(path: Path) -> Checkpoint:
+    """Its description and its tensors' names, for a command that reads it in full later.
+
+    The tensors are empty and nothing is verified, so it is as quick for a model of any size.
+    """
+    with suppress(Exception), safe_open(path, "numpy") as file:  # the full read says what is wrong
+        metadata = json.loads(file.metadata()["agpt"])
+        if metadata["format"] == len(MIGRATIONS) + 1:
+            header = resolve_aliases(json.dumps(metadata["header"]))
+            tensors: Arrays = dict.fromkeys(file.keys(), np.empty(0))
+            return Checkpoint(Description.model_validate_json(header), tensors, path)
+    return read_checkpoint(path)
 
 
 def _read_mgpt(path: Path) -> tuple[Header, Arrays]:

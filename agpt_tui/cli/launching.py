@@ -18,7 +18,7 @@ from agpt_core.experiment.plan import Overrides, Plan, make_plan, parse_seeds, p
 from agpt_core.experiment.preflight import CheckedRun, check_runs, corpora_to_fetch
 from agpt_core.experiment.presets import Arm, Preset, absolute_plugin, anchored
 from agpt_core.experiment.settings import Settings, split_pin
-from agpt_core.models.checkpoint import read_checkpoint
+from agpt_core.models.checkpoint import peek_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.queue.processes import open_store
@@ -81,7 +81,7 @@ def plan_with_notes(preset: Preset, overrides: Overrides, *, run_plugins: bool =
 def find_trained_model(name: str) -> FoundModel:
     """`locate_model`, with a warning if training had not ended."""
     found = locate_model(name)
-    if (checkpoint := read_checkpoint(found.path)).is_unfinished:
+    if (checkpoint := peek_checkpoint(found.path)).is_unfinished:
         steps = checkpoint.description.metrics.get("steps", 0)
         say(
             f"Note: {name} has not finished training. These are its weights at step {steps:,}.",

@@ -204,3 +204,15 @@ def test_a_grown_vocabulary_keeps_every_old_tokens_meaning(kind, keys, marker):
         logits_of(new, moved[windows], 20)[..., moved], logits_of(old, windows, 20), atol=1e-4
     )
     assert np.isfinite(nll_of(new, np.uint16([[size, size + 1, size + 2]]), 2, size + 3)).all()
+
+
+def test_a_peek_gives_what_a_full_read_describes_and_explains_a_file_that_is_none(tmp_path):
+    path = tmp_path / "model.safetensors"
+    about = Description(model={"kind": "ngram"}, vocab_size=3, metrics={"steps": 5})
+    Checkpoint(about, {"trainer.step": np.ones(4, np.float32)}).save(path)
+    peeked = checkpoint_module.peek_checkpoint(path)
+    assert peeked.description == read_checkpoint(path).description == about
+    assert peeked.is_unfinished
+    path.write_bytes(b"not a checkpoint")
+    with pytest.raises(InputError, match="damaged"):
+        checkpoint_module.peek_checkpoint(path)
