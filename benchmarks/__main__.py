@@ -23,10 +23,6 @@ PARTS = (
     "sampling",
     "scaling",
     "large",
-    "startup",
-    "comparing",
-    "loop",
-    "lens",
     "tui",
 )
 # Any other part is the `measure` of the module of its name.
