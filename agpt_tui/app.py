@@ -4,6 +4,7 @@ import contextlib
 import gc
 import pkgutil
 import sqlite3
+import sys
 import threading
 from collections.abc import Iterable
 from functools import partial
@@ -22,6 +23,8 @@ from agpt_tui.shell import Shell
 from agpt_tui.themes import darken_light_theme
 
 _POLL_SECONDS = 1.0
+_SWITCH_SECONDS = 0.001
+"""A key press waits this long for a busy thread's GIL, several times over. The default is 5 ms."""
 
 
 def _screen(name: str) -> Screen[Any]:
@@ -71,7 +74,8 @@ class AgptApp(Shell):
         active = self.store.ids("running") or self.store.ids("queued")
         self.experiment = active[0].rpartition(".")[0] if active else None
         self.switch_mode("monitor" if active else "presets")
-        threading.Thread(target=self._poll, daemon=True).start()
+        # Reading a large store would take the GIL from the first frame.
+        self.call_after_refresh(threading.Thread(target=self._poll, daemon=True).start)
 
     def on_unmount(self) -> None:
         self._is_quitting = True
@@ -161,6 +165,7 @@ class AgptApp(Shell):
 
 
 def run_app() -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
     store = Store()
     app = AgptApp(store)
     app.run()

@@ -156,7 +156,7 @@ class BestScreen(LabScreen):
         self.notes = Static(id="ranking-notes")
         self.background = Background(self, self._show_error)
         self.metric: str | None = None
-        self.inputs: object = None
+        self.inputs: tuple[object, ...] = ()
         """Those of the latest ranking, so that it is not repeated."""
         self.followed: str | None = None
         self.hints: list[Hint] = []
@@ -186,6 +186,8 @@ class BestScreen(LabScreen):
         snapshot = self.app.snapshot
         inputs = snapshot.outline, self.filter.value, self.metric
         if snapshot.revision >= 0 and inputs != self.inputs:
+            if inputs[1:] != self.inputs[1:]:
+                self.notes.update("Ranking…")
             self.inputs = inputs
             task = partial(_sections, snapshot.runs.values(), self.filter.value, self.metric)
             self.background.run(task, self._show)
@@ -225,15 +227,16 @@ class BestScreen(LabScreen):
             self.table.move_to(0 if row is None else self.table.order.index(row))
 
     def _follow_selection(self) -> None:
-        """Go to a selected run's row. For an experiment, go to the top of its text's ranking."""
-        target = self.app.selection
-        if target == self.followed or not self.texts.sections:
+        """Go to the selected run's row, or else to the top of its experiment's ranking."""
+        sections = self.texts.sections
+        if self.app.selection == self.followed or not sections:
             return
-        self.followed = target
-        for number, section in enumerate(self.texts.sections):
-            if section.row_of(target) is not None and (section.is_ranked or self.app.selected_run):
-                self.texts.show(self.texts.sections, number)
-                return self._show_section()
+        self.followed = self.app.selection
+        for target in (self.followed, self.app.experiment):
+            for number, section in enumerate(sections):
+                if section.is_ranked and section.row_of(target) is not None:
+                    self.texts.show(sections, number)
+                    return self._show_section()
 
     def _show_hints(self) -> None:
         hints = [Hint("enter", "open", "screen.open"), Hint("←→", "column", "focused.column(1)")]

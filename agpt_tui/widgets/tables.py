@@ -58,6 +58,8 @@ class ResultsTable(Rows):
         self.descending = False
         self._first_cells: list[str] = []
         self._widths: list[int] = []
+        self._cell_widths: dict[tuple[int, bool], int] = {}
+        """Kept for each column, compact or not, as a sort must not measure thousands of rows."""
         self._is_numeric: list[bool] = []
         self._first_scrolled = 1
         self._is_compact = False
@@ -78,6 +80,11 @@ class ResultsTable(Rows):
         self.labels = labels
         self.best = best
         self.column = table["columns"].index(heading) if heading in table["columns"] else 0
+        self._cell_widths = {}
+        self._is_numeric = [
+            any(cell_value(row[column]) is not None for row in table["rows"])
+            for column in range(len(table["columns"]))
+        ]
         self._sort()
         self._lay_out()
         self.refresh(layout=True)
@@ -104,11 +111,10 @@ class ResultsTable(Rows):
 
     def _lay_out(self) -> None:
         rows = self.table["rows"]
-        columns = [[row[index] for row in rows] for index in range(len(self.table["columns"]))]
-        self._is_numeric = [any(cell_value(c) is not None for c in cells) for cells in columns]
+        columns = range(len(self.table["columns"]))
         for is_compact in (False, True):
             self._is_compact = is_compact
-            self._widths = [self._width(index, cells) for index, cells in enumerate(columns)]
+            self._widths = list(map(self._width, columns))
             if self._indent + sum(self._widths) + self._gap * len(columns) <= self.size.width:
                 break
         if self.labels:
@@ -125,10 +131,14 @@ class ResultsTable(Rows):
         self._scroll_to_column()
         self.set_count(len(rows))
 
-    def _width(self, column: int, cells: list[Cell]) -> int:
-        words = {format_cell(cell, brief=self._is_compact) for cell in cells}
-        shown = (printable(word, one_line=True) for word in [*words, self._heading(column)])
-        return max(map(cell_len, shown))
+    def _width(self, column: int) -> int:
+        key = column, self._is_compact
+        if key not in self._cell_widths:
+            words = {format_cell(row[column], brief=self._is_compact) for row in self.table["rows"]}
+            widths = (cell_len(printable(word, one_line=True)) for word in words)
+            self._cell_widths[key] = max(widths, default=0)
+        heading = printable(self._heading(column), one_line=True)
+        return max(self._cell_widths[key], cell_len(heading))
 
     def _heading(self, column: int) -> str:
         heading = self.table["columns"][column]
