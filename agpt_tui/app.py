@@ -95,15 +95,16 @@ class AgptApp(Shell):
                 if latest is not snapshot:
                     self.post_message(StoreChanged(latest))
                 snapshot = latest
+            if not gc.isenabled():
+                gc.freeze()  # a full collection over the history would delay key presses
+                gc.enable()
             self.poll_now.wait(_POLL_SECONDS)
             self.poll_now.clear()
 
     def on_store_changed(self, message: StoreChanged) -> None:
         before = self.snapshot
         self.snapshot = message.snapshot
-        if before.revision < 0:
-            gc.freeze()  # a full collection over the history would delay key presses
-        elif failed := self.snapshot.failed_since(before):
+        if before.revision >= 0 and (failed := self.snapshot.failed_since(before)):
             more = f"\n(and {len(failed) - 1} more)" if len(failed) > 1 else ""
             self.tell(f"{failed[0].id} {failed[0].state}: {failed[0].error}{more}", error=True)
         self._refresh_screen()
@@ -165,6 +166,7 @@ class AgptApp(Shell):
 
 
 def run_app() -> None:
+    gc.disable()  # until the store is read: all that is made by then stays
     sys.setswitchinterval(_SWITCH_SECONDS)
     store = Store()
     app = AgptApp(store)

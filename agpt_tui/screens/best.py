@@ -25,9 +25,8 @@ from agpt_tui.screens import run_actions
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.shell import Shell
 from agpt_tui.text import error_words, literal, one_line, option_text
-from agpt_tui.widgets.chart import set_title
 from agpt_tui.widgets.fields import Field
-from agpt_tui.widgets.hints import Hint, set_hints
+from agpt_tui.widgets.hints import Hint, set_hints, set_title
 from agpt_tui.widgets.rows import Rows
 from agpt_tui.widgets.tables import ResultsTable
 

@@ -32,7 +32,6 @@ from agpt_tui.screens.editing import (
 )
 from agpt_tui.screens.launching import launch, launch_draft, save_as_preset
 from agpt_tui.text import error_words, literal, one_line
-from agpt_tui.widgets.chart import set_title
 from agpt_tui.widgets.form import (
     CorpusPreview,
     gutter,
@@ -43,7 +42,7 @@ from agpt_tui.widgets.form import (
     render_runs,
     value_in_effect,
 )
-from agpt_tui.widgets.hints import Hint, set_hints
+from agpt_tui.widgets.hints import Hint, set_hints, set_title
 
 _CORPUS = Place(Section.COMMON, "corpus.source")
 _COLUMN = Place(Section.COMMON, "corpus.field")

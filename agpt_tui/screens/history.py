@@ -27,8 +27,8 @@ from agpt_tui.launcher import run_command, split_parts
 from agpt_tui.screens.diffs import show_diff
 from agpt_tui.shell import Shell
 from agpt_tui.text import error_words, literal, one_line
-from agpt_tui.widgets.chart import Chart, set_title
-from agpt_tui.widgets.hints import Hint, set_hints
+from agpt_tui.widgets.chart import Chart
+from agpt_tui.widgets.hints import Hint, set_hints, set_title
 from agpt_tui.widgets.rows import Rows
 from agpt_tui.widgets.tables import ResultsTable
 

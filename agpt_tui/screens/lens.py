@@ -28,8 +28,8 @@ from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.screens.model_picker import ModelPicker, selected_pair
 from agpt_tui.styles import bar
 from agpt_tui.text import literal, names_apart, one_line
-from agpt_tui.widgets.chart import set_title
 from agpt_tui.widgets.fields import Field
+from agpt_tui.widgets.hints import set_title
 from agpt_tui.widgets.lens import LensText, close_up_lines, visible_token
 from agpt_tui.widgets.tables import ResultsTable
 

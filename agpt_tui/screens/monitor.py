@@ -21,7 +21,7 @@ from agpt_tui.charts.losses import CHANGES
 from agpt_tui.charts.memory import draw_memory
 from agpt_tui.charts.output import has_output, output_path
 from agpt_tui.dialogs import LogView
-from agpt_tui.screens import extending, run_actions
+from agpt_tui.screens import run_actions
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.text import literal
 from agpt_tui.widgets.chart import Chart
@@ -269,6 +269,8 @@ class MonitorScreen(LabScreen):
         run_actions.resume(self.app, self.list.targets)
 
     def action_extend(self) -> None:
+        from agpt_tui.screens import extending  # too slow for the first frame
+
         if self.list.current:
             runs = self.list.snapshot.by_experiment[self.list.experiment or ""]
             extending.extend(self.app, self.list.current, runs)

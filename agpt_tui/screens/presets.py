@@ -17,7 +17,7 @@ from agpt_tui.background import Background
 from agpt_tui.dialogs import TextView
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.text import error_words, literal, one_line
-from agpt_tui.widgets.chart import set_title
+from agpt_tui.widgets.hints import set_title
 
 if TYPE_CHECKING:
     from agpt_core.experiment.catalogue import Listing

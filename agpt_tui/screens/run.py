@@ -44,7 +44,7 @@ from agpt_tui.screens import run_actions
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.styles import STATE_MARKS, STATUS_STYLES
 from agpt_tui.text import cell_text, error_words, literal, one_line, patch_text
-from agpt_tui.widgets.chart import set_title
+from agpt_tui.widgets.hints import set_title
 from agpt_tui.widgets.monitor import LossChart, SceneBuilder
 
 _LOG_LINES = 300

@@ -6,9 +6,7 @@ from pathlib import Path
 
 from agpt_core.base.printable import counted
 from agpt_core.experiment.settings import split_pin
-from agpt_core.runs import control
 from agpt_core.runs.notes import annotate
-from agpt_core.runs.store.lookup import find_target
 from agpt_core.runs.store.records import Experiment, Run
 from agpt_tui.dialogs import AskSeveral, Confirm, Pick, PickFile
 from agpt_tui.launcher import run_command, run_detached
@@ -19,6 +17,8 @@ _NEWLINE = "↵"
 
 
 def stop(app: Shell, runs: list[Run]) -> None:
+    from agpt_core.runs import control  # it imports every stage: too slow for the first frame
+
     def tell(stopped: list[Run]) -> None:
         if stopped:
             app.tell(f"Stopping {len(stopped)}. Press r to resume.")
@@ -40,6 +40,8 @@ def resume(app: Shell, runs: list[Run]) -> None:
 
 
 def delete(app: Shell, runs: list[Run]) -> None:
+    from agpt_core.runs import control
+
     def delete_if(agreed: bool | None) -> None:
         if agreed:
             app.attempt("Nothing was deleted", lambda: control.remove(app.store, runs))
@@ -108,6 +110,8 @@ def import_bundle(app: Shell) -> None:
 
 
 def name_and_note(app: Shell, target_id: str) -> None:
+    from agpt_core.runs.store.lookup import find_target
+
     found = partial(find_target, app.store, target_id)
     app.attempt("It cannot be named", found, partial(_ask_name_and_note, app))
 

@@ -15,7 +15,8 @@ from agpt_core.base.printable import printable
 from agpt_core.runs.reports.plots import Plot
 from agpt_tui.background import Background
 from agpt_tui.charts.canvas import Picture, draw, hint
-from agpt_tui.text import error_words, one_line
+from agpt_tui.text import error_words
+from agpt_tui.widgets.hints import set_title
 
 Painter = Callable[[bool, int, int], Picture]
 """Renders a chart, given whether the theme is dark, a width and a height."""
@@ -30,13 +31,6 @@ def refresh_changed(widget: Widget, before: Sequence[object], after: Sequence[ob
     changed = [y for y, (old, new) in enumerate(zip_longest(before, after)) if old != new]
     if changed:
         widget.refresh(*(Region(0, y, widget.size.width, 1) for y in changed))
-
-
-def set_title(panel: Widget, title: str) -> None:
-    """Setting a title repaints all of the panel, even if it is the same."""
-    text = one_line(title)
-    if panel.border_title != text.markup:
-        panel.border_title = text
 
 
 class Chart(Widget):

@@ -32,9 +32,9 @@ from agpt_tui.charts.losses import View, loss_plot
 from agpt_tui.feed import Snapshot
 from agpt_tui.reports import Report, SearchReport, StudyReport
 from agpt_tui.text import literal, one_line
-from agpt_tui.widgets.chart import Chart, set_title
+from agpt_tui.widgets.chart import Chart
 from agpt_tui.widgets.fields import Choice
-from agpt_tui.widgets.hints import Hint, set_hints
+from agpt_tui.widgets.hints import Hint, set_hints, set_title
 from agpt_tui.widgets.tables import ResultsTable
 
 _MAX_BASELINES = 200

@@ -1,4 +1,7 @@
-"""Key hints. A key stands in brackets, so that a row of them never reads as a sentence."""
+"""What stands on borders: titles and key hints.
+
+A key stands in brackets, so that a row of them never reads as a sentence.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +10,8 @@ from textual.content import Content
 from textual.reactive import reactive
 from textual.style import Style
 from textual.widget import Widget
+
+from agpt_tui.text import one_line
 
 _GAP = "  "
 _CORNERS = 6
@@ -32,6 +37,13 @@ def hint_line(hints: Sequence[Hint], width: int, always: Sequence[Hint] = ()) ->
     while contents and Content(_GAP).join(contents + last).cell_length > width:
         contents.pop()
     return Content(_GAP).join(contents + last)
+
+
+def set_title(panel: Widget, title: str) -> None:
+    """Setting a title repaints all of the panel, even if it is the same."""
+    text = one_line(title)
+    if panel.border_title != text.markup:
+        panel.border_title = text
 
 
 def set_hints(panel: Widget, hints: Sequence[Hint], width: int | None = None) -> None:

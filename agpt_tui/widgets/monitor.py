@@ -24,8 +24,8 @@ from agpt_tui.charts.intervals import draw_intervals
 from agpt_tui.charts.losses import View, loss_plot
 from agpt_tui.charts.output import draw_output, has_output
 from agpt_tui.text import literal
-from agpt_tui.widgets.chart import Chart, set_title
-from agpt_tui.widgets.hints import Hint, HintBorder
+from agpt_tui.widgets.chart import Chart
+from agpt_tui.widgets.hints import Hint, HintBorder, set_title
 
 _NO_RUNS = "No run to show. To start some, press 1, pick quickstart, and press l."
 

@@ -17,7 +17,8 @@ def test_help_and_the_tui_never_import_numba():
         f"import agpt_tui.screens.{path.stem}" for path in ROOT.glob("agpt_tui/screens/*.py")
     )
     code = (
-        f"import sys, agpt_tui.cli.main; assert 'numpy' not in sys.modules; {screens}; "
+        "import sys, agpt_tui.cli.main, agpt_tui.app, agpt_tui.screens.presets; "
+        f"assert not {{'numpy', 'pydantic'}} & sys.modules.keys(); {screens}; "
         "print('numba' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"False"
