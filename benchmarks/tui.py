@@ -160,8 +160,10 @@ def _drive_best(terminal: Terminal) -> Iterator[Row]:
         (UP, "old-2.1"),
     ]
     yield "Best, a key to its answer", terminal.key_delays(moves * 3), "", ""
-    terminal.press("/done\r")  # every run matches
-    yield "Best, a key while it ranks again", terminal.key_delays(moves[3:5] * 3), "", ""
+    for keys in ("/", "done", "\r"):  # a filter that every run passes
+        terminal.idle(0.15)
+        terminal.press(keys)
+    yield "Best, a key while it ranks again", terminal.key_delays(moves[3:5] * 2), "", ""
     terminal.idle(3)
     sorts = [("o", "run↑"), ("o", "run↓"), ("o", "old-2.1")]
     yield "Best, sorting", terminal.key_delays(sorts * 3), "", ""
