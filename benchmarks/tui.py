@@ -155,7 +155,7 @@ def _drive_best(terminal: Terminal) -> Iterator[Row]:
         (_HOME, "old-2.1"),
         (_RIGHT, "rank on this text"),
         (_LEFT, "first seed"),
-        (" ", "compare 2 runs"),
+        (" ", "compare marked"),
         ("u", "column"),
         (UP, "old-2.1"),
     ]

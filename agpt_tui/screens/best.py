@@ -239,9 +239,9 @@ class BestScreen(LabScreen):
 
     def _show_hints(self) -> None:
         hints = [Hint("enter", "open", "screen.open"), Hint("←→", "column", "focused.column(1)")]
-        if marked := len(self.app.marked_runs):
+        if self.app.marked_runs:
             hints = [
-                Hint("c", f"compare {counted(marked, 'run')}", "screen.show_marked('compare')"),
+                Hint("c", "compare marked", "screen.show_marked('compare')"),
                 Hint("v", "overlay", "screen.show_marked('monitor')"),
                 Hint("u", "unmark", "screen.unmark"),
                 *hints,

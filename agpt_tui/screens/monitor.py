@@ -160,7 +160,8 @@ class MonitorScreen(LabScreen):
     @on(Rows.Moved)
     def _moved(self) -> None:
         self.followed = self.list.current
-        self.app.select(self.followed)
+        if self.is_active:  # a message may arrive after another screen has selected a run
+            self.app.select(self.followed)
         self._show_selection()
 
     @on(RunList.Chosen)

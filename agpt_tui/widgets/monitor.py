@@ -167,7 +167,8 @@ def _lines(run: Run, brief: bool) -> list[Text]:
     if run.is_active:
         lines.append(literal(_activity(run), "cyan"))
     elif brief and metrics.ppl is not None:
-        lines.append(Text(f"perplexity {metrics.ppl:.2f} · {metrics.seen}"))
+        score = "validation ppl" if metrics.protocol == "validation" else "perplexity"
+        lines.append(Text(f"{score} {metrics.ppl:.2f} · {metrics.seen}"))
     if brief and (note := run_note(run)):
         lines.append(_fact("note", note))
     if run.sample and not has_output(run):

@@ -58,7 +58,7 @@ async def test_rows_are_filtered_sorted_and_marked_to_compare_or_overlay(store):
         await see(app, "verdict", "low is best", "16.6% below wide")
         assert not {"narrow", "high"} & set(screen_text(app).split())
         await pilot.press("escape")
-        await see(app, "compare 6 runs")
+        await see(app, "compare marked")
         await pilot.press("v")
         await settle(app, lambda: len(app.screen.query("#runs")) and len(app.screen.list.rows) == 8)
         await see(app, "rates-2 low", "Held-out loss")
