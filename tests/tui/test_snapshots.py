@@ -20,6 +20,7 @@ SCREENS = {
 def steady(monkeypatch):
     """What would differ from one machine to the next."""
     monkeypatch.setattr("agpt_core.experiment.catalogue._flops_a_second", lambda: 6e10)
+    monkeypatch.setattr("agpt_core.experiment.catalogue.cpu_has_bfloat16", lambda: False)
 
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 45)], ids=["80x24", "160x45"])
