@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 
 from agpt_core.base.arrays import (
     TOKEN,
+    Doubles,
+    DoublesOut,
     Floats,
     FloatsOut,
     Ints,
@@ -42,6 +44,7 @@ from agpt_core.counts.ngrams import (
     kneser_ney_discounts,
     list_levels,
 )
+from agpt_core.kernels.counts import popcount
 from agpt_core.kernels.emit import LANES
 from agpt_core.kernels.jit import kernel, routine
 from agpt_core.kernels.vector import Pointer, load, maximum, pointer, prefetch, splat, sqrt, store
@@ -56,17 +59,19 @@ _FoldSets = Annotated[NDArray[np.uint16], Layout("uint16")]
 """Bit masks, with one bit for each fold."""
 _FoldSetsOut = Annotated[NDArray[np.uint16], Layout("uint16", writable=True)]
 
-_POPCOUNTS = np.bitwise_count(np.arange(1 << FOLDS))
 _COUNT_BINS = 6  # counts from 0 to 4, and all the higher ones
 
 
 _MIN_PROB = 1e-30  # keeps a logarithm finite, and products clear of denormals
 _EVIDENCE_SCALE = np.float32(1 / 5)
 _PREFETCH_ROWS = 4
-# The shortest contexts are few, and have most of a position's followers. So their discounted
-# counts are precomputed for every fold: as many n-grams as there are bigrams, within these limits.
+# A few contexts have most of a position's followers, so their discounted counts are precomputed for
+# every fold. They are the first ones, with as many n-grams as there are bigrams, and the widest of
+# the others. Each kind has at most _MAX_PRECOMPUTED n-grams.
 _MIN_PRECOMPUTED = 1 << 16
 _MAX_PRECOMPUTED = 1 << 21
+_MIN_WIDE = 32  # followers
+_MIN_INDEXED = 256  # fewer followers are quicker to go through than to look words up in
 _PASSAGE = 64
 _TOLERATED_OVERLAP = 0.01  # unrelated texts share some passages, as a text's own folds do
 _TOKENS = int(np.iinfo(TOKEN).max) + 1
@@ -83,11 +88,40 @@ class SparsePrior(NamedTuple):
     precomputed: Floats
     computed: Floats
     lists: Longs
-    """[rows, order, 3], flat: a context's first n-gram, their number, and where their discounted
-    counts start. That is i for `precomputed[i]`, and −1 − i for `computed[i]`."""
+    """[rows, order, 4], flat: a context's first n-gram, their number, where their discounted
+    counts start (i for `precomputed[i]`, and −1 − i for `computed[i]`), and its number
+    among the precomputed contexts, or -1."""
     scales: Matrix
     folds: Longs
     unigrams: Matrix
+
+
+class _Precomputed(NamedTuple):
+    """`_discount` of the first contexts and then of the wide ones, for every fold."""
+
+    discounted: Matrix
+    """[folds + 1, their n-grams]"""
+    totals: Matrix
+    """[folds + 1, first contexts]"""
+    backoff_mass: Matrix
+    wide: Longs
+    """Sorted."""
+    wide_starts: Longs
+    """Their columns of `discounted`."""
+    wide_sums: Doubles
+    """[wide, folds + 1, 2], flat: the total and the backoff mass."""
+
+
+class FollowerIndex(NamedTuple):
+    """Finds a few of a context's many followers, without going through them all."""
+
+    numbers: Ints
+    """[precomputed contexts]: each one's number among those that are indexed, or -1."""
+    bitmaps: Longs
+    """[indexed, blocks of 64 tokens, 2], flat: a bit for each follower, and how many lie before."""
+    likely: Tokens
+    """[n, 2], flat: the place and the token of each follower that is likely in some fold."""
+    likely_starts: Longs
 
 
 class Prior:
@@ -111,7 +145,7 @@ class Prior:
         by_context = firsts[self.tree.children]
         by_fold = self.discounts.reshape(FOLDS + 1, -1)
         self._tables = self.counts, self.folds, by_context, self.inside, by_fold
-        self._precomputed = self._precompute_short_contexts()
+        self._precomputed = self._precompute()
         self.unigrams = self._lowest_order()
 
     def _check(self) -> None:
@@ -133,19 +167,26 @@ class Prior:
         if not is_valid:
             raise InputError("Its prior's counts are impossible.")
 
-    def _precompute_short_contexts(self) -> tuple[Matrix, Matrix, Matrix]:
+    def _precompute(self) -> _Precomputed:
         children = self.tree.children
         bigrams = children[min(children[1], len(children) - 1)]
         wanted = np.clip(bigrams, _MIN_PRECOMPUTED, _MAX_PRECOMPUTED)
-        contexts = np.searchsorted(children, wanted, "right") - 1
-        discounted = np.zeros((FOLDS + 1, children[contexts]), np.float32)
-        totals, backoff_mass = np.zeros((2, FOLDS + 1, contexts), np.float32)
-        _precompute(children, *self._tables, discounted, totals, backoff_mass)
-        return discounted, totals, backoff_mass
+        first = np.searchsorted(children, wanted, "right") - 1
+        wide = first + np.flatnonzero(np.diff(children[first:]) >= _MIN_WIDE)
+        wide = wide[np.argsort(children[wide] - children[wide + 1], kind="stable")]
+        wide = wide[np.cumsum(children[wide + 1] - children[wide]) <= _MAX_PRECOMPUTED]
+        contexts = np.concatenate((np.arange(first), np.sort(wide)))
+        starts = np.cumsum(np.append(1, children[contexts + 1] - children[contexts]))
+        discounted = np.zeros((FOLDS + 1, starts[-1]), np.float32)
+        sums = np.zeros((len(contexts), FOLDS + 1, 2))
+        _precompute(children, *self._tables, contexts, starts, discounted, sums.reshape(-1))
+        totals, backoff_mass = np.ascontiguousarray(sums[:first].T, np.float32)
+        of_wide = contexts[first:], starts[first:], sums[first:].flatten()
+        return _Precomputed(discounted, totals, backoff_mass, *of_wide)
 
     def _lowest_order(self) -> Matrix:
         """[folds + 1, vocabulary]: the unigram distribution, interpolated with the uniform one."""
-        discounted, totals, backoff_mass = self._precomputed
+        discounted, totals, backoff_mass, *_ = self._precomputed
         ngrams = slice(1, self.tree.children[1])
         probs = np.repeat(backoff_mass[:, :1] / self.vocab_size, self.vocab_size, axis=1)
         probs[:, self.tree.symbols[ngrams]] += discounted[:, ngrams]
@@ -197,14 +238,13 @@ class Prior:
         `summary` gets a 1, and then each context's evidence and backoff weight, shortest first.
         """
         children = self.tree.children
-        precomputed, totals, _ = self._precomputed
-        rare = contexts[contexts >= totals.shape[1]]
+        precomputed, totals, *_ = self._precomputed
         rows = len(positions)
         found = SparsePrior(
             self.tree.symbols,
             precomputed.reshape(-1),
-            np.empty((children[rare + 1] - children[rare]).sum(), np.float32),
-            np.empty(3 * rows * self.order, np.int64),
+            np.empty(_count_followers(children, contexts, totals.shape[1]), np.float32),
+            np.empty(4 * rows * self.order, np.int64),
             np.empty((rows, self.order), np.float32),
             np.empty(rows, np.int64),
             self.unigrams,
@@ -213,6 +253,31 @@ class Prior:
         outputs = found.computed, found.lists, found.scales, found.folds, summary
         _list_followers(*tables, contexts, positions, counted, *outputs)
         return found
+
+    def index_followers(self, min_prob: float) -> FollowerIndex:
+        """A follower is likely if its context may add `min_prob` to its probability."""
+        discounted, totals, _, wide, wide_starts, wide_sums = self._precomputed
+        children = self.tree.children
+        contexts = np.concatenate((np.arange(totals.shape[1]), wide))
+        columns = np.concatenate((children[: totals.shape[1]], wide_starts))
+        totals = np.hstack((totals, wide_sums[::2].reshape(-1, FOLDS + 1).T))
+        indexed = np.flatnonzero(children[contexts + 1] - children[contexts] >= _MIN_INDEXED)
+        numbers = np.full(len(contexts), -1, np.int32)
+        numbers[indexed] = np.arange(len(indexed))
+        bitmaps = np.zeros((len(indexed), -(-self.vocab_size // 64), 2), np.int64)
+        likely = [np.zeros(0, TOKEN)]
+        for at, bitmap in zip(indexed, bitmaps, strict=True):
+            followers = self.tree.symbols[children[contexts[at]] : children[contexts[at] + 1]]
+            is_follower = np.zeros(64 * len(bitmap), bool)
+            is_follower[followers] = True
+            bitmap[:, 0] = np.packbits(is_follower, bitorder="little").view("<i8")
+            bitmap[1:, 1] = is_follower.reshape(-1, 64).sum(1).cumsum()[:-1]
+            least = 0.999 * min_prob * totals[:, at, None]  # with room for rounding
+            is_likely = discounted[:, columns[at] : columns[at + 1]] > least
+            places = np.flatnonzero(is_likely.any(0)).astype(TOKEN)
+            likely.append(np.column_stack((places, followers[places])).reshape(-1))
+        starts = np.cumsum([len(part) for part in likely])
+        return FollowerIndex(numbers, bitmaps.reshape(-1), np.concatenate(likely), starts)
 
     def find_contexts(self, batch: Batch) -> Longs:
         """[order, rows], flat: the n-gram of each size that ends at each input token, or -1."""
@@ -405,11 +470,6 @@ def _fold_discounts(level: _FoldCounts) -> Floats:
     )
 
 
-@routine
-def _popcount(folds: int | np.int64) -> int:
-    return _POPCOUNTS[np.uintp(folds)]
-
-
 @kernel
 def _intersect(places: Ints, touched: _FoldSets, needed: _FoldSetsOut) -> None:
     for at in range(len(places)):
@@ -432,7 +492,7 @@ def _count_inside(
         left = np.int64(needed[item])
         while left:
             lowest = left & -left
-            inside[firsts[ngram] + _popcount(folds[ngram] & (lowest - 1))] += 1
+            inside[firsts[ngram] + popcount(folds[ngram] & (lowest - 1))] += 1
             left -= lowest
 
 
@@ -446,7 +506,7 @@ def _count_of_counts_changes(
         left = np.int64(folds[ngram])
         while left:
             lowest = left & -left
-            row = _popcount(lowest - 1) * _COUNT_BINS
+            row = popcount(lowest - 1) * _COUNT_BINS
             changes[row + min(counts[ngram], _COUNT_BINS - 1)] -= 1
             changes[row + min(counts[ngram] - inside[inside_at], _COUNT_BINS - 1)] += 1
             inside_at += 1
@@ -510,8 +570,8 @@ def _discount(
         count = counts[np.uintp(ngram)]
         ngram_folds = folds[np.uintp(ngram)]
         if ngram_folds & own:
-            count = max(0, count - inside[np.uintp(inside_at + _popcount(ngram_folds & (own - 1)))])
-        inside_at += _popcount(ngram_folds)
+            count = max(0, count - inside[np.uintp(inside_at + popcount(ngram_folds & (own - 1)))])
+        inside_at += popcount(ngram_folds)
         discount = discounts[min(count, 3)]
         discounted[ngram - ngrams.start] = np.float32(count) - discount
         total += count
@@ -527,24 +587,38 @@ def _precompute(
     firsts: Longs,
     inside: Ints,
     discounts: Matrix,
+    contexts: Longs,
+    starts: Longs,
     discounted: MatrixOut,
-    totals: MatrixOut,
-    backoff_mass: MatrixOut,
+    sums: DoublesOut,
 ) -> None:
-    """[folds + 1, …]: `_discount` of the first contexts, for every fold."""
-    for fold in range(len(discounted)):
-        size = 0
-        level_stop = 1
-        for context in range(totals.shape[1]):
-            if context == level_stop:
-                size += 1
-                level_stop = children[level_stop]
-            ngrams = range(children[context], children[context + 1])
+    """`_discount` of the sorted `contexts`, for every fold. `sums` is [contexts, folds + 1, 2]."""
+    size = 0
+    level_stop = 1
+    for k in range(len(contexts)):
+        context = contexts[k]
+        while context >= level_stop:
+            size += 1
+            level_stop = children[level_stop]
+        ngrams = range(children[context], children[context + 1])
+        for fold in range(FOLDS + 1):
             own = pointer(discounts) + (fold * discounts.shape[1] + 4 * size)
-            out = pointer(discounted) + (fold * discounted.shape[1] + ngrams.start)
-            sums = _discount(counts, folds, inside, firsts[context], ngrams, fold, own, out)
-            totals[fold, context] = sums[0]
-            backoff_mass[fold, context] = sums[1]
+            out = pointer(discounted) + (fold * discounted.shape[1] + starts[k])
+            at = 2 * (k * (FOLDS + 1) + fold)
+            found = _discount(counts, folds, inside, firsts[context], ngrams, fold, own, out)
+            sums[at], sums[at + 1] = found
+
+
+@routine
+def _find_wide(wide: Longs, context: int) -> int:
+    """Its index in `wide`, or -1."""
+    low = 0
+    left = len(wide)
+    while left > 1:
+        half = left >> 1
+        low += half if wide[np.uintp(low + half)] <= context else 0
+        left -= half
+    return low if left and wide[low] == context else -1
 
 
 @routine
@@ -567,20 +641,21 @@ def _followers(
     children: Longs,
     symbols: Tokens,
     tables: tuple[Ints, _FoldSets, Longs, Ints, Matrix],
-    pre_tables: tuple[Matrix, Matrix, Matrix],
+    pre_tables: tuple[Matrix, Matrix, Matrix, Longs, Longs, Doubles],
     contexts: Longs,
     rows: int,
     row: int,
     size: int,
     fold: int,
     scratch: Pointer,
-) -> tuple[int, int, Pointer, float, float]:
+) -> tuple[int, int, Pointer, float, float, int]:
     """The row's context of `size` tokens: its first n-gram, how many, and `_discount` of them.
 
-    The discounted counts are in `scratch`, unless they were precomputed.
+    The discounted counts are in `scratch`, unless they were precomputed. The last value is the
+    context's number among those that were, or -1.
     """
     counts, folds, firsts, inside, discounts = tables
-    pre_discounted, pre_totals, pre_backoff_mass = pre_tables
+    pre_discounted, pre_totals, pre_backoff_mass, wide, wide_starts, wide_sums = pre_tables
     precomputed = pre_totals.shape[1]
     level = size * rows
     later = contexts[level + min(row + 2 * _PREFETCH_ROWS, rows - 1)]
@@ -598,19 +673,29 @@ def _followers(
         prefetch(pre_backoff_mass, fold * precomputed + soon)
     context = contexts[level + row]
     if context < 0:
-        return 0, 0, scratch, 0.0, 0.0
+        return 0, 0, scratch, 0.0, 0.0, -1
     ngrams = range(children[context], children[context + 1])
+    count = ngrams.stop - ngrams.start
+    k = _find_wide(wide, context) if context >= precomputed and count >= _MIN_WIDE else -1
+    of_fold = pointer(pre_discounted) + fold * pre_discounted.shape[1]
     if context < precomputed:
-        discounted = pointer(pre_discounted) + (fold * pre_discounted.shape[1] + ngrams.start)
+        number = context
+        discounted = of_fold + ngrams.start
         total = pre_totals[fold, context]
         backoff_mass = pre_backoff_mass[fold, context]
+    elif k >= 0:
+        number = precomputed + k
+        discounted = of_fold + wide_starts[k]
+        total = wide_sums[2 * (k * (FOLDS + 1) + fold)]
+        backoff_mass = wide_sums[2 * (k * (FOLDS + 1) + fold) + 1]
     else:
+        number = -1
         discounted = scratch
         own = pointer(discounts) + (fold * discounts.shape[1] + 4 * size)
         total, backoff_mass = _discount(
             counts, folds, inside, firsts[context], ngrams, fold, own, discounted
         )
-    return ngrams.start, ngrams.stop - ngrams.start, discounted, total, backoff_mass
+    return ngrams.start, count, discounted, total, backoff_mass, number
 
 
 @kernel
@@ -625,6 +710,9 @@ def _interpolate(
     pre_discounted: Matrix,
     pre_totals: Matrix,
     pre_backoff_mass: Matrix,
+    wide: Longs,
+    wide_starts: Longs,
+    wide_sums: Doubles,
     unigrams: Matrix,
     contexts: Longs,
     positions: Longs,
@@ -643,11 +731,11 @@ def _interpolate(
         fold = _fold_of(positions[row], counted)
         weight = 1.0
         for size in range(len(contexts) // rows - 1, 0, -1):
-            first, count, discounted, total, backoff_mass = _followers(
+            first, count, discounted, total, backoff_mass, _ = _followers(
                 children,
                 symbols,
                 (counts, folds, firsts, inside, discounts),
-                (pre_discounted, pre_totals, pre_backoff_mass),
+                (pre_discounted, pre_totals, pre_backoff_mass, wide, wide_starts, wide_sums),
                 contexts,
                 rows,
                 row,
@@ -668,6 +756,16 @@ def _interpolate(
 
 
 @kernel
+def _count_followers(children: Longs, contexts: Longs, first: int) -> int:
+    """Of those `contexts` that are numbered `first` or higher."""
+    count = 0
+    for context in contexts:
+        if context >= first:
+            count += children[context + 1] - children[context]
+    return count
+
+
+@kernel
 def _list_followers(
     children: Longs,
     symbols: Tokens,
@@ -679,6 +777,9 @@ def _list_followers(
     pre_discounted: Matrix,
     pre_totals: Matrix,
     pre_backoff_mass: Matrix,
+    wide: Longs,
+    wide_starts: Longs,
+    wide_sums: Doubles,
     contexts: Longs,
     positions: Longs,
     counted: int,
@@ -695,11 +796,11 @@ def _list_followers(
         fold = row_folds[row] = _fold_of(positions[row], counted)
         weight = 1.0
         for size in range(order - 1, 0, -1):
-            first, count, _, total, backoff_mass = _followers(
+            first, count, _, total, backoff_mass, number = _followers(
                 children,
                 symbols,
                 (counts, folds, firsts, inside, discounts),
-                (pre_discounted, pre_totals, pre_backoff_mass),
+                (pre_discounted, pre_totals, pre_backoff_mass, wide, wide_starts, wide_sums),
                 contexts,
                 rows,
                 row,
@@ -707,11 +808,14 @@ def _list_followers(
                 fold,
                 pointer(computed) + filled,
             )
-            entry = 3 * (row * order + size)
+            entry = 4 * (row * order + size)
             lists[entry] = first
             lists[entry + 1] = count
-            if contexts[size * rows + row] < pre_totals.shape[1]:
-                lists[entry + 2] = fold * pre_discounted.shape[1] + first
+            lists[entry + 3] = number
+            if number >= 0:
+                k = number - pre_totals.shape[1]
+                column = first if k < 0 else wide_starts[k]
+                lists[entry + 2] = fold * pre_discounted.shape[1] + column
             else:
                 lists[entry + 2] = -1 - filled
                 filled += count

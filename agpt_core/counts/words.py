@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agpt_core.base.arrays import Ints, Longs, Matrix, Tokens, Windows
+from agpt_core.base.arrays import TOKEN, Ints, Longs, Matrix, Tokens, Windows
 from agpt_core.counts.contexts import CACHE_SPECS, SHORTLIST
-from agpt_core.counts.prior import Prior, SparsePrior
+from agpt_core.counts.prior import FollowerIndex, Prior, SparsePrior
 from agpt_core.counts.reader import Counts, IndexedText
 from agpt_core.kernels import words
 from agpt_core.kernels.emit import LANES
@@ -48,6 +48,16 @@ class WordFeatures(NamedTuple):
     positions: Longs
 
 
+class _Derived(NamedTuple):
+    """Tables that follow from a prior."""
+
+    prior: Prior
+    followers: FollowerIndex
+    commonest: Windows
+    """[folds + 1, shortlist]"""
+    log_unigrams: Matrix
+
+
 class WordCounts(Counts):
     """A prior of `order`, and a cache of the last `recent` tokens unless that is 0."""
 
@@ -61,18 +71,19 @@ class WordCounts(Counts):
         ages = np.array([[words.NEAR_AGE], [words.far_age(recent)]])
         exponents = np.arange(-recent, words.SEGMENT) / ages
         self._growth = np.where(exponents > _NEGLIGIBLE, np.exp(exponents), 0).astype(np.float32)
-        self._derived: tuple[Prior, TokenRows, Matrix] | None = None
+        self._derived: _Derived | None = None
 
     def read_apart(self, windows: Windows) -> IndexedText | None:
         return None if self.cached else super().read_apart(windows)  # its cache has no index to cut
 
-    def _unigram_tables(self) -> tuple[TokenRows, Matrix]:
-        """For each fold, the commonest tokens, and the log of the unigram prior."""
+    def _tables(self) -> _Derived:
         prior = self.prior
-        if not self._derived or self._derived[0] is not prior:
+        if not self._derived or self._derived.prior is not prior:
+            index = prior.index_followers(words.MIN_CANDIDATE)
             commonest = np.argsort(-prior.unigrams, kind="stable")[:, : self.shortlist]
-            self._derived = prior, commonest.astype(np.int32), np.log(prior.unigrams)
-        return self._derived[1:]
+            logs = np.log(prior.unigrams)
+            self._derived = _Derived(prior, index, commonest.astype(TOKEN), logs)
+        return self._derived
 
     def describe(self, batch: Batch, shared: Ints | None, tape: Tape) -> WordFeatures:
         """The shortlists' features. With `shared` tokens, also theirs and the targets'.
@@ -85,31 +96,34 @@ class WordCounts(Counts):
         summary = tape.buffer("words.summary", rows, self.summary_size)
         contexts = self.prior.find_contexts(batch)
         if tape.dropout:
-            _drop_contexts(contexts.reshape(self.order, rows), tape)
+            _drop_contexts(contexts, rows, tape)
         prior = self.prior.predict_sparse(contexts, positions, batch.text.trained, summary)
         own_count = self.shortlist + (shared is not None)
         first = 0 if shared is None else len(shared)
-        columns = np.zeros(first + own_count + LANES, np.int32)
+        slot_count = math.ceil((words.SPARE + own_count + self.vocab_size) / LANES + 2) * LANES
+        columns = self._integers(tape, "columns", slot_count).view(np.uint16)
         if shared is not None:
             columns[:first] = shared
         own = tape.buffer("words.own", rows, own_count).view(np.int32)
         pitch = math.ceil((first + own_count) / LANES) * LANES
         features = tape.buffer("words.features", rows, self.feature_count * pitch)
         input_weights = tape.buffer("words.input_weights", rows, self.shortlist)
+        tables = self._tables()
         words.describe(
             *prior,
-            self._unigram_tables()[0],
+            *tables.followers,
+            tables.commonest,
             batch.text.tokens,
             positions,
             batch.length,
-            *self._cache_state(tape),
+            *self._cache_state(tape, self.vocab_size, 5),
             self._integers(tape, "is_proposed", self.vocab_size).view(np.uint8),
-            self._integers(tape, "candidates", self.vocab_size + 1),
-            tape.buffer("words.scores", 2, self.vocab_size),
+            self._integers(tape, "candidates", self.vocab_size + 1).view(np.uint16),
+            tape.buffer("words.scores", 3, slot_count),
             first,
             columns,
             self._integers(tape, "slots", self.vocab_size).view(np.uint16),
-            tape.buffer("words.by_slot", 7, words.SPARE + len(columns) + self.vocab_size + LANES),
+            tape.buffer("words.by_slot", 7, slot_count),
             own,
             features,
             input_weights,
@@ -124,22 +138,22 @@ class WordCounts(Counts):
         """Add every token's gated features to the logits of `rows`, the `last` of each window."""
         words.add_all_features(
             *found.prior,
-            self._unigram_tables()[1],
+            self._tables().log_unigrams,
             found.tokens,
             found.positions,
             last,
-            *self._cache_state(tape),
-            self._integers(tape, "candidates", self.vocab_size + 1),
+            *self._cache_state(tape, 5, self.vocab_size),
+            self._integers(tape, "latest", self.vocab_size),
+            self._integers(tape, "candidates", self.vocab_size + 1).view(np.uint16),
             rows,
             gates,
             logits,
         )
 
-    def _cache_state(self, tape: Tape) -> tuple[Matrix, Matrix, Ints, Ints]:
+    def _cache_state(self, tape: Tape, *work_shape: int) -> tuple[Matrix, Matrix, Ints]:
         """A tape's buffers start as zeros, and the kernels leave them so."""
-        work = tape.buffer("words.work", 5, self.vocab_size)
-        latest = self._integers(tape, "latest", self.vocab_size)
-        return self._growth, work, latest, self._integers(tape, "earlier", self._growth.shape[1])
+        work = tape.buffer("words.work", *work_shape)
+        return self._growth, work, self._integers(tape, "earlier", self._growth.shape[1])
 
     @staticmethod
     def _integers(tape: Tape, name: str, size: int) -> Ints:
@@ -147,16 +161,14 @@ class WordCounts(Counts):
         return integers
 
 
-def _drop_contexts(contexts: Longs, tape: Tape) -> None:
+def _drop_contexts(contexts: Longs, rows: int, tape: Tape) -> None:
     """Dropout of the prior: a row backs off to the unigram, or to the bigram, each at its rate.
 
     Otherwise a network that has learned an n-gram can tell from the prior's lack of it that it
     lies in the row's own fold, which is no help on new text.
     """
-    ones = np.ones((2, contexts.shape[1]), np.float32)
-    to_unigram, to_bigram = Dropout("prior").apply(tape, ones, "mask") == 0
-    contexts[1:, to_unigram] = -1
-    contexts[2:, to_bigram] = -1
+    kept = Dropout("prior").apply(tape, np.ones((2, rows), np.float32), "mask")
+    words.drop_contexts(kept, contexts)
 
 
 class WordLayers:

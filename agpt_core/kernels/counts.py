@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 from llvmlite import ir
+from numba import types
 
 from agpt_core.base.arrays import Floats, Ints, Matrix, MatrixOut
 from agpt_core.kernels import emit
@@ -24,6 +25,11 @@ from agpt_core.kernels.vector import (
     store,
     total,
 )
+
+
+@primitive(types.int64, types.int64)
+def popcount(builder: Builder, bits: Value) -> Value:
+    return builder.ctpop(bits)
 
 
 @primitive(VECTOR, VECTOR)

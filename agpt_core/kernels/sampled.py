@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from agpt_core.base.arrays import (
     Doubles,
+    Floats,
     FloatsOut,
     Ints,
     IntsOut,
@@ -97,6 +98,26 @@ def assign_slots(tokens: Ints, slots: IntsOut, used: IntsOut, count: int) -> int
 
 
 @kernel
+def gather_shared(
+    table: Matrix,
+    bias: Matrix,
+    shared: Ints,
+    log_probs: Floats,
+    rows: MatrixOut,
+    offsets: MatrixOut,
+) -> None:
+    """rows = table[shared], and then zeros. offsets = bias[shared] − log_probs."""
+    width = table.shape[1]
+    for k in range(len(shared)):
+        _prefetch_row(table, shared[min(k + _PREFETCH_ROWS, len(shared) - 1)])
+        offsets[0, k] = bias[0, shared[k]] - log_probs[k]
+        for j in range(0, width, LANES):
+            values = load(pointer(table) + (shared[k] * width + j), width - j)
+            store(pointer(rows) + (k * width + j), width - j, values)
+    rows[len(shared) :] = 0
+
+
+@kernel
 def own_logits(
     h: Matrix, table: Matrix, bias: Matrix, own: TokenRows, slots: Ints, logits: MatrixOut
 ) -> None:
@@ -114,9 +135,10 @@ def own_logits(
             token = own[i, k]
             logit = _dot(pointer(h) + i * width, pointer(table) + token * width, width)
             is_target_again = k < count - 1 and token == own[i, count - 1]
+            # A token that is not shared masks the target's column, which is set last.
+            slot = slots[token]
+            logits[i, slot if slot < shared else shared + count - 1] = LOWEST
             logits[i, shared + k] = LOWEST if is_target_again else logit + bias[0, token]
-            if slots[token] < shared:
-                logits[i, slots[token]] = LOWEST
 
 
 @kernel
@@ -157,6 +179,19 @@ def add_weighted_rows_backward(
         for k in range(count):
             target = pointer(d_table) + slots[tokens[i, k]] * width
             add_scaled(target, pointer(d_out) + i * width, weights[i, first + k], width)
+
+
+@kernel
+def bias_backward(
+    shared_sums: Matrix, d_logits: Matrix, own: TokenRows, slots: Ints, d_bias: MatrixOut
+) -> None:
+    """d_bias[0, slot] += the sum of `d_logits` over that token's cells, given the columns' sums."""
+    shared = d_logits.shape[1] - own.shape[1]
+    for k in range(shared):
+        d_bias[0, k] += shared_sums[0, k]
+    for i in range(len(own)):
+        for k in range(own.shape[1]):
+            d_bias[0, slots[own[i, k]]] += d_logits[i, shared + k]
 
 
 @kernel

@@ -10,7 +10,7 @@ Its features are log p and log u and then, with a cache, five terms log(1 + a sh
 The kernels go through a window's positions in order. `work` is [5, vocabulary], and holds the
 current position's values: in scoring p without its unigram term, and the four counts. Only the
 entries that change are written, so a position's cost in training does not follow the vocabulary.
-It starts and ends as 0.
+It starts and ends as 0. `describe` takes it transposed, so that one word's values lie together.
 """
 
 from typing import Any
@@ -19,7 +19,6 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
 
 from agpt_core.base.arrays import (
     BytesOut,
@@ -27,18 +26,19 @@ from agpt_core.base.arrays import (
     Ints,
     IntsOut,
     Longs,
+    LongsOut,
     Matrix,
     MatrixOut,
     Tokens,
     TokensOut,
+    Windows,
 )
 from agpt_core.kernels import emit
-from agpt_core.kernels.counts import log_of_square
-from agpt_core.kernels.emit import FLOATS, INDEX, INT, INTS, LANES, POINTER
+from agpt_core.kernels.counts import log_of_square, popcount
+from agpt_core.kernels.emit import INDEX, LANES
 from agpt_core.kernels.jit import kernel, routine
-from agpt_core.kernels.sampled import TokenRows, TokenRowsOut
+from agpt_core.kernels.sampled import TokenRowsOut
 from agpt_core.kernels.vector import (
-    ADDRESS,
     VECTOR,
     Pointer,
     Vector,
@@ -46,6 +46,7 @@ from agpt_core.kernels.vector import (
     load,
     maximum,
     pointer,
+    prefetch,
     primitive,
     splat,
     store,
@@ -67,26 +68,8 @@ SPARE = 32
 _PRIOR, _NEAR, _FAR, _ONE, _TWO, _UNIGRAM, _LOG_UNIGRAM = range(7)
 _CACHE_BLEND = np.float32(0.3)  # the weight of `one` and `two` in the shortlist's score
 _MIN_PROB = 1e-30
-
-
-@intrinsic
-def _gather(_: Any, values: Any, index: Any, start: Any) -> Any:
-    """values[index[start + lane]] for each lane. All those indices must exist, and be in range."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        data = context.make_array(index)(context, builder, args[1]).data
-        lanes = builder.load(
-            builder.bitcast(builder.gep(data, [args[2]]), INTS.as_pointer()), align=4
-        )
-        longs = ir.VectorType(INDEX, LANES)
-        offsets = builder.mul(builder.sext(lanes, longs), longs([4] * LANES))
-        addresses = builder.add(emit.splat(builder, builder.ptrtoint(args[0], INDEX)), offsets)
-        pointers = builder.inttoptr(addresses, ir.VectorType(POINTER, LANES))
-        every_lane = ir.VectorType(ir.IntType(1), LANES)([1] * LANES)
-        name = f"llvm.masked.gather.v{LANES}f32.v{LANES}p0"
-        return emit.call(builder, name, FLOATS, pointers, INT(4), every_lane, emit.constant(0))
-
-    return VECTOR(ADDRESS, index, types.intp), generate
+_CACHE_LINE = 64  # bytes
+_MAX_PREFETCHED = 4096  # bytes of one list
 
 
 @primitive(types.intp, VECTOR, types.float32)
@@ -128,14 +111,82 @@ def _prior(followers: Vector, backoff: float, u: Vector) -> Vector:
 # The prior, from `counts.prior.SparsePrior`.
 
 
+@kernel
+def drop_contexts(kept: Matrix, contexts: LongsOut) -> None:
+    """Where kept[k, row] is 0, hide the row's contexts of over k tokens. They are [order, rows]."""
+    rows = kept.shape[1]
+    for k in range(len(kept)):
+        for row in range(rows):
+            if kept[k, row] == 0:
+                for at in range((k + 1) * rows + row, len(contexts), rows):
+                    contexts[at] = -1
+
+
 @routine
 def _shares_of(
     precomputed: Floats, computed: Floats, lists: Longs, entry: int
 ) -> tuple[int, int, Pointer]:
     """A context's first n-gram, how many it has, and their discounted counts."""
-    at = lists[3 * entry + 2]
+    at = lists[4 * entry + 2]
     shares = pointer(precomputed) + at if at >= 0 else pointer(computed) + (-1 - at)
-    return lists[3 * entry], lists[3 * entry + 1], shares
+    return lists[4 * entry], lists[4 * entry + 1], shares
+
+
+@routine
+def _index_of(index_numbers: Ints, lists: Longs, entry: int) -> int:
+    """A context's number in the `FollowerIndex`, or -1."""
+    number = lists[4 * entry + 3]
+    return index_numbers[number] if number >= 0 else -1
+
+
+@routine
+def _prefetch_range(array: Any, start: int, stop: int) -> None:
+    stop = min(stop, start + _MAX_PREFETCHED // array.itemsize)
+    while start < stop:
+        prefetch(array, start)
+        start += _CACHE_LINE // array.itemsize
+    prefetch(array, stop - 1)
+
+
+@routine
+def _prefetch_followers(
+    symbols: Tokens,
+    precomputed: Floats,
+    lists: Longs,
+    entry: int,
+    index: tuple[Ints, Longs, Tokens, Longs],
+    bitmap_size: int,
+) -> None:
+    numbers, bitmaps, likely, likely_starts = index
+    first, count, at = lists[4 * entry], lists[4 * entry + 1], lists[4 * entry + 2]
+    number = _index_of(numbers, lists, entry)
+    if number >= 0:
+        _prefetch_range(likely, likely_starts[number], likely_starts[number + 1])
+        _prefetch_range(bitmaps, number * bitmap_size, (number + 1) * bitmap_size)
+    else:
+        _prefetch_range(symbols, first, first + count)
+    if at >= 0:
+        _prefetch_range(precomputed, at, at + count)
+
+
+@routine
+def _add_indexed(
+    bitmaps: Longs,
+    start: int,
+    shares: Pointer,
+    scale: float,
+    words: Tokens,
+    count: int,
+    probs: Pointer,
+) -> None:
+    """probs[k] += scale·the share of words[k], by the `FollowerIndex` bitmap at `start`."""
+    for k in range(count):
+        word = np.intp(words[k])
+        block = start + 2 * (word >> 6)
+        upto = bitmaps[np.uintp(block)] << (~word & 63)  # the word's own bit is the sign
+        # A word that is no follower reads the share before its place, and adds none of it.
+        share = shares[bitmaps[np.uintp(block + 1)] + popcount(upto) - 1]
+        probs[k] += scale * np.float32(upto < 0) * share
 
 
 # The cache. A segment of positions from t0 on reads the tokens from origin = t0 − recent on.
@@ -194,26 +245,25 @@ def _match(
     growth: Matrix,
     work: MatrixOut,
     earlier: IntsOut,
-    followers: IntsOut,
+    followers: TokensOut,
 ) -> tuple[int, int, int]:
     """Set `one` and `two`, and list the `followers`. Returns their number, and both matches'."""
     recent = growth.shape[1] - SEGMENT
     origin = at - offset - recent
     distinct = ones = twos = 0
     link = earlier[recent + offset - 1]
-    while link > offset:
+    second_last = tokens[max(0, at - 2)]
+    while link > offset:  # with no branch inside, since none could be predicted
         j = origin + link  # the position after the match
-        word = tokens[j]
-        weight = growth[1, link - offset + 1]  # by its age alone, wherever the segment began
-        if work[_ONE, word] == 0:
-            followers[distinct] = word
-            distinct += 1
+        word = followers[np.uintp(distinct)] = tokens[np.uintp(j)]
+        weight = growth[1, np.uintp(link - offset + 1)]  # by its age alone, in any segment
+        is_two = (j >= 2) & (tokens[np.uintp(max(0, j - 2))] == second_last)
+        distinct += work[_ONE, word] == 0
         work[_ONE, word] += weight
+        work[_TWO, word] += weight * np.float32(is_two)
         ones += 1
-        if j >= 2 and tokens[j - 2] == tokens[at - 2]:
-            work[_TWO, word] += weight
-            twos += 1
-        link = earlier[link - 1]
+        twos += is_two
+        link = earlier[np.uintp(link - 1)]
     for k in range(distinct):
         work[_ONE, followers[k]] /= np.float32(ones + 1)
         work[_TWO, followers[k]] /= np.float32(twos + 1)
@@ -221,48 +271,56 @@ def _match(
 
 
 @routine
-def _unmatch(followers: IntsOut, count: int, work: MatrixOut) -> None:
+def _unmatch(followers: TokensOut, count: int, work: MatrixOut) -> None:
     for k in range(count):
         work[_ONE, followers[k]] = work[_TWO, followers[k]] = 0
 
 
 # The shortlist. A row needs p only for the shared tokens and its candidates, so it keeps their
 # values by slot, where they stay in the L1 cache and need no gather. `slots[w]` is 0 for any other
-# token. The slots are the spare ones, the columns, and then a row's other candidates.
+# token. The slots are the spare ones, the columns, and then a row's other candidates, whose tokens
+# follow the columns' in `columns`.
 
 
 @routine
-def _copy_counts(word: int, slots: TokensOut, work: MatrixOut, by_slot: MatrixOut) -> None:
+def _copy_counts(word: int, slot: int, work: MatrixOut, by_slot: MatrixOut) -> None:
     for kind in range(_NEAR, _TWO + 1):
-        by_slot[kind, slots[word]] = work[kind, word]
+        by_slot[kind, np.uintp(slot)] = work[kind, word]
 
 
 @routine
-def _propose(word: int, candidates: IntsOut, count: int, is_proposed: BytesOut) -> int:
-    candidates[count] = word
-    count += 1 - is_proposed[word]
-    is_proposed[word] = 1
-    return count
+def _propose(
+    word: int, is_wanted: bool, candidates: TokensOut, count: int, is_proposed: BytesOut
+) -> int:
+    candidates[np.uintp(count)] = word
+    before = is_proposed[word]
+    is_proposed[word] = before | is_wanted
+    return count + (is_wanted > before)
 
 
 @routine
-def _choose(scores: Pointer, candidates: IntsOut, count: int, listed: IntsOut, size: int) -> None:
-    """listed[:size] = the candidates with the highest scores. Ranking them needs no branch."""
-    for k in range(size):
-        listed[k] = -1
-    ranks = scores + count
-    for j in range(0, count, LANES):
-        own = load(scores + j, count - j)
-        above = splat(0.0)
+def _choose(scores: Pointer, candidates: Tokens, count: int, listed: TokensOut, size: int) -> None:
+    """listed[:size] = the candidates with the highest scores, and listed[size] = any other.
+
+    Ranking them needs no branch. Of equal scores, the first candidate goes first.
+    """
+    ranks = scores + (count + 2 * LANES)
+    ties = ranks + (count + 2 * LANES)
+    for j in range(0, count, 2 * LANES):  # two sums at once hide each other's latency
+        low, high = load(scores + j, LANES), load(scores + (j + LANES), LANES)
+        above_low = above_high = splat(0.0)
         for k in range(count):
-            above += where_less(own, splat(scores[k]), splat(1.0), splat(0.0))
-        store(ranks + j, count - j, above)
+            other = splat(scores[k])
+            above_low = where_less(low, other, above_low + splat(1.0), above_low)
+            above_high = where_less(high, other, above_high + splat(1.0), above_high)
+        store(ranks + j, LANES, above_low)
+        store(ranks + (j + LANES), LANES, above_high)
+    for k in range(count):
+        ties[k] = 0
     for k in range(count):
         rank = int(ranks[k])
-        while rank < size and listed[rank] >= 0:  # a tie
-            rank += 1
-        if rank < size:
-            listed[rank] = candidates[k]
+        listed[np.uintp(min(rank + int(ties[rank]), size))] = candidates[k]
+        ties[rank] += np.float32(1)
 
 
 @kernel
@@ -274,19 +332,22 @@ def describe(
     scales: Matrix,
     folds: Longs,
     unigrams: Matrix,
-    commonest: TokenRows,
+    index_numbers: Ints,
+    bitmaps: Longs,
+    likely: Tokens,
+    likely_starts: Longs,
+    commonest: Windows,
     tokens: Tokens,
     positions: Longs,
     length: int,
     growth: Matrix,
-    work: MatrixOut,
-    latest: IntsOut,
+    by_word: MatrixOut,
     earlier: IntsOut,
     is_proposed: BytesOut,
-    candidates: IntsOut,
+    candidates: TokensOut,
     scores: MatrixOut,
     shared: int,
-    columns: IntsOut,
+    columns: TokensOut,
     slots: TokensOut,
     by_slot: MatrixOut,
     own: TokenRowsOut,
@@ -302,17 +363,21 @@ def describe(
     `input_weights` gets the shortlist's √p plus, with a cache, log(1 + far / u) / 16. The last two
     columns of `summary` then get log(1 + n) / 2 and log(1 + n) of the matches.
     """
-    vocab_size = work.shape[1]
+    work = by_word.T
+    latest = by_word.view(np.int32).T[_PRIOR]  # the prior is kept by slot, so this is free
+    vocab_size = len(by_word)
+    bitmap_size = 2 * ((vocab_size + 63) >> 6)
     recent = growth.shape[1] - SEGMENT
     order = scales.shape[1]
     size = commonest.shape[1]
     width = shared + own.shape[1]
-    pitch = features.shape[1] // (FEATURES if recent else PRIOR_FEATURES)
+    kinds = FEATURES if recent else PRIOR_FEATURES
+    pitch = features.shape[1] // kinds
     listed = columns[shared:]
     probs = pointer(by_slot)
     stride = by_slot.shape[1]
     by_column = probs + SPARE
-    first_other = SPARE + len(columns)
+    first_other = SPARE + width + 1
     for k in range(shared):
         slots[columns[k]] = SPARE + k
     for row in range(len(positions)):
@@ -333,33 +398,49 @@ def describe(
         for k in range(matched):
             is_proposed[candidates[k]] = 1
         for k in range(size):
-            count = _propose(commonest[folds[row], k], candidates, count, is_proposed)
+            word = commonest[folds[row], k]
+            count = _propose(word, True, candidates, count, is_proposed)
         for level in range(order - 1, 0, -1):
-            first, followers, shares = _shares_of(precomputed, computed, lists, row * order + level)
+            entry = row * order + level
+            first, followers, shares = _shares_of(precomputed, computed, lists, entry)
             scale = scales[row, level]
+            number = _index_of(index_numbers, lists, entry)
+            if number >= 0:
+                for j in range(likely_starts[number], likely_starts[number + 1], 2):
+                    is_wanted = shares[likely[np.uintp(j)]] * scale > np.float32(MIN_CANDIDATE)
+                    word = likely[np.uintp(j + 1)]
+                    count = _propose(word, is_wanted, candidates, count, is_proposed)
+                continue
             for j in range(0, followers, LANES):
                 found = _lanes_above(load(shares + j, followers - j) * splat(scale), MIN_CANDIDATE)
                 while found:
                     word = symbols[np.uintp(first + j + trailing_zeros(found))]
-                    count = _propose(word, candidates, count, is_proposed)
+                    count = _propose(word, True, candidates, count, is_proposed)
                     found &= found - 1
 
         wanted = count
         if own.shape[1] > size:  # the target needs a slot too, but is no candidate
-            listed[size] = candidates[count] = tokens[at]
+            candidates[count] = tokens[at]
             wanted += 1
         free = first_other
         for k in range(wanted):
-            word = candidates[k]
+            word = columns[np.uintp(free - SPARE)] = candidates[k]
+            prefetch(unigrams, folds[row] * vocab_size + word)
             is_proposed[word] = 0
             is_new = slots[word] == 0
-            slots[word] = free if is_new else slots[word]
+            slots[word] += free * is_new
             free += is_new
         for j in range(0, free, LANES):
             store(probs + j, LANES, splat(0.0))
         for level in range(order - 1, 0, -1):
-            first, followers, shares = _shares_of(precomputed, computed, lists, row * order + level)
+            entry = row * order + level
+            first, followers, shares = _shares_of(precomputed, computed, lists, entry)
             scale = scales[row, level]
+            number = _index_of(index_numbers, lists, entry)
+            if number >= 0:
+                start = number * bitmap_size
+                _add_indexed(bitmaps, start, shares, scale, columns, free - SPARE, by_column)
+                continue
             for k in range(followers):  # spread over the spare slots, no sum waits for the last
                 slot = max(np.intp(slots[symbols[np.uintp(first + k)]]), k & (SPARE - 1))
                 probs[slot] += scale * shares[k]
@@ -369,30 +450,38 @@ def describe(
             cached = _CACHE_BLEND * (work[_ONE, word] + work[_TWO, word]) if k < matched else 0
             scores[0, k] = probs[slots[word]] + backoff * unigram[word] + cached
         _choose(pointer(scores), candidates, count, listed, size)
+        listed[size] = candidates[wanted - 1]
         for k in range(own.shape[1]):
             own[row, k] = listed[k]
             by_column[shared + k] = probs[slots[listed[k]]]
-        for k in range(wanted):
-            slot = slots[candidates[k]]
-            slots[candidates[k]] = slot if slot < first_other else 0
+        for k in range(first_other - SPARE, free - SPARE):
+            slots[columns[np.uintp(k)]] = 0
+
+        following = min(row + 1, len(positions) - 1) * order
+        for entry in range(following + 1, following + order):
+            index = index_numbers, bitmaps, likely, likely_starts
+            _prefetch_followers(symbols, precomputed, lists, entry, index, bitmap_size)
 
         # From row to row, few of the shared tokens' values change.
-        kept = shared - shared % LANES if offset and folds[row] == folds[row - 1] else 0
-        for j in range(kept, width, LANES):
-            u = _gather(unigram, columns, j)
-            store(by_column + (_UNIGRAM * stride + j), LANES, u)
-            store(by_column + (_LOG_UNIGRAM * stride + j), LANES, _log(u))
-            for kind in range(_NEAR, _TWO + 1 if recent else 0):
-                counts = _gather(pointer(work) + kind * vocab_size, columns, j)
-                store(by_column + (kind * stride + j), LANES, counts)
+        kept = shared if offset and folds[row] == folds[row - 1] else 0
+        for k in range(kept, width):
+            word = columns[np.uintp(k)]
+            by_column[_UNIGRAM * stride + k] = unigram[word]
+            if recent:
+                _copy_counts(word, SPARE + k, work, by_slot)
         if recent:
-            _copy_counts(tokens[at - 1], slots, work, by_slot)
-            _copy_counts(tokens[max(0, at - recent - 1)], slots, work, by_slot)
+            for word in (tokens[at - 1], tokens[max(0, at - recent - 1)]):
+                _copy_counts(word, slots[word], work, by_slot)
             for k in range(matched):
-                _copy_counts(candidates[k], slots, work, by_slot)
+                _copy_counts(candidates[k], slots[candidates[k]], work, by_slot)
+        for j in range(kept - kept % LANES, width, LANES):
+            u = load(by_column + (_UNIGRAM * stride + j), LANES)
+            store(by_column + (_LOG_UNIGRAM * stride + j), LANES, _log(u))
 
         out = pointer(features) + row * features.shape[1]
         for j in range(0, width, LANES):
+            for k in range(kinds):
+                prefetch(features, (row + 1) * features.shape[1] + k * pitch + j)
             values = by_column + j
             u = load(values + _UNIGRAM * stride, LANES)
             p = _prior(load(values, LANES), backoff, u)
@@ -416,7 +505,7 @@ def describe(
 
         _unmatch(candidates, matched, work)
         for k in range(matched):
-            _copy_counts(candidates[k], slots, work, by_slot)
+            _copy_counts(candidates[k], slots[candidates[k]], work, by_slot)
         if recent and (offset == SEGMENT - 1 or row % length == length - 1):
             _forget(tokens, at - recent, at, work, latest)
     for k in range(shared):
@@ -438,9 +527,9 @@ def add_all_features(
     length: int,
     growth: Matrix,
     work: MatrixOut,
-    latest: IntsOut,
     earlier: IntsOut,
-    followers: IntsOut,
+    latest: IntsOut,
+    followers: TokensOut,
     output_rows: Ints,
     gates: Matrix,
     logits: MatrixOut,
@@ -504,6 +593,7 @@ def add_features(features: Matrix, gates: Matrix, logits: MatrixOut) -> None:
             sums = load(pointer(logits) + (i * width + j), left)
             for k in range(gates.shape[1]):
                 at = (i * gates.shape[1] + k) * pitch + j
+                prefetch(features, at + features.shape[1])
                 sums += splat(gates[i, k]) * load(pointer(features) + at, left)
             store(pointer(logits) + (i * width + j), left, sums)
 
@@ -519,5 +609,6 @@ def add_features_backward(features: Matrix, d_logits: Matrix, d_gates: MatrixOut
             sums = splat(0.0)
             for j in range(0, width, LANES):
                 left = width - j
+                prefetch(features, ((i + 1) * d_gates.shape[1] + k) * pitch + j)
                 sums += load(feature + j, left) * load(pointer(d_logits) + (i * width + j), left)
             d_gates[i, k] = total(sums)

@@ -17,7 +17,9 @@ from agpt_core.kernels.sampled import (
     add_weighted_rows,
     add_weighted_rows_backward,
     assign_slots,
+    bias_backward,
     draw_intervals,
+    gather_shared,
     own_logits,
     rmsprop_rows,
     sum_squares,
@@ -169,9 +171,7 @@ class SampledOutput:
         # The rows after the shared ones stay 0, so that one product serves all the columns.
         vectors = tape.buffer(f"{self.name}.vectors", logits.shape[1], h.shape[1])
         offsets = tape.buffer(f"{self.name}.offsets", 1, logits.shape[1])
-        table.take(shared, 0, vectors[: len(shared)], "clip")
-        vectors[len(shared) :] = 0
-        np.subtract(bias[0].take(shared), sample.log_probs, offsets[0, : len(shared)])
+        gather_shared(table, bias, shared, sample.log_probs, vectors, offsets)
         tape.run(product, h, vectors, logits, TRANSPOSE_B | BIAS, offsets)
         own_logits(h, table, bias, own, sample.slots.of, logits)
         tape.saved[self.name] = h, vectors
@@ -193,12 +193,9 @@ class SampledOutput:
         d_table[:first] = d_vectors[:first]
         add_weighted_rows_backward(d_logits, first, own, own.shape[1], slots.of, h, d_table)
         if self.bias:
-            d_bias = tape.gradients[self.bias].reshape(-1, 1)
             sums = tape.buffer(f"{self.name}.offsets", 1, d_logits.shape[1])
             sum_rows(d_logits, sums)
-            d_bias[:first, 0] = sums[0, :first]
-            ones = np.ones((len(h), 1), np.float32)
-            add_weighted_rows_backward(d_logits, first, own, own.shape[1], slots.of, ones, d_bias)
+            bias_backward(sums, d_logits, own, slots.of, tape.gradients[self.bias])
 
     def inputs_backward(self, tape: Tape, inputs: Ints, d_x: Matrix) -> None:
         """The backward pass of the embedding, by slot."""

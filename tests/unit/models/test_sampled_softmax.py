@@ -11,6 +11,7 @@ import pytest
 
 from agpt_core.base.errors import InputError
 from agpt_core.base.workspace import Workspace
+from agpt_core.counts import prior
 from agpt_core.evaluation.scoring import token_losses
 from agpt_core.models.gradient_check import check_gradients
 from agpt_core.models.kinds import TransformerOptions, TrigramOptions
@@ -148,6 +149,31 @@ def test_the_shortlist_holds_the_best_candidates(name):
     assert (found > 0).all()
     assert np.isclose(found, best, rtol=1e-4).mean() > 0.95
     np.testing.assert_allclose(found[..., :4], best[..., :4], rtol=1e-4)
+
+
+@pytest.mark.parametrize("indexed", [1, 40])
+def test_precomputing_and_indexing_followers_change_no_bit(indexed, monkeypatch):
+    """The twins' texts are too small for either."""
+    weights = 1 / np.arange(1, 201)
+    tokens = np.random.default_rng(0).choice(200, 30_000, p=weights / weights.sum())
+    tokens = tokens.astype(np.uint16)
+    monkeypatch.setattr(prior, "_MIN_PRECOMPUTED", 1)
+
+    def described(wide, indexed):
+        monkeypatch.setattr(prior, "_MIN_WIDE", wide)
+        monkeypatch.setattr(prior, "_MIN_INDEXED", indexed)
+        model, _ = make("words", tokens[:27_000], 200)
+        batch = Batch(model.read(tokens), np.arange(0, 29_900, 299), CONTEXT)
+        found = model.counts.describe(batch, np.arange(1, 200, 3, dtype=np.int32), Tape({}))
+        features = found.features.reshape(len(found.own), 7, -1)[..., : 67 + 17]
+        precomputed = np.count_nonzero(found.prior.lists.reshape(-1, 4, 4)[:, 2, 3] >= 0)
+        return precomputed, found.own, features, found.summary, model.batch_logits(batch, CONTEXT)
+
+    none, *expected = described(10**6, 10**6)
+    some, *found = described(32, indexed)
+    assert none == 0 < some
+    for old, new in zip(expected, found, strict=True):
+        np.testing.assert_array_equal(new, old)
 
 
 @pytest.mark.parametrize("name", ["words", "static"])
