@@ -215,11 +215,9 @@ class Prior:
         contexts = self.find_contexts(batch)
         scratch = np.empty(self.vocab_size, np.float32)
         probs = np.zeros(self.vocab_size, np.float32)
+        tables = children, symbols, *self._tables, *self._precomputed
         _interpolate(
-            children,
-            symbols,
-            *self._tables,
-            *self._precomputed,
+            *tables,
             self.unigrams,
             contexts,
             positions,
@@ -314,6 +312,27 @@ def count_prior(
 
 
 def _count_text(tokens: Tokens, order: int, workspace: Workspace, earlier: Prior | None) -> Arrays:
+    builder, orders = _count_orders(tokens, order, workspace, earlier)
+    tree = builder.tree()
+    del builder
+    discounts = np.stack([_fold_discounts(level) for level in orders], axis=1)
+    empty_ngram = _FoldCounts(np.zeros(1, np.int32), np.zeros(1, np.uint16), np.zeros(0, np.int32))
+    columns = map(np.concatenate, zip(empty_ngram, *orders, strict=True))
+    passages = _passage_hashes(tokens, _PASSAGE)
+    return {
+        **tree.tensors(),
+        **dict(zip(_FoldCounts._fields, columns, strict=True)),
+        "discounts": discounts,
+        "text_length": np.array([len(tokens)], np.int64),
+        "text_sha256": np.frombuffer(bytes.fromhex(digest(tokens)), np.uint8),
+        "passages": np.union1d(passages, earlier.passages if earlier else passages),
+    }
+
+
+def _count_orders(
+    tokens: Tokens, order: int, workspace: Workspace, earlier: Prior | None
+) -> tuple[NgramTreeBuilder, list["_FoldCounts"]]:
+    """Its working arrays are as large as the tables, and are freed before those are joined."""
     levels = list_levels(tokens, order, workspace)
     merged = _merge_with_earlier(levels, earlier) if earlier else _without_earlier(levels)
     builder = NgramTreeBuilder()
@@ -329,18 +348,7 @@ def _count_text(tokens: Tokens, order: int, workspace: Workspace, earlier: Prior
         if level.size == order:
             top = _count_by_fold(level.places, touched, len(known))
             orders.append(top._replace(counts=top.counts + known))
-    discounts = np.stack([_fold_discounts(level) for level in orders], axis=1)
-    empty_ngram = _FoldCounts(np.zeros(1, np.int32), np.zeros(1, np.uint16), np.zeros(0, np.int32))
-    columns = map(np.concatenate, zip(empty_ngram, *orders, strict=True))
-    passages = _passage_hashes(tokens, _PASSAGE)
-    return {
-        **builder.tree().tensors(),
-        **dict(zip(_FoldCounts._fields, columns, strict=True)),
-        "discounts": discounts,
-        "text_length": np.array([len(tokens)], np.int64),
-        "text_sha256": np.frombuffer(bytes.fromhex(digest(tokens)), np.uint8),
-        "passages": np.union1d(passages, earlier.passages if earlier else passages),
-    }
+    return builder, orders
 
 
 def _without_earlier(levels: Iterator[Level]) -> Iterator[tuple[Level, Ints]]:

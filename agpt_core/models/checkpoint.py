@@ -16,11 +16,10 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from agpt_core.base.aliases import resolve_aliases
 from agpt_core.base.errors import InputError
-from agpt_core.base.files import write_atomically
+from agpt_core.base.files import atomic_path, write_atomically
 from agpt_core.base.limits import MAX_VOCABULARY
 from agpt_core.base.workspace import Arrays
 from agpt_core.models.base import LanguageModel, VocabularyGrowth
@@ -228,8 +227,22 @@ def _write_safetensors(path: Path, header: Header, tensors: Arrays) -> None:
         "header": header,
         "sha256": _checksum(header, tensors),
     }
-    plain = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    write_atomically(path, save(plain, {"agpt": json.dumps(metadata)}))
+    # The library's `save` holds two copies of every tensor, and its `save_file` hides the errno of
+    # a full disk. The widest types go first, so that each tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
+    plain = {name: np.ascontiguousarray(tensor) for name, tensor in ordered}
+    contents: dict[str, object] = {"__metadata__": {"agpt": json.dumps(metadata)}}
+    end = 0
+    for name, tensor in plain.items():
+        kind = tensor.dtype.kind
+        dtype = "BOOL" if kind == "b" else f"{kind.upper()}{8 * tensor.itemsize}"
+        start, end = end, end + tensor.nbytes
+        contents[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(contents).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(tensor.reshape(-1).data for tensor in plain.values())
 
 
 def _read_safetensors(path: Path) -> tuple[Header, Arrays]:

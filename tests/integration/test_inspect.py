@@ -6,6 +6,7 @@ import random
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -77,7 +78,7 @@ def test_a_disk_that_fills_leaves_a_sample_and_its_record_both_old(store, corpus
     assert json.loads(record.read_bytes())["corpus"]["source"] == str(corpus)
 
 
-@pytest.mark.parametrize("case", ["bpe", "bridge", "ids"])
+@pytest.mark.parametrize("case", ["bpe", "bridge", "ids", "words"])
 def test_the_memory_estimate_lies_between_the_peak_and_twice_that(store, case):
     if case == "bpe":
         one_line = "".join(prose(400_000).split()) * 8
@@ -88,6 +89,11 @@ def test_the_memory_estimate_lies_between_the_peak_and_twice_that(store, case):
         ids = (base64.b64encode(draw.randbytes(33)).decode() for _ in range(30_000))
         source = save("a.log", lines(f"GET /{one} 200" for one in ids))
         settings = TINY | {"model.prior": 7, "corpus.source": source, "eval.max_positions": 1000}
+    elif case == "words":
+        drawn = np.random.default_rng(0).zipf(1.1, 1_000_000) % 20_000
+        source = save("a.txt", " ".join(f"w{number}" for number in drawn))
+        settings = TINY | {"model.contexts": "words", "eval.max_positions": 1000}
+        settings |= {"corpus.source": source, "corpus.tokenizer": "word"}
     else:
         symbols = "".join(map(chr, range(0x20000, 0x20000 + 20_000)))
         settings = {"until": "sample", "synth.method": "attention-bridge", "synth.tokens": 100}
