@@ -20,6 +20,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.experiment.config import REGISTRIES, schema
 from agpt_core.experiment.settings import CORPUS_KEYS, INPUT_KEYS, Settings, format_value, nest
 from agpt_core.runs.comparison.labels import run_label
+from agpt_core.runs.reports.runs import run_result
 from agpt_core.text.files import TextFile
 from agpt_core.text.hub import HF
 from agpt_core.text.options import CorpusOptions
@@ -268,7 +269,7 @@ def suggest_inputs(app: Shell, key: str, word: str) -> list[Suggestion]:
         return matching([hub], word) + (suggest_paths(word, ".json") if word else [])
     runs = app.snapshot.runs_with_models(app.experiment)
     models = [
-        Suggestion(run.id, f"{run.name or run_label(run)}, ppl {run.metrics.ppl:.2f}")
+        Suggestion(run.id, f"{run.name or run_label(run)}, {run_result(run, brief=True)}")
         for run in runs
     ]
     return matching([hub, *models], word) + suggest_paths(word)

@@ -6,6 +6,7 @@ from agpt_core.base.locks import process_lock
 from agpt_core.experiment.outcome import Outcome, Update
 from agpt_core.runs.reports.run_files import export_checkpoint
 from agpt_tui.app import AgptApp
+from agpt_tui.numerics import Numerics
 from agpt_tui.screens.form import FormScreen
 from tests.support import queue
 from tests.support.in_process import start_no_process, tune, work
@@ -120,6 +121,22 @@ async def test_a_page_leaves_when_its_run_is_deleted(store):
         await see(app, "That needs a model")
         store.delete([run.id])
         await see(app, "Every run of every experiment")
+
+
+async def test_the_trie_screen_follows_a_run_that_built_one(store, corpus, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Numerics, "ask", lambda _, request: asked.append(request))
+    settings = {"corpus.source": str(corpus), "synth.method": "wrap", "trie.depth": 5}
+    add_experiment(store, {"a": settings}, lambda *_: 7, seeds=[1], metrics={"radix_count": 9})
+    add_experiment(store, {"b": {"trie.depth": 9}}, lambda *_: 8, seeds=[1])
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        for key in ("home", "end"):  # the second run built no trie
+            await pilot.press("7")
+            await see(app, "2 rows")
+            await pilot.press(key, "4")
+            await see(app, corpus.name, "depth: 5")
+    assert {request.settings["corpus.source"] for request in asked} == {str(corpus)}
 
 
 @pytest.mark.slow
