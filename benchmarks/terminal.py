@@ -19,7 +19,6 @@ from benchmarks.timing import AGPT, shown
 
 DOWN = "\x1b[B"
 UP = "\x1b[A"
-PAGE_DOWN = "\x1b[6~"
 END = "\x1b[F"
 
 

@@ -59,7 +59,7 @@ def _attend(block: Block, halves: bool, x: Tensor, rope: Rope) -> Tensor:
     return mixed.transpose(1, 2).flatten(2)
 
 
-def _tune_for_cpu(model: TorchTransformer, *, compiled: bool) -> None:
+def tune_for_cpu(model: TorchTransformer, *, compiled: bool) -> None:
     """The same function, in the form that is quickest on a CPU.
 
     Fused attention stays in float32, since its backward pass is seven times slower in bfloat16.
@@ -107,7 +107,7 @@ def stepper(
     """Each call takes a step at a constant rate, and reads its loss. A GPU always autocasts."""
     device = model.device
     if device.type == "cpu":
-        _tune_for_cpu(model, compiled=compiled)
+        tune_for_cpu(model, compiled=compiled)
     optimizers = optimizers_for(model, options)
     parameters = list(model.module.parameters())
     numbers = itertools.count()

@@ -30,6 +30,7 @@ from agpt_core.text.corpus import Corpus, load_corpus
 from agpt_core.text.options import CorpusOptions
 from agpt_core.training.trainer import Batches
 from benchmarks.timing import Row, race, shown, timed_launch
+from benchmarks.torch_peer import tune_for_cpu
 
 PICTURE = "treebank.png"
 THREADS = 2
@@ -70,6 +71,7 @@ def _transformer(vocab_size: int) -> nn.Module:
     options = TransformerOptions(d_model=WIDTH, n_layers=2, n_heads=4, seq_len=CONTEXT, tied=True)
     model = TorchTransformer(options, vocab_size)
     model.initialize(0, "scaled")
+    tune_for_cpu(model, compiled=False)
     return model.module
 
 
