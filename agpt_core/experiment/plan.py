@@ -44,7 +44,7 @@ from agpt_core.models.checkpoint import read_checkpoint
 from agpt_core.models.kinds import HF_KIND, MODELS
 from agpt_core.text.hub import is_hf
 from agpt_core.text.sources import NAMED, absolute_path, is_available
-from agpt_core.training.options import OPTIMIZER_KEYS, RECIPES, device_defaults
+from agpt_core.training.options import FAST_PATH, OPTIMIZER_KEYS, RECIPES
 
 Sweep = dict[str, list[Any]]
 
@@ -415,6 +415,8 @@ def _resolved_settings(
     for key in SPLIT_KEYS:
         settings[key] = given.get(key, schema()[key].default)
     settings["train.patience"] = given.get("train.patience")  # it cuts the text of any arm
+    for key in {f"train.{name}" for name in FAST_PATH} - given.keys():
+        settings.pop(key, None)  # or another model.kind would inherit the transformer's
     return {key: value for key, value in settings.items() if value is not None and key not in swept}
 
 
@@ -434,11 +436,11 @@ def without_recipe_defaults(preset: Preset) -> Preset:
         if kind := MODELS.components.get(arm.settings.get("model.kind", "")):  # and so may this
             own = {f"train.{key}" for key in kind.train_defaults}
             implied = {key: value for key, value in implied.items() if key not in own}
-        implied = {key: value for key, value in implied.items() if key in RECIPE_KEYS}
-        # So that another model.kind does not inherit the transformer's fast path.
-        fast = device_defaults(arm.settings.get("model.kind"), arm.settings.get("train.device"))
-        implied |= {f"train.{key}": value for key, value in fast.items()}
-        kept = {key: value for key, value in arm.settings.items() if implied.get(key) != value}
+        kept = {
+            key: value
+            for key, value in arm.settings.items()
+            if key not in RECIPE_KEYS or implied.get(key) != value
+        }
         arms[name] = Arm(settings=kept, published=arm.published)
     return preset.model_copy(update={"arms": arms})
 

@@ -32,11 +32,13 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
+FAST_PATH = {"precision": "mixed", "cuda_graph": True}
+
 
 def device_defaults(kind: object, device: object) -> dict[str, Any]:
     """The built-in transformer's fast path. No test can tell whether it is safe for other code."""
     is_fast = kind == "transformer" and str(device).startswith("cuda")
-    return {"precision": "mixed", "cuda_graph": True} if is_fast else {}
+    return dict(FAST_PATH) if is_fast else {}
 
 
 BUDGETS = ("seconds", "flops", "tokens")

@@ -15,6 +15,7 @@ from agpt_core.experiment.settings import Settings, merge
 from agpt_core.runs.comparison.labels import run_label, short_code
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.store.records import Experiment, Run
+from agpt_core.training.options import device_defaults
 
 
 def experiment_preset(experiment: Experiment, runs: Sequence[Run]) -> str:
@@ -91,10 +92,18 @@ def _match_the_plan(preset: Preset, runs: Sequence[Run]) -> bool:
     return has_one_corpus_an_arm and are_planned and not are_timed
 
 
+def _pinnable(run: Run) -> Settings:
+    """Without the transformer's fast path, which another `model.kind` must not inherit."""
+    settings = run.config.settings
+    fast = device_defaults(settings.get("model.kind"), run.config.device)
+    implied = [(f"train.{key}", value) for key, value in fast.items()]
+    return dict(item for item in settings.items() if item not in implied)
+
+
 def _as_planned(preset: Preset, runs: Sequence[Run]) -> Preset:
     arms = {}
     for name, arm in preset.arms.items():
-        if own := [run.config.settings for run in runs if run.arm == name]:
+        if own := [_pinnable(run) for run in runs if run.arm == name]:
             shared = {
                 key: value
                 for key, value in own[0].items()
@@ -118,7 +127,7 @@ def _by_row(preset: Preset, runs: Sequence[Run]) -> Preset:
 
 def _repeatable(row: Sequence[Run]) -> Settings:
     """The settings of a row's seeds, with the steps that a time budget came to for each."""
-    settings = row[0].config.settings
+    settings = _pinnable(row[0])
     steps = {run.seed: run.metrics.budgeted_steps for run in row if run.metrics.budgeted_steps}
     if not steps:
         return settings

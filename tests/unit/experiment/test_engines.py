@@ -8,15 +8,18 @@ import numpy as np
 import pytest
 
 from agpt_core.base.errors import InputError
+from agpt_core.experiment.catalogue import concise
 from agpt_core.experiment.config import resolve, schema
 from agpt_core.experiment.pipeline import restore_config, store_config, used_settings
-from agpt_core.experiment.plan import Overrides, make_plan, without_recipe_defaults
+from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.preflight import check_runs
-from agpt_core.experiment.presets import load_preset
+from agpt_core.experiment.presets import load_preset, parse_preset
 from agpt_core.experiment.settings import StoredConfig
 from agpt_core.models.transformer import Transformer
 from agpt_core.runs import control
 from agpt_core.runs.comparison.labels import identity_key
+from agpt_core.runs.reports.pinned import experiment_preset, runs_preset
+from agpt_core.runs.store.records import Launcher, NewExperiment, NewRun
 from tests.support import ROOT, agpt, queue, sets
 
 LSTM = ROOT / "docs" / "examples" / "lstm.toml"
@@ -50,13 +53,42 @@ def test_only_the_built_in_transformer_on_cuda_has_the_fast_path_by_default(sett
     assert speed_keys(store_config(resolve(settings)).settings) == expected
 
 
-def test_an_experiment_run_again_with_a_module_leaves_the_fast_path():
+def speed_keys_with(preset, changes):
+    config = make_plan(preset, Overrides(changes)).runs[0].config
+    return speed_keys(used_settings(config))
+
+
+@pytest.mark.parametrize(
+    "sweep",
+    [{}, {"train.device": ["cuda:0", "cuda:1"]}, {"model.kind": ["transformer", "ngram"]}],
+    ids=str,
+)
+def test_no_preset_of_a_transformer_on_cuda_hands_a_module_its_fast_path(store, corpus, sweep):
     pytest.importorskip("torch")
-    on_gpu = Overrides({"train.device": "cuda"}, arms=("transformer",))
-    stored = without_recipe_defaults(make_plan(load_preset(str(LSTM)), on_gpu).preset)
-    for kind, expected in (("transformer", ("mixed", True)), ("lstm", ("float32", False))):
-        config = make_plan(stored, Overrides({"model.kind": kind})).runs[0].config
-        assert speed_keys(used_settings(config)) == expected
+    settings = {"corpus.source": str(corpus), "corpus.sha256": "0" * 64, "train.device": "cuda"}
+    settings = {key: value for key, value in settings.items() if key not in sweep}
+    preset = load_preset(str(LSTM)).model_copy(update={"sweep": sweep})
+    plan = make_plan(preset, Overrides(settings, arms=("transformer",), seeds=(1,)))
+    unused = {"published": None, "memory_estimate": 0, "launcher": Launcher("", {})}
+    new = [
+        NewRun(arm=r.arm, config=store_config(r.config), point=r.point, **unused) for r in plan.runs
+    ]
+    stored = NewExperiment(command="run", preset=plan.preset.model_dump(mode="json"))
+    experiment = store.experiment(store.add_experiment(stored, new))
+    runs = store.runs(experiment.id)
+    pinned = experiment_preset(experiment, runs), runs_preset(experiment, runs[:1])
+    for again in (plan.preset, *(parse_preset(text, "again", ROOT) for text in pinned)):
+        assert speed_keys_with(again, {}) == ("mixed", True)
+        assert speed_keys_with(again, {"model.kind": "lstm"}) == ("float32", False)
+
+
+def test_an_experiment_run_again_has_only_the_precision_that_it_asked_for():
+    for asked, expected in (({}, "mixed"), ({"train.precision": "float32"}, "float32")):
+        preset = make_plan(load_preset("fast"), Overrides(asked)).preset
+        assert speed_keys_with(preset, {"train.device": "cuda"}) == (expected, True)
+    on_gpu = Overrides({"train.device": "cuda", "train.precision": "float32"})
+    in_form = concise(make_plan(load_preset("fast"), on_gpu).preset)
+    assert speed_keys_with(in_form, {}) == ("float32", True)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
