@@ -440,11 +440,14 @@ def _split_by_result(finished: list[Run]) -> list[list[Run]]:
 
 
 def _live_groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> list[Group]:
-    """As `_groups_of`, but unfinished seeds count too. A queued one goes with the latest code."""
+    """As `_groups_of`, but unfinished seeds count too. A queued one goes with the latest."""
     latest = next((run.code for run in reversed(alike) if run.code), "")
-    by_code: dict[str, list[Run]] = {}
+    by_code: dict[tuple[str, str], list[Run]] = {}
+    trained = [run for run in alike if run.metrics.precision]
     for run in alike:
-        by_code.setdefault("" if pool_code else run.code or latest, []).append(run)
+        like = run if run.metrics.precision or run.state == "done" else (trained or [run])[-1]
+        key = "" if pool_code else run.code or latest, precision_of(like)
+        by_code.setdefault(key, []).append(run)
     groups = []
     for runs in by_code.values():
         *earlier, group = _groups_of(settings, runs, pool_code) or [Group([], settings, runs)]
@@ -456,7 +459,7 @@ def _live_groups_of(settings: Settings, alike: list[Run], pool_code: bool) -> li
         counted = {run.id for run in group.runs}
         group.repeats = [run for run in group.repeats if run.id not in counted]
         for each in (*earlier, group):
-            each.has_other_code = len(by_code) > 1
+            each.has_other_code = len({code for code, _ in by_code}) > 1
             groups.append(each)
     return groups
 

@@ -39,7 +39,8 @@ def identity(run: NewRun) -> Settings:
     for key in INPUT_KEYS:
         if settings.get(key) in config.checksums:
             settings[key] = config.checksums[settings[key]]
-    if "train.batch_size" in settings:  # so that a run differs from its continuation
+    if "train.batch_size" in settings:  # so that a run without these keys differs from one with
+        settings["train.precision"] = config.precision
         settings["train.further"] = tuple(settings.get("train.further", ()))
     settings["corpus.source"] = config.settings["corpus.sha256"]
     settings["plugins"] = [config.checksums[plugin] for plugin in config.plugins]

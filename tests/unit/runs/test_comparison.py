@@ -289,7 +289,23 @@ def test_seeds_that_had_different_precisions_are_not_pooled(store):
         "wide in float32": "real in float32",
     }
     assert [len(group.runs) for group in group_runs(by_seed)] == [2] * 4
+    running = [replace(run, state="running") for run in by_seed]
+    seeds = {group.label: [run.seed for run in group.runs] for group in group_runs(running)}
+    assert (seeds["real in bfloat16"], seeds["real in float32"]) == ([1, 2], [3, 4])
     versions = tuple([run for run in by_seed if run.arm == arm] for arm in ("wide", "real"))
     assert "others in float32" in decide(lambda _: versions, 4).reason
     by_arm = having(lambda run: "float32" if run.arm == "real" else "bfloat16")
     assert list(rows(by_arm)) == ["real in float32", "wide in bfloat16"]
+
+
+def test_a_run_from_before_the_precision_key_is_told_from_a_mixed_one(store):
+    def launch(precision):
+        results = scores(real=[7, 7.1])
+        settings = {"train.precision": precision}
+        return add_experiment(store, {"real": {}}, results, seeds=(1, 2), settings=settings)
+
+    old = launch("float32")
+    for run in old:
+        del run.config.settings["train.precision"]
+    assert list(rows(old + launch("float32"))) == ["real"]
+    assert list(rows(old + launch("mixed"))) == ["real", "real precision=mixed"]
