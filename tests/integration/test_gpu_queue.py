@@ -98,6 +98,11 @@ def test_the_seeds_of_a_mixed_arm_all_go_to_gpus_with_bfloat16(driver):
     assert placed(GpuPlan(gpus[:1], []), mixed) == ["GPU-0"]
 
 
+def test_a_mixed_run_takes_the_gpu_that_holds_it_over_one_with_bfloat16():
+    gpus = [Gpu("GPU-24", 24, 24, has_bfloat16=False), Gpu("GPU-2", 2, 2)]
+    assert placed(GpuPlan(gpus, []), *[Need("cuda", 10, None, "mixed")] * 2) == ["GPU-24"] * 2
+
+
 @pytest.mark.parametrize("trait", [{"mig": 1}, {"is_lost": True}], ids=str)
 def test_a_gpu_that_cannot_be_planned_leaves_the_others_in_use(driver, trait):
     gpus = driver(trait, {"mig": 0}, {})

@@ -88,9 +88,11 @@ class GpuPlan:
         visible = visible_gpus(self.gpus, need.visible) if kind == "cuda" else []
         if number:
             return visible[int(number) : int(number) + 1]
+        least = min(need.memory, max((gpu.total_memory for gpu in visible), default=0))
+        large = [gpu for gpu in visible if gpu.total_memory >= _SAME_SIZE_SHARE * least]
         # So that an arm's seeds all get one precision, and keep it on a resume.
-        with_bfloat16 = [gpu for gpu in visible if gpu.has_bfloat16]
-        return with_bfloat16 if need.precision == "mixed" and with_bfloat16 else visible
+        with_bfloat16 = [gpu for gpu in large if gpu.has_bfloat16]
+        return with_bfloat16 if need.precision == "mixed" and with_bfloat16 else large
 
     def place(self, need: Need) -> Claim | None:
         """Claim the GPU with the fewest runs among those that fit, since runs share its time."""
@@ -133,10 +135,7 @@ class GpuPlan:
         return [claim for claim in self.claims if claim.gpu == gpu.uuid]
 
     def _with_memory(self, need: Need) -> list[Gpu]:
-        choices = self.choices(need)
-        least = min(need.memory, max((gpu.total_memory for gpu in choices), default=0))
-        large = [gpu for gpu in choices if gpu.total_memory >= _SAME_SIZE_SHARE * least]
-        return [gpu for gpu in large if self._fits(gpu, need.memory)]
+        return [gpu for gpu in self.choices(need) if self._fits(gpu, need.memory)]
 
     def _fits(self, gpu: Gpu, memory: int) -> bool:
         if self._claims_on(gpu):
