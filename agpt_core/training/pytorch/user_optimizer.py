@@ -6,14 +6,17 @@ All that the optimizer holds is saved, or else refused. Nothing is skipped, and 
 import enum
 import functools
 import inspect
+import itertools
 import random
+import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -24,7 +27,7 @@ from agpt_core.models.pytorch.devices import is_out_of_memory
 from agpt_core.models.pytorch.model import TorchModel
 
 _LAYOUT = "optimizer"
-_HOOKS = "_optimizer_"  # the prefix of the attributes that hold PyTorch's hooks
+_HOOKS = re.compile(r"_optimizer_\w+_hooks$")  # the attributes that hold PyTorch's hooks
 _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names} - {"abc", "typing"}
 _CONTAINERS: dict[str, Any] = {
     kind.__name__: kind for kind in (list, set, deque, dict, OrderedDict, Counter, defaultdict)
@@ -64,7 +67,8 @@ class UserOptimizer:
         groups = self.optimizer.param_groups
         self._lr_ratios = [float(group.get("lr", lr)) / lr for group in groups]
         self._made: list[Any] = [*self.parameters, dict, list, set, int, float]  # as factories
-        _Writer(self._made, collects=True).encode(self.optimizer)
+        self._memory = list(map(_memory_layout, self.parameters))
+        _Writer(self._made, collects=True).write(self.optimizer)
 
     def scalars(self, step: int, lr: float) -> Floats:
         """Sets each group's learning rate, in the ratio to `train.lr` that it was made with."""
@@ -90,12 +94,24 @@ class UserOptimizer:
 
     def state(self) -> Arrays:
         """All its attributes. A `state_dict` misses a wrapped optimizer, or a list of copies."""
-        writer = _Writer(self._made)
-        layout = writer.encode(self.optimizer)
+        moved = {
+            place: parameter.data
+            for place, parameter in enumerate(self.parameters)
+            if _memory_layout(parameter) != self._memory[place]
+        }
+        writer = _Writer(self._made, moved)
+        layout = writer.write((self.optimizer, moved))
         return writer.arrays | {_LAYOUT: json_array(layout)}
 
     def restore(self, state: Arrays) -> None:
-        _Reader(self._made, state).decode(json_value(state[_LAYOUT]))
+        _, moved = _Reader(self._made, state).decode(json_value(state[_LAYOUT]))
+        for place, data in moved.items():
+            self.parameters[place].data = data
+
+
+def _memory_layout(tensor: Tensor) -> tuple[object, ...]:
+    """A step may change a parameter's, as `vector_to_parameters` does."""
+    return tensor.untyped_storage().nbytes(), tensor.storage_offset(), tensor.stride()
 
 
 def _is_constant(value: object) -> bool:
@@ -120,9 +136,24 @@ def _state_of(value: object) -> Any:
             return value.bit_generator.state
         case random.Random():
             return value.getstate()
-        case _ if _is_plain_object(value):
-            return {name: item for name, item in vars(value).items() if not name.startswith(_HOOKS)}
+        case _ if _is_plain_object(value) or isinstance(value, nn.Parameter):
+            return {name: item for name, item in vars(value).items() if not _HOOKS.match(name)}
     return None
+
+
+def _reached_through(value: object) -> list[Any]:
+    """The objects behind a bound method, a `partial` or an optimizer's hooks, which hold state."""
+    found = [getattr(value, "__self__", None)] if inspect.isroutine(value) else []
+    if isinstance(value, functools.partial):
+        found = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, Optimizer):
+        tables = (table for name, table in vars(value).items() if _HOOKS.match(name))
+        found = [hook for table in tables for hook in table.values()]
+    return list(filter(_can_be_made, found))
+
+
+def _can_be_made(value: object) -> bool:
+    return isinstance(value, _GENERATORS) or _is_constant(value) or _is_plain_object(value)
 
 
 def _set_state(value: object, state: Any) -> None:
@@ -136,7 +167,8 @@ def _set_state(value: object, state: Any) -> None:
         case _ if (fresh := _state_of(value)) is not None:
             # A step may add an attribute, but a file may not hide a method or set a hook with one.
             for name in state.keys() - fresh.keys():
-                if name.startswith((_HOOKS, "__")) or callable(getattr(value, name, None)):
+                is_special = name.startswith("__") or _HOOKS.match(name)
+                if is_special or callable(getattr(value, name, None)):
                     raise InputError(f"The checkpoint sets the optimizer's {name}, which is code.")
             for name in fresh:
                 del vars(value)[name]
@@ -156,10 +188,13 @@ class _Writer:
     Args:
         made: What every attempt of the run makes for itself: the parameters, the optimizer, and
             the other objects that it was made with. Each is written as its place in this list.
+        moved: The places of parameters whose memory a new attempt would lay out otherwise.
         collects: Add any other object to `made`, and write no array.
     """
 
-    def __init__(self, made: list[Any], *, collects: bool = False) -> None:
+    def __init__(
+        self, made: list[Any], moved: Container[int] = (), *, collects: bool = False
+    ) -> None:
         self.made = made
         self.collects = collects
         self.arrays: dict[str, Any] = {}
@@ -167,9 +202,26 @@ class _Writer:
         self._storages: dict[object, int | str] = {
             _storage_key(value): place
             for place, value in enumerate(made)
-            if isinstance(value, Tensor)
+            if isinstance(value, Tensor) and place not in moved
         }
         self._seen: dict[int, tuple[int, Any]] = {}
+
+    def write(self, value: Any) -> Any:
+        """As `encode`. But numpy's views would come back as copies, so they are refused."""
+        layout = self.encode(value)
+        held = [item for _, item in self._seen.values()]
+        storages = (item.untyped_storage() for item in held if isinstance(item, Tensor))
+        on_host = (storage for storage in storages if storage.device.type == "cpu")
+        spans = [*{(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in on_host}]
+        spans += [byte_bounds(item) for item in held if isinstance(item, np.ndarray)]
+        in_order = sorted(span for span in spans if span[0] < span[1])
+        if any(before[1] > after[0] for before, after in itertools.pairwise(in_order)):
+            raise (InputError if self.collects else RunError)(
+                "The optimizer holds a numpy view of its other state or of a parameter, "
+                "which no checkpoint can.",
+                "Keep a tensor, and take the view in each step.",
+            )
+        return layout
 
     def encode(self, value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -197,8 +249,7 @@ class _Writer:
                 argument = getattr(value, "maxlen" if kind is deque else "default_factory", None)
                 items = value.items() if isinstance(value, dict) else value
                 return {"container": [kind.__name__, *map(self.encode, (argument, *items))]}
-            is_known = isinstance(value, _GENERATORS) or _is_constant(value)
-            if not (self.collects and (is_known or _is_plain_object(value))):
+            if not (self.collects and _can_be_made(value)):
                 raise (InputError if self.collects else RunError)(
                     f"The optimizer holds a {kind.__name__}, which no checkpoint can.",
                     "Keep tensors, numbers and strings, and containers of them. Make a generator, "
@@ -207,7 +258,8 @@ class _Writer:
                 )
             self._places[id(value)] = len(self.made)
             self.made.append(value)
-        return {"made": [self._places[id(value)], self.encode(_state_of(value))]}
+        parts = _state_of(value), *_reached_through(value)
+        return {"made": [self._places[id(value)], *map(self.encode, parts)]}
 
     def _tensor(self, tensor: Tensor) -> list[Any]:
         key = _storage_key(tensor)
@@ -259,8 +311,10 @@ class _Reader:
             case {"container": [kind, argument, *items]}:
                 arguments = {"deque": [(), argument], "defaultdict": [self.decode(argument)]}
                 _fill(begun(_CONTAINERS[kind](*arguments.get(kind, ()))), map(self.decode, items))
-            case {"made": [place, state]}:
-                _set_state(begun(self.made[place]), self.decode(state))
+            case {"made": [place, *parts]}:
+                value = begun(self.made[place])
+                state, *_ = map(self.decode, parts)
+                _set_state(value, state)
             case _:
                 return layout
         return self._seen[layout["number"]]

@@ -1,6 +1,7 @@
 """Users' optimizers, schedules, extra losses and curves, against plain PyTorch loops."""
 
 import copy
+import functools
 import itertools
 import random
 from collections import Counter, OrderedDict, deque
@@ -160,16 +161,62 @@ class Collector(torch.optim.SGD):
         super().step()
 
 
+class Flat(torch.optim.Optimizer):
+    """Its first step makes the parameters views of one vector."""
+
+    vector = None
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        if self.vector is None:
+            self.vector = torch.nn.utils.parameters_to_vector(group["params"])
+            torch.nn.utils.vector_to_parameters(self.vector, group["params"])
+        self.vector -= group["lr"] * torch.cat([p.grad.flatten() for p in group["params"]])
+
+
+class Shrinker(Scale):
+    @torch.no_grad()
+    def __call__(self, made, *_):
+        made.param_groups[0]["params"][0].mul_(1 - 0.1 * super().__call__())
+
+
+class Indirect(torch.optim.Optimizer):
+    """Its state is on the parameters, and behind bound methods, a partial and a hook."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.draws = [
+            random.Random(1).random,
+            np.random.default_rng(1).random,
+            Scale().__call__,
+            functools.partial(torch.rand, (), generator=torch.Generator().manual_seed(1)),
+        ]
+        self.register_step_post_hook(Shrinker())
+        self._optimizer_steps = 0
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        self._optimizer_steps += 1
+        for p in group["params"]:
+            p.momentum = 0.9**self._optimizer_steps * getattr(p, "momentum", 0) + p.grad
+            p.data = p - group["lr"] * sum(draw() for draw in self.draws) * p.momentum
+
+
+OWN = ["awkward", "groups", "lookahead", "collector", "flat", "indirect"]
 OF_TORCH = ["Adadelta", "Adafactor", "Adagrad", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
 
 
-@pytest.mark.parametrize("name", ["awkward", "groups", "lookahead", "collector", *OF_TORCH])
+@pytest.mark.parametrize("name", [*OWN, *OF_TORCH])
 def test_an_optimizers_state_resumes_to_the_same_bits(name):
     if name in OF_TORCH:
         optimizer(name)(lambda parameters, lr: getattr(torch.optim, name)(parameters, lr))
     optimizer("lookahead")(lambda parameters, lr: Lookahead(parameters, lr))
     optimizer("collector")(lambda parameters, lr: Collector(parameters, lr))
     optimizer("awkward")(lambda parameters, lr: Awkward(parameters, {"lr": lr}))
+    optimizer("flat")(lambda parameters, lr: Flat(parameters, {"lr": lr}))
+    optimizer("indirect")(lambda parameters, lr: Indirect(parameters, lr))
 
     @optimizer("groups")
     def groups(parameters, lr):
@@ -390,12 +437,31 @@ def test_an_optimizer_that_could_not_resume_is_refused_before_a_step(kind):
         trainer_for(SMALL | {"train.optimizer": "holder"})
 
 
+VIEWS = {
+    "parameter": lambda p: p.detach().numpy(),
+    "array": lambda _: [whole := np.zeros(4), whole[2:]],
+    "tensor": lambda _: [whole := np.zeros(4), torch.from_numpy(whole)],
+}
+
+
+@pytest.mark.parametrize("of", VIEWS)
+def test_a_numpy_view_that_would_resume_as_a_copy_is_refused(of):
+    @optimizer("viewer")
+    def viewer(parameters, lr):
+        made = torch.optim.SGD(parameters, lr)
+        made.held = VIEWS[of](parameters[0])
+        return made
+
+    with pytest.raises(InputError, match="holds a numpy view"):
+        trainer_for(SMALL | {"train.optimizer": "viewer"})
+
+
 @pytest.mark.parametrize("name", ["step", "_optimizer_step_pre_hooks", "__class__"])
 def test_a_checkpoint_cannot_replace_an_optimizers_code(name):
     optimizer("sgd")(lambda parameters, lr: torch.optim.SGD(parameters, lr))
     trainer = trainer_for(SMALL | {"train.optimizer": "sgd"})
     state = trainer.state()
     layout = json_value(state["optimizer"])
-    layout["made"][1]["container"].append({"immutable": ["tuple", [name, 1]]})
+    layout["immutable"][1][0]["made"][1]["container"].append({"immutable": ["tuple", [name, 1]]})
     with pytest.raises(InputError, match=f"sets the optimizer's {name}"):
         trainer.restore(state | {"optimizer": json_array(layout)})
