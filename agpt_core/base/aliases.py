@@ -1,42 +1,74 @@
-"""Aliases for local paths, in files that are made to be shared. Only this store resolves them."""
+"""Aliases for local paths, in checkpoints and sidecar files, since those get shared.
+
+`/data/book.txt` is written as `/elsewhere/HASH/book.txt`. Only a store that has kept the path, in
+its `aliases/HASH`, reads it back.
+"""
 
 import contextlib
 import hashlib
-import json
 import os
 import re
-from pathlib import PurePath
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
 
 from agpt_core.base.files import write_atomically
 from agpt_core.base.paths import home_dir
 
 ELSEWHERE = "/elsewhere"
-"""Stands for the folders of the machine that an imported run or an exported file came from."""
+"""Stands for the folders of the machine that an imported run or a shared file came from."""
 _FOLDER = "aliases"
-_QUOTED_ALIAS = re.compile(rf'"{ELSEWHERE}/([0-9a-f]{{32}})/(?:[^"\\]|\\.)*"')
+_ALIAS = re.compile(rf"{ELSEWHERE}/([0-9a-f]{{32}})/")
+_FIELDS = ("config", "model", "provenance", "corpus")
+"""Those of a checkpoint or a sidecar that may name a file. A vocabulary only looks as if it did."""
 
 
-def _digest(path: str) -> str:
-    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+def alias_of(text: str) -> str:
+    """Anything but a local absolute path stays as it is."""
+    path = PurePath(text)
+    if not (path.is_absolute() and path.name) or text.startswith(f"{ELSEWHERE}/"):
+        return text
+    return f"{ELSEWHERE}/{hashlib.sha256(os.fsencode(text)).hexdigest()[:32]}/{path.name}"
 
 
-def alias_of(path: str) -> str:
-    return f"{ELSEWHERE}/{_digest(path)}/{PurePath(path).name}"
+def with_aliases(stored: dict[str, Any]) -> dict[str, Any]:
+    """Plain JSON with an alias for each path, which the store at `AGPT_HOME` keeps."""
+
+    def keep(text: str) -> str:
+        alias = alias_of(text)
+        if alias != text and _resolved(alias, home_dir()) != text:
+            file = home_dir() / _FOLDER / alias.split("/")[2]
+            with contextlib.suppress(OSError):  # a full or read-only store can still export
+                file.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(file, os.fsencode(text))
+        return alias
+
+    return _in_fields(stored, keep)
 
 
-def keep_alias(path: str) -> str:
-    """`alias_of`, with the path kept in the store for `resolve_aliases`."""
-    with contextlib.suppress(OSError):  # a full or read-only store can still export
-        (home_dir() / _FOLDER).mkdir(exist_ok=True)
-        write_atomically(home_dir() / _FOLDER / _digest(path), json.dumps(path).encode())
-    return alias_of(path)
+def resolve_aliases(stored: Any, file: Path) -> Any:
+    """Undo `with_aliases`, by the store at `AGPT_HOME` or the one whose run holds `file`."""
+    own_store = file.absolute().parent.parent.parent
+    return _in_fields(stored, lambda text: _resolved(_resolved(text, home_dir()), own_store))
 
 
-def resolve_aliases(json_text: str) -> str:
-    """With the paths back in place of those aliases that this store made."""
+def _resolved(text: str, home: Path) -> str:
+    if found := _ALIAS.match(text):
+        with contextlib.suppress(OSError, UnicodeError):
+            path = os.fsdecode((home / _FOLDER / found[1]).read_bytes())
+            return path if alias_of(path) == text else text
+    return text
 
-    def resolved(match: re.Match[str]) -> str:
-        kept = home_dir() / _FOLDER / match[1]
-        return kept.read_text(encoding="utf-8") if kept.is_file() else match[0]
 
-    return _QUOTED_ALIAS.sub(resolved, json_text)
+def _in_fields(stored: Any, change: Callable[[str], str]) -> Any:
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            # A sketch is in base64, which may begin with a slash.
+            return {changed(k): v if k == "sketch" else changed(v) for k, v in value.items()}
+        if isinstance(value, list):
+            return list(map(changed, value))
+        return change(value) if isinstance(value, str) else value
+
+    if not isinstance(stored, dict):
+        return stored
+    return stored | {name: changed(stored[name]) for name in _FIELDS if name in stored}

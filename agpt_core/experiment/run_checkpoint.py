@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agpt_core.base.aliases import with_aliases
 from agpt_core.base.errors import InputError, RunError
 from agpt_core.base.workspace import Arrays
 from agpt_core.experiment.settings import StoredConfig
@@ -65,8 +66,7 @@ class RunCheckpoint:
             saved = read_checkpoint(self.path)
         except InputError as error:
             raise InputError(error.message, _START_OVER) from None
-        ours = StoredConfig.from_json(self.description.config)
-        if StoredConfig.from_json(saved.description.config) != ours:
+        if _config_of(saved.description) != _config_of(self.description):
             raise InputError(f"{self.path} is another run's.", _START_OVER)
         saved.load_into(self.model)
         self.workspace.record(**saved.description.metrics)
@@ -78,6 +78,11 @@ class RunCheckpoint:
         if _PHASE in state:
             self.phase = Phase(*state.pop(_PHASE).tolist())
         return not saved.is_unfinished, state
+
+
+def _config_of(description: Description) -> StoredConfig:
+    """With aliases, since a cluster's worker or a restored store may be unable to resolve them."""
+    return StoredConfig.from_json(with_aliases({"config": description.config})["config"])
 
 
 def fork_checkpoint(finished: Path, target: Path, config: StoredConfig) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from agpt_core.base.aliases import resolve_aliases
+from agpt_core.base.aliases import resolve_aliases, with_aliases
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import atomic_path, write_atomically
 from agpt_core.base.limits import MAX_VOCABULARY
@@ -222,6 +222,7 @@ def _errors_naming(path: Path) -> Iterator[None]:
 
 
 def _write_safetensors(path: Path, header: Header, tensors: Arrays) -> None:
+    header = with_aliases(header)
     metadata = {
         "format": len(MIGRATIONS) + 1,
         "header": header,
@@ -262,7 +263,7 @@ def _read_safetensors(path: Path) -> tuple[Header, Arrays]:
         raise InputError("It is damaged: its checksum differs.")
     for migrate in migrations:
         header, tensors = migrate(header, tensors)
-    return json.loads(resolve_aliases(json.dumps(header))), tensors
+    return resolve_aliases(header, path), tensors
 
 
 def _checksum(header: Header, tensors: Arrays) -> str:

@@ -1,5 +1,6 @@
 """Provenance: the texts behind a checkpoint or a sample, kept in it or in a file beside it."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from agpt_core.base.aliases import resolve_aliases
+from agpt_core.base.aliases import resolve_aliases, with_aliases
 from agpt_core.base.errors import InputError
 from agpt_core.base.files import RECORD_SUFFIX, write_together
 from agpt_core.text.files import read_file
@@ -113,15 +114,18 @@ def record_path(path: Path) -> Path:
 
 
 def write_with_record(path: Path, content: bytes, record: Record) -> None:
-    write_together({path: content, record_path(path): record.model_dump_json(indent=1).encode()})
+    stored = json.dumps(with_aliases(record.model_dump(mode="json")), indent=1)
+    write_together({path: content, record_path(path): stored.encode()})
 
 
 def read_record(path: Path) -> Record | None:
     if not path.is_file() or not record_path(path).is_file():
         return None
     try:
-        return Record.model_validate_json(resolve_aliases(read_file(record_path(path))))
-    except ValueError:
+        return Record.model_validate(
+            resolve_aliases(json.loads(read_file(record_path(path))), path)
+        )
+    except (ValueError, RecursionError):
         raise InputError(
             f"{record_path(path)} is damaged, or from a newer agpt.", "Remove it, or upgrade agpt."
         ) from None

@@ -17,6 +17,7 @@ from agpt_core.models.checkpoint import CHECKPOINT_FILE
 from agpt_core.runs import control
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.store.records import Wait
+from agpt_core.text.records import read_record
 from tests.support import ROOT, agpt, agpt_json, losses, queue, run_here, sets, until, weights
 from tests.support.pretend_gpus import ON_PRETEND_GPU, PRETEND_PLUGIN, pretend_gpus
 from tests.support.processes import ENDLESS, training
@@ -123,6 +124,7 @@ def test_stop_resume_samples_and_a_lost_scheduler(cluster, store, tiny):
     (cluster.folder / "p.toml").write_text(preset, encoding="utf-8")
     agpt("run", "p.toml", "--scheduler", cluster.address)
     assert len((store.runs()[0].folder / SAMPLE_FILE).read_bytes()) == 500
+    assert read_record(store.runs()[0].folder / SAMPLE_FILE).corpus.source == tiny["corpus.source"]
     runs = queue(store, tiny | {"train.steps": 10**8}, scheduler=cluster.address, seeds=[1, 2])
     run = until(
         lambda: next((r for r in store.in_state("running") if r.metrics.get("steps")), None)

@@ -2,17 +2,14 @@
 
 from pathlib import Path
 
-from agpt_core.base.aliases import keep_alias
 from agpt_core.base.errors import InputError
-from agpt_core.base.files import write_together
 from agpt_core.experiment.plan import Plan, input_paths
 from agpt_core.models.checkpoint import MGPT_SUFFIXES, TRAINER_PREFIX, Checkpoint, read_checkpoint
 from agpt_core.models.huggingface import save_huggingface
 from agpt_core.models.mgpt import check_writable
-from agpt_core.runs.reports.bundles import PathRedactor
 from agpt_core.runs.store.lookup import model_of, sample_of
 from agpt_core.runs.store.records import Run
-from agpt_core.text.records import record_path
+from agpt_core.text.records import read_record, write_with_record
 
 
 def check_target(path: Path, *, force: bool) -> None:
@@ -37,16 +34,11 @@ def check_output(plan: Plan, path: Path, *, force: bool) -> None:
         check_writable(config.model)
 
 
-class _Aliasing(PathRedactor):
-    def path(self, path: str) -> str:
-        return keep_alias(path) if Path(path).is_absolute() else path
-
-
 def export_checkpoint(run: Run, path: Path, *, mgpt: bool = False) -> None:
-    """The weights and their description, without the optimizer's state or any local path."""
+    """The weights and their description, without the optimizer's state."""
     source = read_checkpoint(model_of(run).path)
     weights = {k: v for k, v in source.tensors.items() if not k.startswith(TRAINER_PREFIX)}
-    checkpoint = Checkpoint(_Aliasing().checkpoint(source).description, weights, source.path)
+    checkpoint = Checkpoint(source.description, weights, source.path)
     if mgpt:
         checkpoint.save_mgpt(path)
     else:
@@ -61,4 +53,7 @@ def export_huggingface(run: Run, folder: Path | None, *, force: bool) -> None:
 
 def export_sample(run: Run, path: Path) -> None:
     sample = sample_of(run)
-    write_together({path: sample.read_bytes(), record_path(path): record_path(sample).read_bytes()})
+    record = read_record(sample)  # and not copied, since that of 0.2.0 holds local paths
+    if not record:
+        raise InputError(f"{run.id} has lost its sample's sidecar file.", "Run it again.")
+    write_with_record(path, sample.read_bytes(), record)

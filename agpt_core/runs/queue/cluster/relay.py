@@ -11,6 +11,7 @@ from typing import Any
 
 from filelock import BaseFileLock, Timeout
 
+from agpt_core.base.aliases import with_aliases
 from agpt_core.base.errors import AgptError
 from agpt_core.base.files import write_atomically
 from agpt_core.base.locks import keep_held, process_lock
@@ -156,6 +157,7 @@ class Relay:
         self.store.update(run.id, {"waiting_for": Wait.WORKER}, if_state=["queued"])
 
     def _send(self, run: Run, workers: list[str] | None) -> Any:
+        with_aliases({"config": run.config.to_json()})  # to resolve those in the files that return
         config = located_config(run)
         inputs = {sent.source: self._upload(sent) for sent in input_specs(config)}
         remote_run = RemoteRun(run.id, config, run.config, run.device_memory_estimate)
