@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,8 +19,8 @@ ELSEWHERE = "/elsewhere"
 """Stands for the folders of the machine that an imported run or a shared file came from."""
 _FOLDER = "aliases"
 _ALIAS = re.compile(rf"{ELSEWHERE}/([0-9a-f]{{32}})/")
-_FIELDS = ("config", "model", "provenance", "corpus")
-"""Those of a checkpoint or a sidecar that may name a file. A vocabulary only looks as if it did."""
+_FIELDS = ("config", "provenance", "corpus")
+"""Those that say where the inputs were. A vocabulary may begin with a slash, and is no path."""
 
 
 def alias_of(text: str) -> str:
@@ -43,13 +43,21 @@ def with_aliases(stored: dict[str, Any]) -> dict[str, Any]:
                 write_atomically(file, os.fsencode(text))
         return alias
 
-    return _in_fields(stored, keep)
+    def keep_if_local(text: str) -> str:
+        """A model is built from its keys, so one that only looks like a path must stay."""
+        return keep(text) if os.path.lexists(Path(*PurePath(text).parts[:2])) else text
+
+    return _in_fields(_in_fields(stored, keep, _FIELDS), keep_if_local, ["model"])
 
 
 def resolve_aliases(stored: Any, file: Path) -> Any:
     """Undo `with_aliases`, by the store at `AGPT_HOME` or the one whose run holds `file`."""
     own_store = file.absolute().parent.parent.parent
-    return _in_fields(stored, lambda text: _resolved(_resolved(text, home_dir()), own_store))
+
+    def resolve(text: str) -> str:
+        return _resolved(_resolved(text, home_dir()), own_store)
+
+    return _in_fields(stored, resolve, [*_FIELDS, "model"])
 
 
 def _resolved(text: str, home: Path) -> str:
@@ -60,7 +68,7 @@ def _resolved(text: str, home: Path) -> str:
     return text
 
 
-def _in_fields(stored: Any, change: Callable[[str], str]) -> Any:
+def _in_fields(stored: Any, change: Callable[[str], str], fields: Iterable[str]) -> Any:
     def changed(value: Any) -> Any:
         if isinstance(value, dict):
             # A sketch is in base64, which may begin with a slash.
@@ -71,4 +79,4 @@ def _in_fields(stored: Any, change: Callable[[str], str]) -> Any:
 
     if not isinstance(stored, dict):
         return stored
-    return stored | {name: changed(stored[name]) for name in _FIELDS if name in stored}
+    return stored | {name: changed(stored[name]) for name in fields if name in stored}

@@ -192,9 +192,9 @@ def peek_checkpoint(path: Path) -> Checkpoint:
     with suppress(Exception), safe_open(path, "numpy") as file:  # the full read says what is wrong
         metadata = json.loads(file.metadata()["agpt"])
         if metadata["format"] == len(MIGRATIONS) + 1:
-            header = resolve_aliases(json.dumps(metadata["header"]))
+            header = resolve_aliases(metadata["header"], path)
             tensors: Arrays = dict.fromkeys(file.keys(), np.empty(0))
-            return Checkpoint(Description.model_validate_json(header), tensors, path)
+            return Checkpoint(Description.model_validate(header), tensors, path)
     return read_checkpoint(path)
 
 

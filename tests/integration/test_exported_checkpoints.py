@@ -8,7 +8,7 @@ from agpt_core.base.aliases import alias_of, resolve_aliases, with_aliases
 from agpt_core.base.workspace import Workspace
 from agpt_core.experiment.from_files import training_settings
 from agpt_core.experiment.outcome import SAMPLE_FILE
-from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
+from agpt_core.models.checkpoint import CHECKPOINT_FILE, peek_checkpoint, read_checkpoint
 from agpt_core.runs import control
 from agpt_core.runs.extension import add_steps
 from agpt_core.runs.reports.run_files import export_checkpoint, export_sample
@@ -36,7 +36,9 @@ def test_only_its_own_store_knows_a_checkpoints_paths(store, tiny, private, tmp_
     provenance = read_checkpoint(own).description.provenance
     assert all(read_checkpoint(copy).description.provenance == provenance for copy in copies)
     monkeypatch.setenv("AGPT_HOME", str(tmp_path / "other"))
-    assert read_checkpoint(own).description.config["corpus"]["source"] == private
+    for read in (read_checkpoint, peek_checkpoint):
+        assert read(own).description.config["corpus"]["source"] == private
+    assert not peek_checkpoint(own).tensors.popitem()[1].size  # it needed no full read
     for copy in copies:
         (exposure,) = read_checkpoint(copy).description.provenance.exposures
         assert exposure.corpus.source == alias_of(private)
@@ -75,7 +77,9 @@ def test_a_store_rebuilt_without_its_aliases_trains_further(store, home, tiny, p
 def test_only_paths_get_aliases_and_a_damaged_one_is_written_again(home, private, tmp_path):
     others = {"tokenizer": {"symbols": "/012"}, "provenance": {"sketch": [{"hashes": "/a+b"}]}}
     stored = others | {"config": {"checksums": {private: "0"}, "plugins": [private], "cut": "/"}}
+    stored["model"] = {"table": private, "pattern": "/no-such/folder"}
     aliased = with_aliases(stored)
+    assert aliased["model"]["pattern"] == "/no-such/folder"
     assert aliased == aliased | others == with_aliases(aliased)
     assert "private" not in str(aliased)
     (kept,) = (home / "aliases").iterdir()

@@ -1,7 +1,6 @@
 """What the commands say of a corpus, and the files that they write of one."""
 
 import base64
-import json
 import random
 import subprocess
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 
 from agpt_core.runs import control
 from agpt_core.runs.reports.run_files import export_sample
-from agpt_core.text.records import record_path
+from agpt_core.text.records import read_record, record_path
 from tests.support import AGPT, TINY, agpt, agpt_json, prose, queue
 from tests.support.texts import as_jsonl, lines, save, sentences
 
@@ -75,7 +74,7 @@ def test_a_disk_that_fills_leaves_a_sample_and_its_record_both_old(store, corpus
     assert (text.read_bytes(), record.read_bytes()) == (b"old text", b"old record")
     export_sample(run, text)
     assert len(text.read_bytes()) == 500_000
-    assert json.loads(record.read_bytes())["corpus"]["source"] == str(corpus)
+    assert read_record(text).corpus.source == str(corpus)
 
 
 @pytest.mark.parametrize("case", ["bpe", "bridge", "ids", "words"])
