@@ -167,3 +167,27 @@ async def test_generate_and_the_lens_take_the_selected_run_or_a_checkpoint(
         await see(app, f"{high.metrics.ppl:.4f} against {low.metrics.ppl:.4f}")
         await pilot.press("R", *"kept", "enter")
         await see(app, f"{high.metrics.ppl:.4f} against {high.metrics.ppl:.4f}")
+
+
+@pytest.mark.slow
+async def test_a_pretrained_model_generates_and_faces_a_run_in_the_lens(
+    store, corpus, tmp_path, monkeypatch
+):
+    from tests.support.hf import save_model  # which skips this test without transformers
+
+    start_no_process(monkeypatch)
+    queue(store, {"corpus.source": str(corpus), "model.kind": "ngram"})
+    work(store)
+    save_model(tmp_path / "tiny")
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("5")
+        await see(app, "Press R to pick")
+        await pilot.press("R", "down", "enter")
+        await see(app, "hf:OWNER/NAME")
+        await pilot.press(*"hf:tiny", "enter")
+        await settle(app, lambda: len(app.screen.panes[1].text.strip()) > 10)
+        await pilot.press("6")
+        await see(app, "mean loss")
+        await pilot.press("R", *"hf:t", "enter", "s")
+        await see(app, "hf:tiny is worse than", "bits per byte")
