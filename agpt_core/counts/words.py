@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agpt_core.base.arrays import TOKEN, Ints, Longs, Matrix, Tokens, Windows
+from agpt_core.base.arrays import TOKEN, Bytes, Ints, Longs, Matrix, Tokens, Windows
 from agpt_core.counts.contexts import CACHE_SPECS, SHORTLIST
 from agpt_core.counts.prior import FollowerIndex, Prior, SparsePrior
 from agpt_core.counts.reader import Counts, IndexedText
@@ -64,7 +64,7 @@ class WordCounts(Counts):
     def __init__(self, order: int, recent: int, vocab_size: int) -> None:
         super().__init__(order, 0, CACHE_SPECS["basic"], vocab_size)  # with no n-gram cache
         self.cached = recent
-        self.lookback = max(self.lookback, recent + 1)
+        self.lookback = max(self.lookback, recent + words.REPEAT_SPAN + 1 if recent else 1)
         self.shortlist = min(SHORTLIST, vocab_size)
         self.feature_count = words.FEATURES if recent else words.PRIOR_FEATURES
         self.summary_size = 2 * order - 1 + (2 if recent else 0)
@@ -150,10 +150,12 @@ class WordCounts(Counts):
             logits,
         )
 
-    def _cache_state(self, tape: Tape, *work_shape: int) -> tuple[Matrix, Matrix, Ints]:
+    def _cache_state(self, tape: Tape, *work_shape: int) -> tuple[Matrix, Matrix, Ints, Bytes]:
         """A tape's buffers start as zeros, and the kernels leave them so."""
         work = tape.buffer("words.work", *work_shape)
-        return self._growth, work, self._integers(tape, "earlier", self._growth.shape[1])
+        places = self._growth.shape[1]
+        is_repeat = self._integers(tape, "is_repeat", places).view(np.uint8)[:places]
+        return self._growth, work, self._integers(tape, "earlier", places), is_repeat
 
     @staticmethod
     def _integers(tape: Tape, name: str, size: int) -> Ints:

@@ -5,6 +5,10 @@ A word w has the prior p, the unigram prior u, and four decayed counts from the 
     near, far   its share of the recent text, with mean ages of 50 and recent / 4
     one, two    how often it followed the same last token, and last two tokens, over n + 1 matches
 
+A token is a repeat if the 32 before it hold it three times, or once after the same token as now. A
+repeat adds to no count, but is one of the n matches. Otherwise each use of a word would make the
+next likelier, until a generation loops.
+
 Its features are log p and log u and then, with a cache, five terms log(1 + a share / a prior).
 
 The kernels go through a window's positions in order. `work` is [5, vocabulary], and holds the
@@ -59,6 +63,8 @@ FEATURES = 7
 SEGMENT = 256
 """The cache is counted afresh after this many positions, before its scale can overflow."""
 NEAR_AGE = 50
+REPEAT_SPAN = 32
+_MAX_USES = 3
 MIN_CANDIDATE = 0.002
 """A context's follower is a candidate for the shortlist if it adds this much to the prior."""
 
@@ -201,6 +207,22 @@ def far_age(recent: int) -> float:
 
 
 @routine
+def _mark_repeats(tokens: Tokens, origin: int, is_repeat: BytesOut) -> None:
+    """is_repeat[j − origin] = whether token j is a repeat. No later token has a say."""
+    stop = min(origin + len(is_repeat), len(tokens))
+    for place in range(len(is_repeat)):
+        is_repeat[place] = 0
+    for gap in range(1, REPEAT_SPAN + 1):  # outermost, so that the inner loop is vectorized
+        start = max(origin, gap + 1)
+        seen, new, old = is_repeat[start - origin :], tokens[start - 1 :], tokens[start - 1 - gap :]
+        for k in range(stop - start):
+            same = np.uint8(new[k + 1] == old[k + 1])
+            seen[k] += same + np.uint8(_MAX_USES) * (same & np.uint8(new[k] == old[k]))
+    for place in range(len(is_repeat)):
+        is_repeat[place] = is_repeat[place] >= _MAX_USES
+
+
+@routine
 def _advance(
     tokens: Tokens,
     at: int,
@@ -209,21 +231,26 @@ def _advance(
     work: MatrixOut,
     latest: IntsOut,
     earlier: IntsOut,
+    is_repeat: BytesOut,
 ) -> tuple[float, float]:
     """Make the cache that of position `at`, the segment's `offset`-th. Returns the two scales."""
     recent = growth.shape[1] - SEGMENT
     origin = at - offset - recent
-    if offset and at > recent:
+    if not offset:
+        _mark_repeats(tokens, origin, is_repeat)
+    elif at > recent:
         word = tokens[at - recent - 1]
-        work[_NEAR, word] -= growth[0, offset - 1]
-        work[_FAR, word] -= growth[1, offset - 1]
+        if not is_repeat[offset - 1]:
+            work[_NEAR, word] = max(0, work[_NEAR, word] - growth[0, offset - 1])
+            work[_FAR, word] = max(0, work[_FAR, word] - growth[1, offset - 1])
         if latest[word] == offset:  # no rounding error may stay behind
             work[_NEAR, word] = work[_FAR, word] = latest[word] = 0
     for j in range(at - 1 if offset else max(0, origin), at):
         word = tokens[np.uintp(j)]
         place = np.uintp(j - origin)
-        work[_NEAR, word] += growth[0, place]
-        work[_FAR, word] += growth[1, place]
+        counts = np.float32(1 - is_repeat[place])
+        work[_NEAR, word] += counts * growth[0, place]
+        work[_FAR, word] += counts * growth[1, place]
         earlier[place] = latest[word]
         latest[word] = j - origin + 1
     newest = recent + offset - 1
@@ -245,6 +272,7 @@ def _match(
     growth: Matrix,
     work: MatrixOut,
     earlier: IntsOut,
+    is_repeat: BytesOut,
     followers: TokensOut,
 ) -> tuple[int, int, int]:
     """Set `one` and `two`, and list the `followers`. Returns their number, and both matches'."""
@@ -257,8 +285,10 @@ def _match(
         j = origin + link  # the position after the match
         word = followers[np.uintp(distinct)] = tokens[np.uintp(j)]
         weight = growth[1, np.uintp(link - offset + 1)]  # by its age alone, in any segment
+        counts = not is_repeat[np.uintp(link)]
+        weight *= np.float32(counts)
         is_two = (j >= 2) & (tokens[np.uintp(max(0, j - 2))] == second_last)
-        distinct += work[_ONE, word] == 0
+        distinct += counts & (work[_ONE, word] == 0)
         work[_ONE, word] += weight
         work[_TWO, word] += weight * np.float32(is_two)
         ones += 1
@@ -343,6 +373,7 @@ def describe(
     growth: Matrix,
     by_word: MatrixOut,
     earlier: IntsOut,
+    is_repeat: BytesOut,
     is_proposed: BytesOut,
     candidates: TokensOut,
     scores: MatrixOut,
@@ -389,8 +420,12 @@ def describe(
         near_scale = far_scale = 0.0
         matched = twos = 0
         if recent:
-            near_scale, far_scale = _advance(tokens, at, offset, growth, work, latest, earlier)
-            matched, ones, twos = _match(tokens, at, offset, growth, work, earlier, candidates)
+            near_scale, far_scale = _advance(
+                tokens, at, offset, growth, work, latest, earlier, is_repeat
+            )
+            matched, ones, twos = _match(
+                tokens, at, offset, growth, work, earlier, is_repeat, candidates
+            )
             summary[row, summary.shape[1] - 2] = np.log(np.float32(1 + ones)) / 2
             summary[row, summary.shape[1] - 1] = np.log(np.float32(1 + twos))
 
@@ -528,6 +563,7 @@ def add_all_features(
     growth: Matrix,
     work: MatrixOut,
     earlier: IntsOut,
+    is_repeat: BytesOut,
     latest: IntsOut,
     followers: TokensOut,
     output_rows: Ints,
@@ -549,8 +585,10 @@ def add_all_features(
         near_scale = far_scale = 0.0
         matched = 0
         if recent:
-            near_scale, far_scale = _advance(tokens, at, offset, growth, work, latest, earlier)
-            matched, _, _ = _match(tokens, at, offset, growth, work, earlier, followers)
+            near_scale, far_scale = _advance(
+                tokens, at, offset, growth, work, latest, earlier, is_repeat
+            )
+            matched, _, _ = _match(tokens, at, offset, growth, work, earlier, is_repeat, followers)
         for level in range(order - 1, 0, -1):
             first, count, shares = _shares_of(precomputed, computed, lists, row * order + level)
             scale = scales[row, level]

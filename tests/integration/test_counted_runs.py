@@ -93,6 +93,20 @@ def test_rich_is_no_worse_than_the_prior_alone_on_a_short_text(on_shakespeare, l
     assert rich <= prior + (0.005 if length == 60 else 0)
 
 
+@pytest.mark.slow
+def test_the_word_model_does_not_loop(corpora):
+    source = str(corpora / "tinyshakespeare.txt")
+    corpus = load_corpus(CorpusOptions(source=source, tokenizer="bpe"))
+    shape = TransformerOptions(d_model=32, n_layers=1, seq_len=64, contexts="words")
+    model = Transformer(shape, corpus.tokenizer.size)
+    model.build(corpus.train_tokens, Workspace())
+    model.initialize(1, "scaled")
+    recipe = TrainOptions(steps=300, batch_size=16, lr=0.01, sampled=256)
+    Trainer(model, corpus.train_tokens, recipe, 1).run()
+    for seed in range(3):
+        assert_does_not_loop(model, corpus, seed)
+
+
 @pytest.mark.parametrize("scoring", [{}, {"train.patience": 5}, {"eval.protocol": "validation"}])
 def test_a_long_history_is_indexed_once_in_the_cache(tiny, scoring, tmp_path, monkeypatch):
     workspaces = []

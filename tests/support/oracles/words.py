@@ -53,13 +53,15 @@ def _position(history, prior, order, recent, symbols):
     far_age = max(recent / 4, 50)
     for age, at in enumerate(range(len(history) - 1, max(0, len(history) - recent) - 1, -1)):
         word = symbols.index(history[at])
-        near[word] += np.exp(-age / 50) / 50
-        far[word] += np.exp(-age / far_age) / far_age
+        uses = [j for j in range(max(1, at - 32), at) if history[j] == history[at]]
+        is_counted = len(uses) < 3 and all(history[j - 1] != history[at - 1] for j in uses)
+        near[word] += is_counted * np.exp(-age / 50) / 50
+        far[word] += is_counted * np.exp(-age / far_age) / far_age
         if at and age < recent - 1 and history[at - 1] == history[-1]:
-            one[word] += np.exp(-age / far_age)
+            one[word] += is_counted * np.exp(-age / far_age)
             ones += 1
             if at > 1 and history[at - 2] == history[-2]:
-                two[word] += np.exp(-age / far_age)
+                two[word] += is_counted * np.exp(-age / far_age)
                 twos += 1
     one /= ones + 1
     two /= twos + 1
