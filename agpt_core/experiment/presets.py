@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from agpt_core.base import PACKAGE_DIR
 from agpt_core.base.errors import InputError, suggest
 from agpt_core.base.limits import MAX_PRESET_BYTES
-from agpt_core.experiment.config import schema, unknown_key
+from agpt_core.experiment.config import parse_value, schema, unknown_key
 from agpt_core.experiment.settings import (
     CORPUS_KEYS,
     FILE_KEYS,
@@ -170,7 +170,7 @@ def preset_from_table(table: dict[str, Any], name: str, folder: Path) -> Preset:
             f"The baseline {preset.baseline} is not an arm.", suggest(preset.baseline, preset.arms)
         )
     preset.plugins = [absolute_plugin(plugin, folder) for plugin in preset.plugins]
-    preset.sweep = anchored_sweep(preset.sweep, folder)
+    preset.sweep = anchored_sweep(_lists_in(preset.sweep), folder)
     preset.search |= anchored_sweep(_lists_in(preset.search), folder)
     return preset
 
@@ -213,7 +213,12 @@ def _refuse_old_rules(table: dict[str, Any]) -> None:
 
 
 def _lists_in(table: dict[str, Any]) -> dict[str, list[Any]]:
-    return {key: value for key, value in table.items() if isinstance(value, list)}
+    """TOML has no null, so "none" in a list means unset, as it does on the command line."""
+    return {
+        key: [parse_value(key, value) if value == "none" else value for value in values]
+        for key, values in table.items()
+        if isinstance(values, list)
+    }
 
 
 def _parse_arm(name: str, table: Any, folder: Path) -> dict[str, Any]:
@@ -262,10 +267,6 @@ _NUMBERS = re.compile(r"\[\n((?: +[\d.e+-]+,\n)* +[\d.e+-]+),\n\]")
 
 def preset_toml(preset: Preset, *, with_topic: bool = False) -> str:
     """A preset file. If the preset has no sections, they get what all arms agree on."""
-    for key, values in (preset.sweep | preset.search).items():
-        if isinstance(values, list) and None in values:
-            hint = "Give it a number, or make an arm of each value."
-            raise InputError(f"A preset file cannot sweep {key} over none.", hint)
     tables = [preset.settings, *(arm.settings for arm in preset.arms.values())]
     if not preset.settings or any(None in settings.values() for settings in tables):
         preset = with_common_sections(preset)
@@ -278,10 +279,10 @@ def preset_toml(preset: Preset, *, with_topic: bool = False) -> str:
         if arm.published:
             own["published"] = arm.published.model_dump(exclude_none=True)
         table["arms"][name] = own
-    if preset.sweep:
-        table["sweep"] = preset.sweep
-    if preset.search:
-        table["search"] = preset.search
+    for name, varied in (("sweep", preset.sweep), ("search", preset.search)):
+        if varied:
+            lists = _lists_in(varied).items()
+            table[name] = varied | {k: ["none" if v is None else v for v in vs] for k, vs in lists}
     return _NUMBERS.sub(lambda found: f"[{' '.join(found[1].split())}]", tomli_w.dumps(table))
 
 
