@@ -337,10 +337,13 @@ def metrics_shown_in(place: Place) -> list[Metric[Any]]:
 
 def default_score(scored: Iterable[Metrics]) -> ScoreMetric:
     """Perplexity. Across tokenizations, bits per character, or per byte beside an outside one."""
+    scored = list(scored)
     tokenizations = {(metrics.tokenizer, metrics.positions) for metrics in scored}
     if len(tokenizations) <= 1:
         return Metrics.ppl
-    return Metrics.bpb if any(kind == "hf" for kind, _ in tokenizations) else Metrics.bpc
+    has_bytes = all(metrics.bpb is not None for metrics in scored)  # no run of 0.2.0 has
+    is_outside = any(kind == "hf" for kind, _ in tokenizations)
+    return Metrics.bpb if is_outside and has_bytes else Metrics.bpc
 
 
 def named_score(name: str, scored: Sequence[Metrics]) -> ScoreMetric:

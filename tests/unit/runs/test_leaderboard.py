@@ -5,6 +5,7 @@ import json
 import pytest
 
 from agpt_core.base.errors import InputError
+from agpt_core.runs.comparison import compare
 from agpt_core.runs.reports.leaderboard import leaderboards
 from agpt_core.runs.reports.runs import run_table
 from agpt_tui.cli.results import runs as runs_command
@@ -89,3 +90,10 @@ def test_a_list_of_runs_gives_validation_scores_a_column_of_their_own(store):
     table = run_table([store.run("rates-2.2"), store.run("tuned-3.1")])
     assert column(table, "result") == ["ppl 5.01 unseen", ""]
     assert column(table, "on validation") == ["", "ppl 4.01"]
+
+
+def test_an_outside_model_is_ranked_by_a_score_that_older_runs_have_too(store):
+    one_row(store, 7, 0.1)
+    one_row(store, 9, 0.2, metrics={"tokenizer": "hf", "positions": 30, "bpb": 3.0})
+    assert list(ranked_ids(store).values()) == [["study-1.1", "study-2.1"]]
+    assert compare(store.runs()).groups[1].verdict == "worse"
