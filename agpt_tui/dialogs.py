@@ -1,8 +1,6 @@
 """Small modal screens."""
 
-import os
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from rich.table import Table
@@ -12,7 +10,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import ModalScreen
-from textual.widgets import Button, DirectoryTree, Input, Label, OptionList, Static
+from textual.widgets import Button, Input, Label, OptionList, Static
 from textual.widgets.option_list import Option
 
 from agpt_tui.glossary import TERMS
@@ -173,40 +171,3 @@ class Pick(Dialog):
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self.dismiss(event.option.id)
-
-
-class _Files(DirectoryTree):
-    suffix = ""
-
-    def process_label(self, label: Any) -> Text:
-        return one_line(str(label))
-
-    def filter_paths(self, paths: Iterable[Path]) -> Iterable[Path]:
-        shown = (path for path in paths if not path.name.startswith("."))
-        return [path for path in shown if path.name.endswith(self.suffix) or os.path.isdir(path)]  # noqa: PTH112 (it never raises)
-
-
-class PickFile(Dialog):
-    """Dismisses with a file's path."""
-
-    BINDINGS: ClassVar[list[BindingType]] = [("backspace", "up", "up")]
-
-    def __init__(self, heading: str, suffix: str = "") -> None:
-        super().__init__(heading)
-        self.files = _Files(Path.cwd())
-        self.files.suffix = suffix
-
-    def compose_content(self) -> ComposeResult:
-        yield self.files
-        yield Field(placeholder="or press Tab, and type a path")
-        up = Button("Up (backspace)", compact=True, action="screen.up")
-        yield Horizontal(up, classes="buttons")
-
-    def action_up(self) -> None:
-        self.files.path = Path(self.files.path).parent
-
-    def on_directory_tree_file_selected(self, event: DirectoryTree.FileSelected) -> None:
-        self.dismiss(str(event.path))
-
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        self.dismiss(event.value.strip())

@@ -42,6 +42,7 @@ from agpt_core.experiment.settings import (
     Settings,
     format_value,
     merge,
+    nest,
     split_pin,
 )
 from agpt_core.runs.notes import checked_name
@@ -53,6 +54,8 @@ from agpt_tui.launcher import whole_number
 
 _DEFAULT_SEARCH = {"train.lr": "1e-3..1e-1:log"}
 _DESCRIBE_ONE_FILE = ("corpus.field", "corpus.header")
+_CHECKSUM = "corpus.sha256"
+_NOT_IN_CHECKSUM = ("sha256", "tokenizer", "vocab", "vocab_size", "holdout", "validation")
 _FIELDS_BY_FLAG = {
     "--init": "model.init",
     "--vocab": "corpus.vocab",
@@ -190,9 +193,9 @@ class Draft:
         if place.section is Section.LAUNCH:
             self._enter_launch(place.key, text)
             return place
-        if place.key.startswith("corpus.") and place.key != "corpus.sha256":
+        if place.key.startswith("corpus.") and place.key != _CHECKSUM:
             for table in (self.preset.settings, *(a.settings for a in self.preset.arms.values())):
-                table.pop("corpus.sha256", None)
+                table.pop(_CHECKSUM, None)
         for name, arm in self.preset.arms.items():
             if place.arm in (None, name):  # its published figure is of other runs
                 arm.published = None
@@ -229,7 +232,6 @@ class Draft:
         self.preset.sweep |= parse_sweep([f"{key}={text}"], Path.cwd())
         for value in self.preset.sweep[key]:
             self._check(merge(self.preset.settings, {key: value}), key)
-        self.toml()
 
     def _enter_search(self, key: str, text: str) -> None:
         search = self.preset.search
@@ -267,6 +269,23 @@ class Draft:
         if not self.space:
             self.preset.search |= self.preset.sweep or _DEFAULT_SEARCH
         self.is_search = True
+
+    def pin_corpus(self, arm: str, sha256: str) -> None:
+        """Set the checksum of `arm`'s corpus, for every arm that reads the same text."""
+
+        def reading(settings: Settings) -> Settings:
+            keys = nest(settings).get("corpus", {})
+            return {key: value for key, value in keys.items() if key not in _NOT_IN_CHECKSUM}
+
+        preset = self.preset
+        if reading(preset.sweep):
+            return
+        alike = [a for a in preset.arms if reading(self.settings(a)) == reading(self.settings(arm))]
+        if len(alike) == len(preset.arms):
+            preset.settings[_CHECKSUM] = sha256
+        for name in alike:
+            if self.settings(name).get(_CHECKSUM) != sha256:  # an arm's own source undoes it
+                preset.arms[name].settings[_CHECKSUM] = sha256
 
     def _free(self, name: str) -> str:
         names = [name, *(f"{name}-{n}" for n in range(2, len(self.preset.arms) + 3))]

@@ -84,6 +84,8 @@ class Shell(App[None]):
         if self.current_mode != "run":
             self.visit("run")
         while len(self.screen_stack) > 1:  # what was open over another run's page
+            if getattr(self.screen, "is_changed", False):
+                return self.tell("This design is still open. Leave it with Esc to see the run.")
             self.pop_screen()
 
     @property

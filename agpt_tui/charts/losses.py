@@ -110,8 +110,9 @@ def loss_plot(cache: CurveCache, scene: Scene, view: View, width: int, height: i
         return plot
     title = plot.title
     scored = [run.metrics for run in scene.shown if run.metrics.protocol]
-    is_one_text = len({metrics.scored_text for metrics in scored}) == 1
-    if names[0] in LOSS_CURVES and is_one_text and default_score(scored) is not Metrics.ppl:
+    if names[0] in LOSS_CURVES and len({metrics.scored_text for metrics in scored}) > 1:
+        title += ": scored texts differ"
+    elif names[0] in LOSS_CURVES and default_score(scored) is not Metrics.ppl:
         title += ": tokenizers differ"
     cursor = None if view.cursor is None else Axis(plot.x_range, view.log_x).value(view.cursor)
     if cursor is not None:

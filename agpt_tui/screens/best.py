@@ -19,12 +19,11 @@ from agpt_core.runs.reports.leaderboard import Leaderboard, leaderboards
 from agpt_core.runs.reports.runs import run_table
 from agpt_core.runs.store.records import Run
 from agpt_tui.background import Background
-from agpt_tui.dialogs import Pick
-from agpt_tui.glossary import meaning_of, score_meaning
+from agpt_tui.glossary import meaning_of
 from agpt_tui.screens import run_actions
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.shell import Shell
-from agpt_tui.text import error_words, literal, one_line, option_text
+from agpt_tui.text import error_words, literal, one_line
 from agpt_tui.widgets.fields import Field
 from agpt_tui.widgets.hints import Hint, set_hints, set_title
 from agpt_tui.widgets.rows import Rows
@@ -33,7 +32,6 @@ from agpt_tui.widgets.tables import ResultsTable
 _EMPTY = "Every run of every experiment is ranked here. Press 1 to launch a preset."
 _TYPING_SECONDS = 0.2
 _MAX_TEXTS_SHOWN = 4
-_DEFAULT_SCORE = "the default"
 _MEANINGS = {
     "run": "the row's first seed, which Enter opens",
     "#": "the row's rank on this text",
@@ -217,13 +215,10 @@ class BestScreen(LabScreen):
         self.table.show(section.table, best=0 if section.is_ranked else None)
         set_title(self.table, section.table["title"])
         self.notes.update(literal(section.table["note"]))
-        self._move_to(section.row_of(self.app.selection) if self.app.selected_run else None)
+        row = section.row_of(self.app.selection) if self.app.selected_run else None
+        self.table.show_row(self.table.order[0] if row is None else row)
         self.table.go_to_column(self.table.column)
         self._show_hints()
-
-    def _move_to(self, row: int | None) -> None:
-        with self.table.prevent(Rows.Moved):
-            self.table.move_to(0 if row is None else self.table.order.index(row))
 
     def _follow_selection(self) -> None:
         """Go to the selected run's row, or else to the top of its experiment's ranking."""
@@ -325,17 +320,10 @@ class BestScreen(LabScreen):
         self.call_after_refresh(self.table.focus)
 
     def action_score(self) -> None:
-        runs = self.app.snapshot.runs.values()
-        kinds = {tuple(run.metrics.scores or ()): run for run in runs if run.metrics.protocol}
-        known = {k: v for run in kinds.values() for k, v in run.metrics.score_metrics().items()}
-        options = {
-            _DEFAULT_SCORE: option_text(_DEFAULT_SCORE, "ppl, or bits where the tokenizers differ")
-        }
-        options |= {name: option_text(name, score_meaning(score)) for name, score in known.items()}
-        current = self.metric if self.metric and self.metric in options else _DEFAULT_SCORE
-        self.app.push_screen(Pick("Rank by", options, current), self._score_picked)
+        run_actions.pick_metric(
+            self.app, self.app.snapshot.runs.values(), self.metric, self._rank_by
+        )
 
-    def _score_picked(self, name: str | None) -> None:
-        if name:
-            self.metric = None if name == _DEFAULT_SCORE else name
-            self.show_snapshot()
+    def _rank_by(self, metric: str | None) -> None:
+        self.metric = metric
+        self.show_snapshot()

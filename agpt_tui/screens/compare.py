@@ -17,12 +17,14 @@ from agpt_core.evaluation.options import PAIRS_ACCURACY
 from agpt_core.interactive.messages import WarmUpRequest
 from agpt_core.runs.curves import CurveCache
 from agpt_tui.background import Background
-from agpt_tui.dialogs import Ask, Notice, Pick
+from agpt_tui.dialogs import Notice, Pick
 from agpt_tui.glossary import meaning_of, score_meaning
 from agpt_tui.launcher import run_command
 from agpt_tui.reports import Report, Row, SearchReport, StudyReport, reports_of
+from agpt_tui.screens import run_actions
 from agpt_tui.screens.base import LabScreen, titled
 from agpt_tui.screens.diffs import show_diff
+from agpt_tui.screens.editing import Question, ask_path
 from agpt_tui.screens.extending import confirm
 from agpt_tui.text import error_words, literal, one_line, option_text
 from agpt_tui.widgets.comparison import ComparisonPicker, ComparisonViews, CurvesAndCost
@@ -33,7 +35,7 @@ from agpt_tui.widgets.tables import ResultsTable
 _EMPTY = "Results fill in as runs end. Press 1 to launch a preset, or 2 to watch."
 _PROGRESS_SECONDS = 0.5
 _LARGE_WIDTH, _LARGE_HEIGHT = 120, 30
-_DEFAULT, _NEW_PAIRS = "(default)", "(pairs)"  # no score can have these names
+_NEW_PAIRS = "(pairs)"  # no score can have this name
 _ABOUT_PAIRS = """\
 A minimal pair is a grammatical sentence and an ungrammatical twin. pairs_accuracy is the share of \
 pairs in which a model finds the grammatical one more likely, so 0.5 is chance. Nothing is trained.
@@ -212,14 +214,15 @@ class CompareScreen(LabScreen):
         is_new_table = shown["title"] != report.results["title"] or self.score != report.score
         self.score = report.score
         self.results.show(report.results, report.labels, report.best)
+        if self.has_moved and not is_new_table:
+            self.followed = None  # its row may have moved, as others ended or were deleted
         if is_new_table:
             scores = [n for n, name in enumerate(report.results["columns"]) if name == report.score]
             with self.results.prevent(ResultsTable.ColumnChanged):
                 self.results.go_to_column(scores[0] if scores else 0)
         if is_new_table or not self.has_moved:
             self.has_moved = False
-            with self.results.prevent(Rows.Moved):
-                self.results.move_to(self.results.order.index(report.best or 0))
+            self.results.show_row(report.best or 0)
         set_title(self.results, report.results["title"])
         hints = [Hint("enter", "open", "screen.open"), Hint("←→", "column", "focused.column(1)")]
         if len(self.reports) > 1:
@@ -247,8 +250,7 @@ class CompareScreen(LabScreen):
         for place, row in enumerate(self.report.rows):
             if run.id in (each.id for each in row.runs):
                 self.followed, self.has_moved = run.id, True
-                with self.results.prevent(Rows.Moved):
-                    self.results.move_to(self.results.order.index(place))
+                self.results.show_row(place)
                 self._follow_cursor()
 
     @on(Rows.Moved, "#results")
@@ -259,13 +261,31 @@ class CompareScreen(LabScreen):
             self.app.select(self.followed)
         self._follow_cursor()
 
+    @on(Rows.Moved)
+    def _moved_beside(self, event: Rows.Moved) -> None:
+        for table in self._other_tables:
+            if table is event.rows and table.row is not None:
+                self.results.move_to(self.results.order.index(table.row))
+
+    @property
+    def _focused_table(self) -> ResultsTable:
+        return self.focused if isinstance(self.focused, ResultsTable) else self.results
+
+    @property
+    def _other_tables(self) -> list[ResultsTable]:
+        """They have the same rows as the results, and one cursor with them."""
+        is_study = isinstance(self.report, StudyReport)
+        return [self.views.cost, self.views.settings, self.beside.cost] if is_study else []
+
     def _follow_cursor(self) -> None:
+        for table in self._other_tables:
+            table.show_row(self.results.row or 0)
         if isinstance(self.report, StudyReport) and self.row and self.row.group:
             self.views.show_intervals(self.report.ranking, self.row.run)
             self.beside.follow(self.report.ranking, self.row.group)
         is_new_score = self.picker.metric and not self.has_moved
         about_row = "" if is_new_score else self._about_row()
-        self._say(about_row or self._about_column(self.results.heading))
+        self._say(about_row or self._about_column(self._focused_table.heading))
 
     @on(ResultsTable.ColumnChanged)
     def _explain(self, event: ResultsTable.ColumnChanged) -> None:
@@ -329,21 +349,14 @@ class CompareScreen(LabScreen):
 
     def action_metric(self) -> None:
         done = [run for run in self.picker.runs if run.state == "done" and not run.trial]
-        scores = {name: one for run in done for name, one in run.metrics.score_metrics().items()}
-        if not scores:
+        if not any(run.metrics.protocol for run in done):
             return self.app.tell("No run here has a score yet.")
-        options = {_DEFAULT: option_text("the default", "ppl, or bits where tokenizers differ")}
-        options |= {name: option_text(name, score_meaning(one)) for name, one in scores.items()}
-        options[_NEW_PAIRS] = option_text("minimal pairs…", "score these runs on a file of them")
 
         def picked(name: str | None) -> None:
-            if name == _NEW_PAIRS:
-                self.action_score_pairs()
-            elif name:
-                self._rank_by(None if name == _DEFAULT else name)
+            return self.action_score_pairs() if name == _NEW_PAIRS else self._rank_by(name)
 
-        current = self.picker.metric if self.picker.metric in scores else _DEFAULT
-        self.app.push_screen(Pick("Rank and test by", options, current or _DEFAULT), picked)
+        more = {_NEW_PAIRS: option_text("minimal pairs…", "score these runs on a file of them")}
+        run_actions.pick_metric(self.app, done, self.picker.metric, picked, more)
 
     def _rank_by(self, metric: str | None) -> None:
         self.picker.metric = metric
@@ -368,14 +381,14 @@ class CompareScreen(LabScreen):
             elif names == self.picker.experiments:
                 self._rank_by(PAIRS_ACCURACY)
 
-        def start(path: str | None) -> None:
-            if path:
-                self.pairs_path = path
-                self.scoring = " Scoring on minimal pairs…"
-                self._show()
-                Background(self.app, ended).run(partial(score, path), ended)
+        def start(path: str) -> None:
+            self.pairs_path = path
+            self.scoring = " Scoring on minimal pairs…"
+            self._show()
+            Background(self.app, ended).run(partial(score, path), ended)
 
-        self.app.push_screen(Ask("Score on minimal pairs", _ABOUT_PAIRS, self.pairs_path), start)
+        question = Question("Score on minimal pairs", _ABOUT_PAIRS, self.pairs_path)
+        ask_path(self.app, question, start, takes_folder=True)
 
     def action_diff(self) -> None:
         if not (self.report and (row := self.row) and len(self.report.rows) > 1):
@@ -418,8 +431,7 @@ class CompareScreen(LabScreen):
         self._show()
 
     def action_sort(self) -> None:
-        table = self.focused if isinstance(self.focused, ResultsTable) else self.results
-        table.sort_by_column()
+        self._focused_table.sort_by_column()
 
     def action_pool(self) -> None:
         self.pool_code = not self.pool_code

@@ -250,6 +250,25 @@ def suggest_paths(word: str, suffix: str = "", *, takes_folder: bool = False) ->
     return found
 
 
+def ask_path(
+    app: Shell,
+    question: Question,
+    then: Callable[[str], object],
+    suffix: str = "",
+    *,
+    takes_folder: bool = False,
+) -> None:
+    """`then` gets the path of something that exists. Files without `suffix` are not suggested."""
+
+    def check(typed: str) -> None:
+        if not os.path.exists(os.path.expanduser(typed)):  # noqa: PTH110, PTH111 (they never raise)
+            raise InputError(f"There is no file or folder {typed}.", "Check the path.")
+
+    suggest = partial(suggest_paths, suffix=suffix, takes_folder=takes_folder)
+    question = replace(question, check=check, suggest=suggest)
+    ask(app, question, lambda typed: then(str(Path(typed).expanduser())))
+
+
 def suggest_inputs(app: Shell, key: str, word: str) -> list[Suggestion]:
     if key in CORPUS_KEYS:
         names = [

@@ -83,7 +83,7 @@ _ARM_KINDS = {
     "synthetic text": _ArmKind("Train on a text that is sampled from a trie.", "synth.method"),
 }
 _HOW_TO_TYPE = {
-    Section.SWEEP: "Give its values, with commas between. With none, it is not swept.",
+    Section.SWEEP: "Give its values, with commas between. Left empty, it is not swept.",
     Section.SEARCH: "Give a range, as in 1e-3..1e-1:log or 2..6, or a list, as in 32,64.",
 }
 
@@ -165,6 +165,10 @@ class FormScreen(LabScreen):
         return self.places[self.lines.highlighted or 0]
 
     @property
+    def is_changed(self) -> bool:
+        return self.draft != self.stored
+
+    @property
     def current(self) -> Checked | None:
         """None while the last edit is being checked."""
         return self.checked if self.checked and self.checked.draft is self.draft else None
@@ -240,8 +244,8 @@ class FormScreen(LabScreen):
         self.lines.highlighted = (
             self.places.index(cursor) if is_listed else min(row, len(self.places) - 1)
         )
-        is_changed = draft != self.stored
-        set_title(self.lines, f"Design: {draft.preset.name}{', changed' if is_changed else ''}")
+        title = f"Design: {draft.preset.name}"
+        set_title(self.lines, f"{title}, changed" if self.is_changed else title)
         self.query_one("#reading", Static).update(one_line(self.preview.status))
         verdict = self.query_one("#verdict", Static)
         if self.busy or self.current:
@@ -441,7 +445,7 @@ class FormScreen(LabScreen):
     def action_leave(self) -> None:
         if self.has_class("-preview"):
             self.action_preview()
-        elif self.draft == self.stored:
+        elif not self.is_changed:
             self.dismiss()
         else:
             question = Confirm("Leave?", "Your changes are not saved, and will be lost.")
@@ -495,9 +499,8 @@ class FormScreen(LabScreen):
             self.set_timer(0.05, self.action_save)
             return
         draft = deepcopy(self.draft)
-        found = self.preview.inspection
-        if found and len({run.config.corpus for run in self.current.plan.runs}) == 1:
-            draft.preset.settings["corpus.sha256"] = found.sha256
+        if found := self.preview.inspection:
+            draft.pin_corpus(self.current.plan.runs[0].arm, found.sha256)
 
         def saved(preset: Preset) -> None:
             self.stored = replace(draft, preset=preset)

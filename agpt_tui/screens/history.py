@@ -21,10 +21,11 @@ from agpt_core.runs.reports import history as reports
 from agpt_core.runs.reports.plots import Plot
 from agpt_core.runs.store.records import Run
 from agpt_tui.background import Background
-from agpt_tui.dialogs import Ask, AskSeveral, Confirm, Dialog, Notice, Pick, PickFile, TextView
+from agpt_tui.dialogs import Ask, AskSeveral, Confirm, Dialog, Notice, Pick, TextView
 from agpt_tui.feed import Snapshot
 from agpt_tui.launcher import run_command, split_parts
 from agpt_tui.screens.diffs import show_diff
+from agpt_tui.screens.editing import Question, ask_path
 from agpt_tui.shell import Shell
 from agpt_tui.text import error_words, literal, one_line
 from agpt_tui.widgets.chart import Chart
@@ -72,16 +73,16 @@ def open_history(app: Shell, preset: str | None = None) -> None:
     elif latest := next(tried, None):
         _push(app, latest)
     else:
-        app.push_screen(PickFile("The preset to try", ".toml"), partial(_open_picked, app))
+        _ask_for_file(app)
 
 
 def _push(app: Shell, preset: str) -> None:
     app.push_screen(HistoryDialog(preset))
 
 
-def _open_picked(app: Shell, path: str | None) -> None:
-    if path:
-        open_history(app, path)
+def _ask_for_file(app: Shell) -> None:
+    question = Question("The preset to try", "The path of its .toml file.")
+    ask_path(app, question, partial(open_history, app), ".toml")
 
 
 class HistoryDialog(Dialog):
@@ -231,7 +232,7 @@ class HistoryDialog(Dialog):
             if preset:
                 self.dismiss()
             if preset == _ANOTHER_FILE:
-                app.push_screen(PickFile("The preset to try", ".toml"), partial(_open_picked, app))
+                _ask_for_file(app)
             elif preset:
                 _push(app, preset)
 

@@ -84,9 +84,12 @@ def _verdict(snapshot: Snapshot, run: Run) -> Text:
     baseline = preset_baseline(snapshot.experiments.get, siblings)
     for ranking in compare(siblings, baseline, metric=searched_metric([experiment])).rankings:
         for row in ranking.groups:
-            if row.against and row.delta is not None and run.id in {one.id for one in row.runs}:
+            if row.against and run.id in {one.id for one in (*row.runs, *row.twins)}:
                 metric = ranking.metric
-                words = f"{metric.label} {signed(row.delta)} {metric.delta_unit}".replace(" %", "%")
+                words = "only one saw the text, so no difference is given"
+                if row.delta is not None:
+                    words = f"{metric.label} {signed(row.delta)} {metric.delta_unit}"
+                    words = words.replace(" %", "%")
                 if row.interval:
                     words += f" ({' to '.join(map(signed, row.interval))})"
                 seeds = "" if row.is_exact else f", {counted(len(row.runs), 'seed')}"

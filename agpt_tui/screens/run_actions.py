@@ -1,19 +1,24 @@
 """Actions on runs that several screens offer, such as stop, delete, clone and generate."""
 
 import json
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+
+from rich.text import Text
 
 from agpt_core.base.printable import counted
 from agpt_core.experiment.settings import split_pin
 from agpt_core.runs.notes import annotate
 from agpt_core.runs.store.records import Experiment, Run
-from agpt_tui.dialogs import AskSeveral, Confirm, Pick, PickFile
+from agpt_tui.dialogs import AskSeveral, Confirm, Pick
+from agpt_tui.glossary import score_meaning
 from agpt_tui.launcher import run_command, run_detached
 from agpt_tui.shell import Shell
-from agpt_tui.text import one_line
+from agpt_tui.text import one_line, option_text
 
 _NEWLINE = "↵"
+_DEFAULT_METRIC = "(default)"  # no score can have this name
 
 
 def stop(app: Shell, runs: list[Run]) -> None:
@@ -93,7 +98,32 @@ def try_model(app: Shell, screen: str) -> None:
         app.tell("That needs a model, and this run has not finished one.")
 
 
+def pick_metric(
+    app: Shell,
+    runs: Iterable[Run],
+    current: str | None,
+    then: Callable[[str | None], object],
+    more: dict[str, Text] | None = None,
+) -> None:
+    """`then` gets the name of one of the runs' scores or of `more`, or None for the default."""
+    kinds = {
+        (run.metrics.bpb is None, *(run.metrics.scores or ())): run for run in runs if run.has_score
+    }
+    scores = {k: v for run in kinds.values() for k, v in run.metrics.score_metrics().items()}
+    options = {_DEFAULT_METRIC: option_text("the default", "ppl, or bits where tokenizers differ")}
+    options |= {name: option_text(name, score_meaning(score)) for name, score in scores.items()}
+
+    def picked(name: str | None) -> None:
+        if name:
+            then(None if name == _DEFAULT_METRIC else name)
+
+    shown = current if current and current in scores else _DEFAULT_METRIC
+    app.push_screen(Pick("Rank by", options | (more or {}), shown), picked)
+
+
 def import_bundle(app: Shell) -> None:
+    from agpt_tui.screens.editing import Question, ask_path
+
     def show(printed: bytes) -> None:
         runs = json.loads(printed)
         app.tell(f"This store has the bundle's {counted(len(runs), 'run')}.")
@@ -101,12 +131,11 @@ def import_bundle(app: Shell) -> None:
             app.experiment = runs[0]["experiment"]
             app.switch_mode("compare")
 
-    def picked(path: str | None) -> None:
-        if path:
-            importing = partial(run_command, ["import", path, "--json"])
-            app.attempt("Nothing was imported", importing, show)
+    def picked(path: str) -> None:
+        importing = partial(run_command, ["import", "--json", "--", path])
+        app.attempt("Nothing was imported", importing, show)
 
-    app.push_screen(PickFile("Import a bundle", suffix=".agpt"), picked)
+    ask_path(app, Question("Import a bundle", "The path of an .agpt file."), picked, ".agpt")
 
 
 def name_and_note(app: Shell, target_id: str) -> None:

@@ -367,8 +367,6 @@ class CurvesAndCost(Vertical):
 
     def follow(self, ranking: Ranking, selected: Group) -> None:
         self.curves.paint(partial(self._draw_curves, ranking, selected))
-        with self.cost.prevent(ResultsTable.Moved):
-            self.cost.move_to(self.cost.order.index(ranking.groups.index(selected)))
 
     def _draw_curves(
         self, ranking: Ranking, selected: Group, dark: bool, width: int, height: int

@@ -14,7 +14,7 @@ from textual.widgets import Static
 from agpt_core.base.printable import counted
 from agpt_core.experiment.config import schema
 from agpt_core.experiment.plan import Plan
-from agpt_core.experiment.settings import INPUT_KEYS, SECTIONS, merge, split_pin
+from agpt_core.experiment.settings import INPUT_KEYS, SECTIONS, Settings, merge, split_pin
 from agpt_core.interactive.messages import Failure, Inspected, InspectRequest, Progress
 from agpt_core.text.inspection import Inspection
 from agpt_core.text.options import CorpusOptions
@@ -152,6 +152,11 @@ def places_of(draft: Draft, unset: list[Place]) -> Iterator[Place]:
     yield from (Place(Section.LAUNCH, key) for key in _LAUNCH_OPTIONS)
 
 
+def _replaces(later: Settings, key: str) -> bool:
+    """By the same key, or by one that undoes it, as steps do a budget."""
+    return key in later or key not in merge({key: None}, later)
+
+
 def _remark(draft: Draft, checked: Checked | None, place: Place) -> str:
     """Why a line does not do what it seems to."""
     if place.key == "plugins" and any(split_pin(plugin)[1] for plugin in draft.preset.plugins):
@@ -166,19 +171,17 @@ def _remark(draft: Draft, checked: Checked | None, place: Place) -> str:
     if place.key not in draft.table(place):
         return ""
     varied = draft.space if draft.is_search else draft.preset.sweep
-    if place.key not in merge(draft.table(place), varied) or place.key in varied:
+    if _replaces(varied, place.key):
         return "the search starts from it" if draft.is_search else "unused: the sweep replaces it"
-    if place.key not in schema() or draft.preset.plugins:
-        return ""
-    users = [
-        run
-        for arm, runs in checked.values.items()
-        if arm == place.arm
-        or (place.arm is None and place.key not in draft.preset.arms[arm].settings)
-        for run in runs
-    ]
-    is_used = any(place.key in run for run in users) or place.key == "train.patience"
-    return "" if is_used else "unused"
+    arms = {arm: draft.preset.arms[arm].settings for arm in checked.values}
+    others = [arm for arm in arms if place.arm is None and _replaces(arms[arm], place.key)]
+    takers = [arm for arm in arms if place.arm in (None, arm) and arm not in others]
+    if not takers:
+        return "unused: every arm replaces it"
+    is_known = place.key in schema() and not draft.preset.plugins and place.key != "train.patience"
+    if is_known and not any(place.key in run for arm in takers for run in checked.values[arm]):
+        return "unused"
+    return f"replaced in {', '.join(others)}" if others else ""
 
 
 def _as_it_is(draft: Draft, checked: Checked | None, place: Place) -> str:
@@ -211,7 +214,7 @@ def line_at(draft: Draft, checked: Checked | None, place: Place, unset: str, wid
             line.append("  ◆ baseline")
         if not draft.table(place):
             remark = remark or _as_it_is(draft, checked, place)
-    return line.append(f"  {remark}", "dim italic") if remark else line
+    return line.append(one_line(f"  {remark}", "dim italic")) if remark else line
 
 
 def gutter(place: Place, above: Place | None, *, is_wrong: bool) -> Text:

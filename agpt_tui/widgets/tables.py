@@ -89,6 +89,11 @@ class ResultsTable(Rows):
         self._lay_out()
         self.refresh(layout=True)
 
+    def show_row(self, index: int) -> None:
+        """Put the cursor on a row of the unsorted table, without posting `Moved`."""
+        with self.prevent(Rows.Moved):
+            self.move_to(self.order.index(index))
+
     def clear(self) -> None:
         self.show(Table(title="", columns=[], rows=[], note=""))
 

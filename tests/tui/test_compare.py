@@ -18,7 +18,7 @@ from agpt_tui.reports import reports_of
 from tests.support import queue
 from tests.support.in_process import start_no_process, work
 from tests.support.made_up import add_experiment, add_scaling_study
-from tests.support.pilot import at_rest, screen_text, see, settle
+from tests.support.pilot import answer, at_rest, screen_text, see, settle
 
 
 async def test_a_sweep_over_a_flag_can_be_a_baseline_and_be_cloned(store):
@@ -276,6 +276,7 @@ async def test_d_shows_what_differs_between_two_rows_and_versions_are_explained(
 @pytest.mark.slow
 async def test_s_scores_minimal_pairs_and_shows_them_by_paradigm(store, tiny, monkeypatch):
     pair = {"sentence_good": "un ilat", "sentence_bad": "un tali"}
+    Path("empty.jsonl").touch()
     Path("order.jsonl").write_text(json.dumps(pair), encoding="utf-8")
     with monkeypatch.context() as patch:
         start_no_process(patch)
@@ -286,10 +287,12 @@ async def test_s_scores_minimal_pairs_and_shows_them_by_paradigm(store, tiny, mo
         await pilot.press("3")
         await see(app, "verdict")
         await pilot.press("s", *"gone", "enter")
-        await see(app, "Scoring on pairs failed", "gone")
+        await see(app, "There is no file or folder gone")
+        await answer(pilot, "empty")
+        await see(app, "Scoring on pairs failed", "Give .jsonl")
         await pilot.press("escape", "s")
         await see(app, "A minimal pair is")
-        await pilot.press(*"order.jsonl", "enter")
+        await pilot.press(*"ord", "enter")
         await see(app, "pairs_accuracy: share of minimal pairs", "by paradigm", "items")
         await pilot.press("f", "enter")
         assert app.focused is app.screen.views.paradigms
@@ -321,3 +324,33 @@ async def test_coloured_words_can_be_read_in_the_light_theme(store, study):
             coloured = [s for s in words if len(set(s.style.color.get_truecolor())) > 1]
             assert coloured
             assert [s.text for s in coloured if contrast(s.style) < 4.5] == []
+
+
+@pytest.mark.parametrize("table", ["cost", "settings", "cost-beside"])
+async def test_enter_opens_the_row_under_the_cursor_of_any_table(store, table):
+    arms = {name: {"train.steps": n} for n, name in enumerate(("a", "b", "c"), 1)}
+    add_experiment(store, arms, lambda arm, _, seed: ord(arm) + seed / 100)
+    app = AgptApp(store)
+    async with app.run_test(size=(130, 36)) as pilot:
+        await pilot.press("3")
+        await see(app, "verdict")
+        panel = app.screen.query_one(f"#{table}")
+        app.screen.views.show_panel(panel)
+        await pilot.pause()
+        panel.focus()
+        await pilot.press("o", "o", "down", "up", "enter")  # sorted by arm, in reverse
+        await see(app, "study-1.3 · c")
+
+
+async def test_the_cursor_keeps_its_row_when_one_above_it_goes(store):
+    arms = {name: {"train.steps": n} for n, name in enumerate(("a", "b", "c", "d"), 1)}
+    runs = add_experiment(store, arms, lambda arm, _, seed: ord(arm) + seed / 100)
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("3")
+        await see(app, "verdict")
+        await pilot.press("down", "down")
+        store.delete([run.id for run in runs if run.arm == "b"])
+        app.poll_now.set()
+        await settle(app, lambda: app.screen.results.count == 3)
+        assert app.screen.row.run.id == app.selection == "study-1.3"

@@ -15,6 +15,7 @@ from agpt_tui.app import AgptApp
 from agpt_tui.draft import Draft, Place, Section, check, draft_of
 from agpt_tui.screens.editing import suggest_keys, suggest_paths, text_columns
 from agpt_tui.screens.form import FormScreen
+from agpt_tui.widgets.form import line_at
 from tests.support import TINY, agpt_json, prose
 from tests.support.in_process import start_no_process
 from tests.support.pilot import (
@@ -283,6 +284,43 @@ def test_paths_keys_and_columns_complete(tmp_path):
         {"body": "a much longer body", "title": "a title"},
         [],
     )
+
+
+def test_a_sweep_may_leave_a_key_unset(tiny, tmp_path):
+    draft = Draft(Preset(name="p", settings=tiny))
+    draft.enter(Place(Section.SWEEP, "train.patience"), "none,3")
+    draft.enter(Place(Section.SWEEP, "synth.method"), "none,wrap")
+    sweep = {"train.patience": [None, 3], "synth.method": ["none", "wrap"]}
+    assert parse_preset(draft.toml(), "p", tmp_path).sweep == sweep
+    assert runs_of(check(draft).plan.preset) == runs_of(
+        Preset(name="p", settings=tiny, sweep=sweep)
+    )
+
+
+@pytest.mark.parametrize("plugins", [[], ["/mine.py"]])
+def test_a_shared_key_names_the_arms_that_replace_it(tiny, plugins):
+    arms = {"a": {"train.lr": 0.1}, "b": {"train.lr": 0.2, "train.steps": 5}}
+    arms = {name: Arm(settings=settings) for name, settings in arms.items()}
+    settings = tiny | {"train.lr": 0.3, "train.flops": 1e9}
+    draft = Draft(Preset(name="p", settings=settings, arms=arms, plugins=plugins))
+    rate, budget = (
+        line_at(draft, check(draft), Place(Section.COMMON, key), "", 80).plain
+        for key in ("train.lr", "train.flops")
+    )
+    assert rate.endswith("0.3  unused: every arm replaces it")
+    assert budget.endswith("1e9  replaced in b")
+
+
+def test_saving_pins_the_corpus_of_each_arm_that_reads_it():
+    def pinned(arms, **others):
+        arms = {name: Arm(settings=settings) for name, settings in arms.items()}
+        draft = Draft(Preset(name="p", settings={"corpus.source": "/a.csv"}, arms=arms, **others))
+        draft.pin_corpus("a", "0" * 64)
+        return [name for name in arms if "corpus.sha256" in draft.settings(name)]
+
+    same = {"a": {}, "b": {"corpus.tokenizer": "bpe"}, "c": {"corpus.source": "/a.csv"}}
+    assert pinned(same) == pinned(same | {"d": {"corpus.field": "title"}}) == ["a", "b", "c"]
+    assert pinned(same, sweep={"corpus.field": ["title", "body"]}) == []
 
 
 def test_an_edit_drops_what_it_makes_untrue():

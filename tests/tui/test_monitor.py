@@ -210,3 +210,6 @@ def test_a_run_before_its_first_evaluation_has_a_line_and_tokenizers_are_told(st
     plot = loss_plot(cache, scene, View(), 80, 20)
     assert [entry.label.arm for entry in plot.legend] == list(arms)
     assert plot.title.endswith("tokenizers differ")
+    runs[1] = replace(runs[1], metrics=runs[0].metrics.updated(protocol="validation"))
+    scene = SceneBuilder().build(runs, runs, None, None, None)
+    assert loss_plot(cache, scene, View(), 80, 20).title.endswith("scored texts differ")

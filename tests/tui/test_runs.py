@@ -191,3 +191,41 @@ async def test_a_pretrained_model_generates_and_faces_a_run_in_the_lens(
         await see(app, "mean loss")
         await pilot.press("R", *"hf:t", "enter", "s")
         await see(app, "hf:tiny is worse than", "bits per byte")
+
+
+async def test_opening_a_run_keeps_a_changed_design_that_was_left_open(store):
+    add_three_experiments(store)
+    app = AgptApp(store)
+    async with app.run_test(notifications=True) as pilot:
+        await pilot.press("7")
+        await see(app, "★ rates-2.2")
+        await pilot.press("enter")
+        await see(app, "Differs from high")
+        await pilot.press("c")
+        await see(app, "Design: rates")
+        await pilot.press("u", "7")
+        await see(app, "Scored texts")
+        await pilot.press("enter")
+        await see(app, "Design: rates, changed", "still open")
+
+
+async def test_every_score_is_offered_though_the_latest_run_lacks_it(store):
+    add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1], metrics={"bpb": 2.5})
+    add_experiment(store, {"b": {"train.lr": 0.5}}, lambda *_: 6, seeds=[1])
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("7")
+        await see(app, "2 rows")
+        await pilot.press("m", "end", "enter")
+        await see(app, "1 row, best bpb 2.500")
+
+
+async def test_a_page_says_why_a_seen_score_has_no_difference(store):
+    _, seen = add_experiment(store, {"a": {}, "b": {"train.lr": 0.5}}, lambda *_: 7, seeds=[1])
+    store.update(seen.id, {"metrics": seen.metrics.updated(seen="seen")})
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await settle(app, lambda: app.snapshot.runs)
+        app.open_run(seen.id)
+        await see(app, "not comparable: only one saw the text")
+        await pilot.pause()

@@ -67,7 +67,7 @@ async def test_tune_confirm_extend_look_and_hand_over(store, corpus, tmp_path, m
         await see(pilot.app, "agpt run quickstart")
         await pilot.press("i")
         await see(pilot.app, "quickstart-1.agpt")
-        await pilot.press("end", "enter")
+        await pilot.press("enter")
         await see(pilot.app, "winner", "verdict")
     assert len(theirs.runs()) == len(store.runs())
     assert (theirs.runs()[-1].folder / "model.safetensors").is_file()
