@@ -132,9 +132,13 @@ def _grid() -> Table:
     return grid
 
 
-class TextView(Notice):
+class TextView(Dialog):
+    def __init__(self, heading: str, text: str | Text) -> None:
+        super().__init__(heading)
+        self.text = literal(text) if isinstance(text, str) else text
+
     def compose_content(self) -> ComposeResult:
-        yield VerticalScroll(Static(literal(self.message)))
+        yield VerticalScroll(Static(self.text))
 
 
 class LogView(Dialog):

@@ -3,29 +3,17 @@
 from functools import partial
 
 from rich.text import Text
-from textual.app import ComposeResult
-from textual.containers import VerticalScroll
-from textual.widgets import Static
 
 from agpt_core.runs.reports.diff import diff
 from agpt_core.runs.store.records import Run
-from agpt_tui.dialogs import Dialog
+from agpt_tui.dialogs import TextView
 from agpt_tui.shell import Shell
 from agpt_tui.text import literal, patch_text
 
 
-class DiffView(Dialog):
-    def __init__(self, heading: str, text: Text) -> None:
-        super().__init__(heading)
-        self.text = text
-
-    def compose_content(self) -> ComposeResult:
-        yield VerticalScroll(Static(self.text))
-
-
 def show_diff(app: Shell, title: str, old: Run, new: Run) -> None:
     task = partial(_diff_text, old, new)
-    app.attempt("No diff", task, lambda text: app.push_screen(DiffView(title, text)))
+    app.attempt("No diff", task, lambda text: app.push_screen(TextView(title, text).add_class("-diff")))
 
 
 def _diff_text(old: Run, new: Run) -> Text:
