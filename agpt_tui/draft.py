@@ -344,6 +344,8 @@ def draft_of(store: Store, experiment: Experiment, run: Run | None) -> Draft:
         is_tuned = preset.search.get("each_arm") or run.arm not in preset.arms
         if experiment.search and is_tuned:  # a trial, or a winner
             point = {k: v for k, v in run.config.settings.items() if k in preset.search}
+        if run.config.settings.get("corpus.validation") and not run.trial:
+            point = point | {"corpus.validation": True}  # another arm's early stopping may set it
         arm = run.arm if run.arm in preset.arms else next(iter(preset.arms))
         preset.arms = {arm: Arm(settings=merge(preset.arms[arm].settings, point))}
         preset.baseline = None

@@ -13,7 +13,9 @@ from agpt_tui.text import literal, patch_text
 
 def show_diff(app: Shell, title: str, old: Run, new: Run) -> None:
     task = partial(_diff_text, old, new)
-    app.attempt("No diff", task, lambda text: app.push_screen(TextView(title, text).add_class("-diff")))
+    app.attempt(
+        "No diff", task, lambda text: app.push_screen(TextView(title, text).add_class("-diff"))
+    )
 
 
 def _diff_text(old: Run, new: Run) -> Text:

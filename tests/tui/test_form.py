@@ -18,6 +18,7 @@ from agpt_tui.screens.form import FormScreen
 from agpt_tui.widgets.form import line_at
 from tests.support import TINY, agpt_json, prose
 from tests.support.in_process import start_no_process
+from tests.support.made_up import add_experiment
 from tests.support.pilot import (
     answer,
     at_rest,
@@ -262,6 +263,13 @@ def test_an_experiment_and_one_of_its_runs_open_as_they_ran(store, tiny, monkeyp
     assert runs_of(one) == runs_of(preset)[-1:]
     assert whole.settings.keys() == tiny.keys() - sweep.keys()
     assert whole.arms == arms
+
+
+def test_a_run_opens_with_the_split_that_another_arms_early_stopping_gave_it(store):
+    arms = {"plain": {}, "early": {"train.patience": 3}}
+    plain, _ = add_experiment(store, arms, lambda *_: 7, seeds=[1])
+    (again,) = check(draft_of(store, store.experiment(plain.experiment), plain)).plan.runs
+    assert again.config.corpus.validation is plain.config.settings["corpus.validation"] is True
 
 
 def test_paths_keys_and_columns_complete(tmp_path):
