@@ -325,7 +325,7 @@ class RunScreen(LabScreen):
             self.verdict.update(subject.verdict)
         title = f"Differs from {run_label(baseline, seed=False)}" if baseline else "What differs"
         if baseline and baseline.experiment != run.experiment:
-            title = f"Differs from {baseline.experiment}"
+            title = f"Since {baseline.experiment}"
         set_title(self.query_one("#differences"), title)
         self.panels["differences"].update(_differences(subject))
         self._show_section()

@@ -28,7 +28,7 @@ async def test_try_a_preset_twice_and_read_its_history(store, corpus, tmp_path):
         await pilot.press("enter")
         await settle(app, (tmp_path / "tries.md").exists)
         await pilot.press("enter")
-        await see(app, "Differs from quickstart-1", "train.lr 0.0001 → 0.02", "keep. ")
+        await see(app, "Since quickstart-1", "train.lr 0.0001 → 0.02", "keep. ")
         await pilot.press("escape")
         await see(app, "keep ★")
         await pilot.press("d")
