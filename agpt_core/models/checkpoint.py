@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from agpt_core.base.aliases import resolve_aliases, with_aliases
-from agpt_core.base.errors import InputError
+from agpt_core.base.errors import InputError, RunError
 from agpt_core.base.files import atomic_path, write_atomically
 from agpt_core.base.limits import MAX_VOCABULARY
 from agpt_core.base.workspace import Arrays
@@ -231,10 +231,15 @@ def _write_safetensors(path: Path, header: Header, tensors: Arrays) -> None:
     # The library's `save` holds two copies of every tensor, and its `save_file` hides the errno of
     # a full disk. The widest types go first, so that each tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
-    plain = {name: np.ascontiguousarray(tensor) for name, tensor in ordered}
+    plain = {name: np.asarray(tensor, order="C") for name, tensor in ordered}
     contents: dict[str, object] = {"__metadata__": {"agpt": json.dumps(metadata)}}
     end = 0
     for name, tensor in plain.items():
+        if tensor.dtype.char not in "?bBhHiIlLqQefdF" or not tensor.dtype.isnative:
+            raise RunError(
+                f"The model's tensor {name} is of {tensor.dtype}, which no checkpoint can hold.",
+                "Return arrays of floats, integers or booleans from `tensors`.",
+            )
         kind = tensor.dtype.kind
         dtype = "BOOL" if kind == "b" else f"{kind.upper()}{8 * tensor.itemsize}"
         start, end = end, end + tensor.nbytes

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from agpt_core.base.errors import InputError
+from agpt_core.base.errors import InputError, RunError
 from agpt_core.base.workspace import Workspace
 from agpt_core.models import checkpoint as checkpoint_module
 from agpt_core.models.checkpoint import Checkpoint, Description, read_checkpoint
@@ -216,3 +216,17 @@ def test_a_peek_gives_what_a_full_read_describes_and_explains_a_file_that_is_non
     path.write_bytes(b"not a checkpoint")
     with pytest.raises(InputError, match="damaged"):
         checkpoint_module.peek_checkpoint(path)
+
+
+def test_whatever_is_saved_can_be_read_and_the_rest_leaves_the_old_file(tmp_path):
+    path = tmp_path / "model.safetensors"
+    about = Description(model={"kind": "ngram"}, vocab_size=3)
+    tensors = {code: np.arange(6).astype(code).reshape(2, 3).T for code in "?bBhHiIlLqQefdF"}
+    tensors |= {"scalar": np.array(0.5, np.float32), "empty": np.zeros((0, 3))}
+    Checkpoint(about, tensors).save(path)
+    for dtype in ("U1", "complex128", ">f4"):
+        with pytest.raises(RunError, match=r"tensor odd is of .* no checkpoint can hold"):
+            Checkpoint(about, {"odd": np.ones(2, dtype)}).save(path)
+    read = read_checkpoint(path).tensors
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(read[name], tensor, strict=True)
