@@ -46,6 +46,8 @@ def generate(
     """
     if not 0 <= temperature < math.inf:
         raise InputError(f"A temperature of {temperature} is impossible.", "Give 0 or more.")
+    if top_k and top_k < 0:
+        raise InputError(f"A top-k of {top_k} is impossible.", "Give 1 or more, or leave it out.")
     prompt = tokenizer.normalize(prompt)
     try:
         new_tokens = tokenizer.encode(prompt) if prompt else tokenizer.opening()

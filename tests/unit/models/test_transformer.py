@@ -161,6 +161,8 @@ def test_generation_follows_temperature_seed_and_top_k():
     assert text(seed=1, temperature=3) == text(seed=1, temperature=3) != text(seed=2, temperature=3)
     with pytest.raises(InputError, match="'é'"):
         generate(model, tokenizer, "abé")
+    with pytest.raises(InputError, match="top-k of -1"):
+        generate(model, tokenizer, top_k=-1)
 
 
 @pytest.mark.parametrize("top_k", [None, 3, 50])
