@@ -168,3 +168,14 @@ def test_an_evaluator_may_be_a_partial_whose_data_is_no_string():
 
     (score,) = evaluators.evaluator(functools.partial(scaled, factor=2))(None)
     assert (score.value, score.data[:2]) == (2, "7 ")
+
+
+def test_a_partials_arguments_are_part_of_its_definition():
+    def top(_, k, helper):
+        return Score("top", [k], higher_is_better=True)
+
+    first, again, edited = (
+        evaluators.evaluator(functools.partial(top, k=k, helper=object()))(None)[0].data
+        for k in (1, 1, 5)
+    )
+    assert first == again != edited

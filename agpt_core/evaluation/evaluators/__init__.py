@@ -6,10 +6,12 @@ here run for every scored run, and a plugin's for the runs that name it.
 
 import hashlib
 import inspect
+import json
 import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -125,7 +127,8 @@ class Evaluator:
     def _definition(self) -> str:
         """A checksum of a plugin's function, so that scores from before an edit are ranked apart.
 
-        It is of the text, which every Python reads alike, without comment lines.
+        It is of the text, which every Python reads alike, without comment lines, and of the
+        numbers and strings that a `partial` binds.
         """
         function = getattr(self.function, "func", self.function)  # of a functools.partial
         written = function if inspect.isroutine(function) else type(function)
@@ -133,6 +136,9 @@ class Evaluator:
             return ""
         lines = map(str.rstrip, inspect.getsource(written).splitlines())
         code = "\n".join(line for line in lines if line and not line.lstrip().startswith("#"))
+        if isinstance(self.function, partial):
+            bound = self.function.args, sorted(self.function.keywords.items())
+            code += json.dumps(bound, skipkeys=True, default=lambda value: type(value).__name__)
         return " " + hashlib.sha256(code.encode()).hexdigest()[:12]
 
 
