@@ -21,21 +21,25 @@ from torch.utils._pytree import tree_leaves
 from agpt_core.models.base import MOST_CONSTANTS
 
 _PIECE = 4096
+_RUN = 16  # consecutive values, which no two random draws share
+_MOST_RUNS = 4096  # that are sampled from one tensor
 
 
 def loads_values(build_and_run: Callable[[int], object]) -> bool:
     """`build_and_run` takes a seed, makes the module, and calls it."""
 
-    def outside_values(seed: int) -> dict[int, int]:
+    def outside_values(seed: int) -> _OutsideValues:
         with torch.no_grad(), _OutsideValues() as mode, _LentToNumpy(mode):
             build_and_run(seed)
-        return mode.sizes
+        return mode
 
     first = outside_values(0)
-    if sum(first.values()) <= MOST_CONSTANTS:
+    if sum(first.sizes.values()) <= MOST_CONSTANTS:
         return False
     # What changes with the seed was drawn, as by numpy.
-    return sum(first[key] for key in first.keys() & outside_values(1).keys()) > MOST_CONSTANTS
+    second = outside_values(1)
+    whole = sum(first.sizes[key] for key in first.sizes.keys() & second.sizes.keys())
+    return max(whole, _RUN * len(first.runs & second.runs)) > MOST_CONSTANTS
 
 
 class _OutsideValues(TorchDispatchMode):
@@ -45,6 +49,8 @@ class _OutsideValues(TorchDispatchMode):
         super().__init__()
         self.sizes: dict[int, int] = {}
         """The number of values in each piece, by its checksum. A mask or a constant has none."""
+        self.runs: set[bytes] = set()
+        """A sample of them. It shows loaded rows among drawn ones, as in a table of GloVe's."""
         self.lent: weakref.WeakKeyDictionary[Any, np.ndarray] = weakref.WeakKeyDictionary()
         """By storage that numpy can write to, its values as PyTorch left them."""
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -58,7 +64,9 @@ class _OutsideValues(TorchDispatchMode):
         for tensor in read:
             if (storage := tensor.untyped_storage()) not in self._known:
                 self._known.add(storage)
-                self._add(_all_values(tensor))
+                self._add_runs(values := _all_values(tensor))
+                if not self._add(values):  # it may be an array's memory, which is yet to be filled
+                    self.lend(tensor)
             elif storage in self.lent:
                 self._add_changes(self.lent[storage], _all_values(tensor))
         result = func(*args, **(kwargs or {}))
@@ -72,13 +80,24 @@ class _OutsideValues(TorchDispatchMode):
     def lend(self, tensor: Tensor) -> None:
         self.lent[tensor.untyped_storage()] = _all_values(tensor).copy()
 
-    def _add(self, values: np.ndarray) -> None:
-        self.sizes[zlib.crc32(values.tobytes())] = len(values) if len(np.unique(values)) > 2 else 0
+    def _add(self, values: np.ndarray) -> int:
+        size = len(values) if len(np.unique(values)) > 2 else 0
+        self.sizes[zlib.crc32(values.tobytes())] = size
+        return size
+
+    def _add_runs(self, values: np.ndarray) -> None:
+        runs = values[: len(values) // _RUN * _RUN].reshape(-1, _RUN)
+        runs = runs[:: 1 + len(runs) // _MOST_RUNS]
+        ordered = np.sort(runs)
+        is_varied = (ordered[:, 1:] > ordered[:, :-1]).sum(axis=1) > _RUN // 2
+        self.runs.update(run.tobytes() for run in runs[is_varied])
 
     def _add_changes(self, before: np.ndarray, after: np.ndarray) -> None:
         """In pieces, since under one seed a loaded value may equal the draw that it replaces."""
-        if len(before) == len(after):  # a view in another dtype is left out
-            is_new = before != after
+        if len(before) != len(after):  # a view in another dtype is left out
+            return
+        if (is_new := before != after).any():
+            self._add_runs(np.where(is_new, after, 0))
             for start in range(0, len(after), _PIECE):
                 self._add(after[start : start + _PIECE][is_new[start : start + _PIECE]])
 

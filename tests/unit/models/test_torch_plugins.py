@@ -329,6 +329,32 @@ def test_weights_that_are_written_through_numpy_count_as_loaded(view):
     assert not loads(computed_after_a_look)
 
 
+@pytest.mark.parametrize("way", ["from_numpy", "lent", "filled later"])
+def test_loaded_rows_among_drawn_ones_count_as_loaded(way):
+    """The usual way to use GloVe's vectors, which lack some words."""
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(3000, 50))
+
+    def loads(known, draw=rng.normal):
+        def build_and_run(seed):
+            table = draw(size=vectors.shape).astype(np.float32)
+            table[known] = vectors[known]
+            if way == "lent":
+                weight = torch.randn(vectors.shape)
+                weight.numpy()[:] = table
+            else:
+                memory = table if way == "from_numpy" else np.zeros_like(table)
+                weight = nn.Parameter(torch.from_numpy(memory))
+                memory[:] = table
+            weight.sum()
+
+        return loads_values(build_and_run)
+
+    assert loads(np.arange(0, 3000, 20))
+    assert not loads([])
+    assert not loads([], functools.partial(rng.choice, [-1, 0, 1], p=[0.01, 0.98, 0.01]))
+
+
 def test_a_teacher_that_is_read_only_in_training_counts_as_loaded_weights():
     teacher = nn.Linear(12, 12)
 
