@@ -18,6 +18,7 @@ from agpt_core.models.base import Decoder
 from agpt_core.models.counted import CountedModel
 from agpt_core.models.kinds import TransformerOptions, words_need_numba
 from agpt_core.models.pytorch.model import ParamGroup, TorchModel, load_arrays, to_arrays
+from agpt_core.models.pytorch.pretrained import from_formula
 from agpt_core.models.transformer import Transformer
 from agpt_core.nn import layers
 from agpt_core.nn.batch import Batch
@@ -80,10 +81,7 @@ class Rope(nn.Module):
     def __init__(self, context: int, head_size: int) -> None:
         super().__init__()
         tables = layers.Rope(context, head_size, 1)
-        # Filled in place, since `loads_values` takes a tensor made from an array as loaded.
-        both = torch.empty((2, *tables.cos[:, ::2].shape), dtype=torch.float32, device="cpu")
-        both.numpy()[:] = tables.cos[:, ::2], -tables.sin[:, ::2]
-        cos, sin = both
+        cos, sin = from_formula(tables.cos[:, ::2]), from_formula(-tables.sin[:, ::2])
         rotation = torch.stack((cos, sin), -1)
         identity = torch.stack((torch.ones_like(cos), torch.zeros_like(sin)), -1)
         rotations = torch.stack((rotation, rotation, identity), 1).unsqueeze(
