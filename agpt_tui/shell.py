@@ -34,6 +34,8 @@ class Shell(App[None]):
         self._run_id: str | None = None
         self.marked: set[str] = set()
         """The ids of the runs that are marked, to be compared or overlaid."""
+        self.ranked_by: str | None = None
+        """The score that Best ranks by, and so the one that marked runs are first compared by."""
         self.only_marked = False
         """Whether Monitor and Compare show the marked runs, in place of an experiment's."""
         self.outside_models: list[str] = []

@@ -152,7 +152,6 @@ class BestScreen(LabScreen):
         self.meaning = Static(id="meaning")
         self.notes = Static(id="ranking-notes")
         self.background = Background(self, self._show_error)
-        self.metric: str | None = None
         self.inputs: tuple[object, ...] = ()
         """Those of the latest ranking, so that it is not repeated."""
         self.followed: str | None = None
@@ -181,12 +180,12 @@ class BestScreen(LabScreen):
 
     def show_snapshot(self) -> None:
         snapshot = self.app.snapshot
-        inputs = snapshot.outline, self.filter.value, self.metric
+        inputs = snapshot.outline, self.filter.value, self.app.ranked_by
         if snapshot.revision >= 0 and inputs != self.inputs:
             if inputs[1:] != self.inputs[1:]:
                 self.notes.update("Ranking…")
             self.inputs = inputs
-            task = partial(_sections, snapshot.runs.values(), self.filter.value, self.metric)
+            task = partial(_sections, snapshot.runs.values(), self.filter.value, self.app.ranked_by)
             self.background.run(task, self._show)
         self._follow_selection()
         self._show_hints()
@@ -321,9 +320,9 @@ class BestScreen(LabScreen):
 
     def action_score(self) -> None:
         run_actions.pick_metric(
-            self.app, self.app.snapshot.runs.values(), self.metric, self._rank_by
+            self.app, self.app.snapshot.runs.values(), self.app.ranked_by, self._rank_by
         )
 
     def _rank_by(self, metric: str | None) -> None:
-        self.metric = metric
+        self.app.ranked_by = metric
         self.show_snapshot()

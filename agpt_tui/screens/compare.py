@@ -145,7 +145,7 @@ class CompareScreen(LabScreen):
 
     def show_snapshot(self) -> None:
         if self.app.only_marked:
-            self.picker.show_marked(self.app.marked_runs)
+            self.picker.show_marked(self.app.marked_runs, self.app.ranked_by)
         else:
             self.picker.show(self.app.snapshot, self.app.experiment)
         runs = self.picker.runs

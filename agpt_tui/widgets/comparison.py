@@ -55,6 +55,7 @@ class ComparisonPicker(Horizontal):
         self.baseline: str | None = None
         self.metric: str | None = None
         """The score that the user chose to rank by."""
+        self._first_metric: str | None = None
         self._listed: dict[str, str] = {}
         self._shown: str | None = None
         self.is_of_marked = False
@@ -80,8 +81,10 @@ class ComparisonPicker(Horizontal):
             words = "The marked runs (Esc goes back)" if is_of_marked else "with"
             self.query_one("#with", Label).update(words)
 
-    def show_marked(self, runs: list[Run]) -> None:
+    def show_marked(self, runs: list[Run], metric: str | None) -> None:
         """In place of an experiment's. The baseline is the earliest, unless another is picked."""
+        if not self.is_of_marked or metric != self._first_metric:
+            self.metric = self._first_metric = metric
         self._set_marked(True)
         firsts = {(run.experiment, run.row): run.id for run in reversed(runs) if not run.trial}
         ids = set(firsts.values())

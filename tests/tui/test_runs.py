@@ -75,6 +75,8 @@ async def test_rows_are_filtered_sorted_and_marked_to_compare_or_overlay(store):
         await see(app, "★ widths-1.2", "1 row, best ppl 6.02")
         await pilot.press("escape", "m", "end", "enter")
         await see(app, "4 rows, best bpc 2.328")
+        await pilot.press("home", "space", "space", "c")
+        await see(app, "verdict", "bits per character of 2.328")
 
 
 async def test_a_search_lists_validation_and_held_out_scores_apart(store, tiny, monkeypatch):
