@@ -81,19 +81,25 @@ class WrapOptions(WalkOptions):
 
 class WormholeOptions(WalkOptions):
     tunnel: Literal["walk", "skip"] = Field(
-        "walk", description="Emit a cap's tunnel, or none of it."
+        "walk",
+        description="Whether to emit the edge (tunnel) of a leaf with one next symbol (a cap).",
     )
 
 
 class BridgeOptions(WalkOptions):
-    candidates: int = Field(1024, ge=1, le=16_384, description="Heaviest nodes to re-enter at.")
+    candidates: int = Field(
+        1024,
+        ge=1,
+        le=16_384,
+        description="How many of the most frequent nodes are candidates for re-entry.",
+    )
     d_k: int = Field(16, ge=1, le=256, description="The width of the bridge's queries and keys.")
     cycle_weight: float = Field(0.03, ge=0, description="λ, the cycle consistency loss's weight.")
     cycle_smoothing: float = Field(
         10.0, gt=0, description="Pseudo-counts of the unigram distribution that BayesInv gets."
     )
     tail_symbols: int = Field(
-        6, ge=0, le=8, description="The tail's last symbols that a query sees."
+        6, ge=0, le=8, description="How many of the tail's last symbols a query sees."
     )
     bridge_steps: int = Field(4000, ge=1, le=10**7, description="Steps that train the bridge.")
     bridge_lr: float = Field(0.15, gt=0, le=10, description="The bridge's peak learning rate.")

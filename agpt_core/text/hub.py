@@ -81,7 +81,7 @@ class Repository:
 
 def _unknown(name: str) -> InputError:
     return InputError(
-        f"{name} is no folder, and the Hugging Face Hub serves no such model.",
+        f"{name} is not a folder, and the Hugging Face Hub has no such model.",
         "Write it as in hf:distilbert/distilgpt2. For a private one, run: hf auth login",
     )
 

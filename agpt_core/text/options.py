@@ -37,7 +37,7 @@ def _assignments(choice: Choice) -> str:
     return " and ".join(f"corpus.{key}={shlex.quote(value)}" for key, value in typed.items())
 
 
-AS_TEXT: dict[str, Choice] = {"to model the file as it stands": {"format": "text"}}
+AS_TEXT: dict[str, Choice] = {"to train on the raw file": {"format": "text"}}
 
 
 class CorpusOptions(Options):
@@ -53,53 +53,61 @@ class CorpusOptions(Options):
     source: str = Field(
         "python-docs",
         min_length=1,
-        description="A text, a table (JSONL, JSON, CSV, TSV, Parquet), a folder or a name.",
+        description="A text file, a table (JSONL, JSON, CSV, TSV, Parquet), a folder or a named "
+        "corpus.",
     )
     format: Format | None = Field(
-        None, description="Overrides the suffix. text models a file as it stands."
+        None, description="The file format, in place of the extension. text reads the raw file."
     )
     field: str | None = Field(
         None,
         description="A table's text column, by name or by number from 1, or several, as in "
-        "instruction,output. Unset, `text`, a chat's turns, or the only one with strings.",
+        "instruction,output. By default `text`, a chat column, or the only string column.",
     )
     header: bool | None = Field(
-        None, description="Whether a CSV or TSV has a header. Unset, it must plainly have one."
+        None,
+        description="Whether a CSV or TSV has a header. By default it is detected, and an "
+        "unclear case is an error.",
     )
     documents: Documents = Field(
         "auto",
-        description="What is shuffled and never cut. auto takes a table's rows, the text between "
-        "<|endoftext|> separators, or a list's lines.",
+        description="What counts as a document, which is shuffled and never split. auto takes a "
+        "table's rows, the text between <|endoftext|> separators, or a list's lines.",
     )
     include: tuple[str, ...] = Field(
         (), description="Glob patterns for the files of a folder, as in *.md,docs/*.txt."
     )
-    valid: str | None = Field(None, description="A ready-made validation part, used whole.")
-    test: str | None = Field(None, description="A ready-made held-out part, used whole.")
+    valid: str | None = Field(None, description="A predefined validation split, used whole.")
+    test: str | None = Field(
+        None, description="A predefined test split, used whole as the held-out text."
+    )
     encoding: str = Field("utf-8", description="The encoding of the corpus's files.")
     tokenizer: Literal["char", "byte", "bpe", "word"] | _OutsideTokenizer = Field(
         "char",
-        description="Characters, bytes, or pieces or words learned on the training part. "
-        "Or else hf:NAME, or the path of a tokenizer.json.",
+        description="The tokenizer. bpe and word are learned on the training split. It may also "
+        "be hf:NAME, or the path of a tokenizer.json.",
     )
     vocab_size: int = Field(
         4096,
         ge=300,
         le=MAX_VOCABULARY,
-        description=f"The most BPE tokens, or words. For words the default is {MAX_VOCABULARY:,}.",
+        description="The largest vocabulary, for bpe or word. For words the default is "
+        f"{MAX_VOCABULARY:,}.",
     )
     vocab: str | None = Field(None, description="Another corpus to take the vocabulary from.")
     holdout: float = Field(
-        0.1, ge=0, le=0.9, description="The share at the end that nothing is built from."
+        0.1, ge=0, le=0.9, description="The fraction that is held out as the test set."
     )
     validation: bool = Field(
         False,
-        description="Also set aside the last 5% of the training part. Early stopping and the "
-        "validation protocol turn it on.",
+        description="Set aside the last 5% of the training split as the validation slice. Early "
+        "stopping and the validation protocol turn it on.",
     )
     max_documents: int | None = Field(None, ge=1, description="Keep this many shuffled documents.")
     sha256: str | None = Field(
-        None, pattern="^[0-9a-f]{64}$", description="Refuse a text that has another checksum."
+        None,
+        pattern="^[0-9a-f]{64}$",
+        description="The expected checksum of the text. A mismatch is an error.",
     )
 
     @model_validator(mode="before")

@@ -139,7 +139,7 @@ class NamedCorpus:
             return text
         raise InputError(
             f"{path} is not the text of {self.name}: {problem}.",
-            "Move it away, and the right one is fetched.",
+            "Move it away, and agpt will download the right one.",
         )
 
 
@@ -166,7 +166,7 @@ def _gutenberg_5m(books: list[str]) -> str:
         if not found:
             raise InputError(
                 f"{data_dir() / f'{number}-0.txt'} lacks Project Gutenberg's START or END line.",
-                "Move it away, and it is fetched again.",
+                "Move it away, and agpt will download it again.",
             )
         body = found[1]
         for fancy, plain in _PLAIN.items():

@@ -162,7 +162,7 @@ def unknown_symbols_error(symbols: Iterable[str]) -> InputError:
     shown = ", ".join(repr(symbol.replace(END, SEPARATOR)) for symbol in lacking[:8])
     return InputError(
         f"The vocabulary lacks {len(lacking)} of this text's characters: {shown}.",
-        'Keep to its symbols, or train with corpus.tokenizer = "byte", which lacks none.',
+        'Use only its characters, or train with corpus.tokenizer = "byte", which covers any text.',
     )
 
 
@@ -577,7 +577,7 @@ class HfTokenizer(Tokenizer):
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
         except Exception as error:  # noqa: BLE001 (the library raises no narrower class)
             hint = "Give a file that tokenizers or transformers saved."
-            raise InputError(f"That is no tokenizer.json: {str(error)[:200]}.", hint) from None
+            raise InputError(f"That is not a tokenizer.json: {str(error)[:200]}.", hint) from None
         self._backend.encode_special_tokens = True
         return parts
 

@@ -117,7 +117,7 @@ def test_the_published_route_by_hand(corpus, tmp_path):
     ).stdout
     assert all(
         words in published
-        for words in ("50 tokens", "a training-set score", "seen: the model or its trie saw")
+        for words in ("50 tokens", "a training-set score", "seen: the training data included")
     )
     agpt("export", trained["id"], "--out", "end.model")
     (tmp_path / "end.model.agpt.json").unlink()

@@ -146,8 +146,8 @@ def test_a_run_pins_it_and_a_cluster_is_sent_it(tiny, tmp_path):
     ("value", "content", "message"),
     [
         ("missing.json", None, "Cannot read .*missing.json"),
-        ("bad.json", "{}", "is no tokenizer.json"),
-        ("bad.json", "not JSON", "is no tokenizer.json"),
+        ("bad.json", "{}", "is not a tokenizer.json"),
+        ("bad.json", "not JSON", "is not a tokenizer.json"),
         ("chars", None, "it should be 'char', 'byte', 'bpe' or 'word'.*hf:NAME"),
     ],
 )

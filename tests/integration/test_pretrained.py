@@ -228,7 +228,7 @@ def test_an_unknown_name_is_explained(offline, monkeypatch):
     with pytest.raises(InputError, match="There is no folder"):
         agpt_core.load("hf:./missing")
     monkeypatch.setattr(hub, "hf_hub_download", not_found)
-    with pytest.raises(InputError, match=r"hf:some/typo is no folder, and .* no such model"):
+    with pytest.raises(InputError, match=r"hf:some/typo is not a folder, and .* no such model"):
         agpt_core.load("hf:some/typo")
 
 

@@ -50,7 +50,7 @@ from agpt_core.runs.store.records import Run
 
 INTERVAL_NOTE = "Intervals are 95%, over both seeds and text. Verdicts are Holm-corrected."
 SEED_NOTE = "Intervals are 95%, over seeds only. Verdicts are Holm-corrected."
-REACH_NOTE = "The arms differ in reach, the most earlier tokens that a prediction may read."
+REACH_NOTE = "The arms differ in reach, their effective context length in tokens."
 _MAX_LISTED = 12
 
 Column = Callable[[Group], Cell]
@@ -201,7 +201,7 @@ def _text_notes(ranking: Ranking) -> list[str]:
     if ranking.first.metrics.left_out:
         notes.append(f"Not scored: {left_out(ranking.first.metrics)}.")
     if any(group.verdict is Verdict.NOT_COMPARABLE for group in groups):
-        notes.append("A seen score gets no verdict against one that is not.")
+        notes.append("A seen score gets no verdict against an unseen or unknown one.")
     if Metrics.ppl is not ranking.metric is default_score(group.first.metrics for group in groups):
         unit = "byte" if ranking.metric is Metrics.bpb else "character"
         notes.append(f"The tokenizers differ, so these are bits per {unit}.")
@@ -215,20 +215,25 @@ def _interval_notes(ranking: Ranking) -> list[str]:
         notes.append(INTERVAL_NOTE if any(group.covers_text for group in groups) else SEED_NOTE)
     tested = [group for group in groups if group.interval or group.verdict is Verdict.UNTESTED]
     if without := [group.label for group in tested if not group.covers_text]:
-        cause = "Runs of agpt 0.1.0 kept no losses by block"
+        cause = "Runs of agpt 0.1.0 stored no per-block losses"
         if not ranking.is_by_loss:
             cause = "This score has no blocks that both arms share"
-        notes.append(f"{cause}, so the text's own noise is not covered for {_listed(without)}.")
+        notes.append(
+            f"{cause}, so the intervals omit the text's sampling noise for {_listed(without)}."
+        )
     if any(group.is_withheld_by_holm for group in groups):
         notes.append(
-            "After Holm: the row's own interval leaves out 0, "
-            "but among this many rows chance could do that."
+            "After Holm: the interval excludes 0, but is not significant after correcting for the "
+            "number of rows."
         )
     needs = {group.need for group in groups}
     if Need.SEEDS in needs:
-        notes.append("To settle: the seeds that each of the two would need (`agpt extend`).")
+        notes.append("To settle: the seeds that each arm needs for 80% power (`agpt extend`).")
     if Need.TEXT in needs:
-        notes.append("More text: the scored text is too short for any seeds to settle so little.")
+        notes.append(
+            "More text: the scored text is too short to detect so small a difference, with any "
+            "number of seeds."
+        )
     if with_twins := [group.label for group in groups if group.twins]:
         notes.append(f"Seeds that gave identical results count as one, in {_listed(with_twins)}.")
     return notes
@@ -330,7 +335,9 @@ def frontier_table(frontier: Frontier, *, with_sd: bool = False) -> Table:
             "These are the scores that chose them, so they get no verdict.",
         ]
     if any(point.edges for point in frontier.points):
-        notes.append("Where the best size is at the edge of those tried, a better may lie beyond.")
+        notes.append(
+            "Edge: the best size is the smallest or largest tried, so a better one may lie beyond."
+        )
     if frontier.left_out:
         labels = _listed([group.label for group in frontier.left_out])
         notes.append(f"Left out, as they did not train to a budget of {frontier.unit}: {labels}.")
@@ -357,7 +364,7 @@ def cost_table(ranking: Ranking) -> Table:
     columns |= {"time": time_cell, "peak MB": _peak_memory}
     notes = [f"{m.label.capitalize()}: {m.meaning}." for m in metrics if m.meaning]
     if any(group.first.config.until != "build" for group in ranking.groups):
-        notes.append("Time and memory leave out compiling and the shared build.")
+        notes.append("Time and memory exclude compiling and the shared build stage.")
     elif any(group.cost is None for group in ranking.groups):
         notes.append("To time a build that is cached, set trie.cache = false.")
     if not ranking.protocol:  # no table of scores says it

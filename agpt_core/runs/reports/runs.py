@@ -56,13 +56,13 @@ PROTOCOL_NAMES = {
     "published": "published protocol: a training-set score",
 }
 SEEN_MEANINGS = {
-    "seen": "seen: the model or its trie saw {}",
-    "unseen": "unseen: neither the model nor its trie saw {}",
-    "unknown": "unknown: there is too little evidence that the model never saw {}",
+    "seen": "seen: the training data included {}",
+    "unseen": "unseen: the training data did not include {}",
+    "unknown": "unknown: the training data may have included {}",
 }
-VALIDATION_NOTE = "The validation slice is another text than the held-out one: compare within each."
+VALIDATION_NOTE = "The validation slice and the held-out text differ, so compare within each."
 REPEATED = "repeats earlier text, and is scored"
-VERBATIM = "stands verbatim in the text that was learned from"
+VERBATIM = "occurs verbatim in the training data"
 ENVIRONMENT_LOST = (
     "lost: its launcher's processes had died, so it ran with another shell's variables and limits"
 )
@@ -143,7 +143,7 @@ def run_resources(run: Run) -> dict[str, str]:
         facts["device memory"] = f"{run.metrics.peak_device_mb:,.0f} MB at the peak"
     if run.cache:
         hits = sum(map(bool, run.cache.values()))
-        facts["cache"] = f"{hits} of {len(run.cache)} entries were there already"
+        facts["cache"] = f"{hits} of {len(run.cache)} entries were cache hits"
     return facts
 
 
@@ -227,7 +227,7 @@ def _score(run: Run) -> dict[str, str]:
         if metric not in LOSSES:
             facts.setdefault(name, f"{metrics[name]:.4f}, {metric.direction}")
     if metrics.reach is not None:
-        facts["reach"] = f"a prediction reads at most {metrics.reach:,} earlier tokens"
+        facts["reach"] = f"a prediction uses at most {metrics.reach:,} earlier tokens"
     if metrics.left_out:
         facts["left out"] = left_out(metrics)
     if metrics.repeated_share:

@@ -359,4 +359,4 @@ def test_runs_without_blocks_say_that_only_seeds_are_covered(store):
     runs = add_experiment(store, arms, lambda arm, _, seed: 7 + len(arm) * seed / 100 + (arm > "s"))
     (table,) = score_tables(compare(runs))
     assert "over seeds only" in table["note"]
-    assert "0.1.0 kept no losses by block" in table["note"]
+    assert "0.1.0 stored no per-block losses" in table["note"]
