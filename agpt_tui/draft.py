@@ -357,6 +357,12 @@ def draft_of(store: Store, experiment: Experiment, run: Run | None) -> Draft:
     return Draft(preset, bool(experiment.search and not run), options)
 
 
+def corpus_of(run: Run) -> Settings:
+    """The run's corpus and, of a table, its column."""
+    own = run.config.settings
+    return {k: own[k] for k in ("corpus.source", *_DESCRIBE_ONE_FILE) if own.get(k) is not None}
+
+
 def in_form_words(message: str) -> str:
     """With each option of a command replaced by the form's field for it."""
     for flag, name in _FIELDS_BY_FLAG.items():

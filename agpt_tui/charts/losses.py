@@ -102,9 +102,10 @@ CHANGES: dict[str, Callable[[View], View]] = {
 def loss_plot(cache: CurveCache, scene: Scene, view: View, width: int, height: int) -> Plot:
     names = _choose_curves(curve_names(cache, scene), view)
     running = [cache.curves(run) for run in scene.shown if run.state == "running"]
-    lags = any(TRAINING_CURVE in curves and PROBE_CURVE not in curves for curves in running)
+    probes = (curves.get(PROBE_CURVE, ()) for curves in running if TRAINING_CURVE in curves)
+    lags = any(len(points) < 2 for points in probes)
     if lags and names == [PROBE_CURVE]:
-        names = LOSS_CURVES  # or a long run would have no line until its first evaluation
+        names = LOSS_CURVES  # or a long run would have no line until its second evaluation
     plot = curve_plot(cache, scene, names, view, 2 * width)
     if not (plot.series and plot.x_range):
         return plot

@@ -64,7 +64,11 @@ class LabScreen(Screen[None]):
         running = self.app.snapshot.count("running")
         queued = self.app.snapshot.count("queued")
         is_wide = self.size.width >= _ROOMY
-        words = f"{running} running · {queued} queued" if is_wide else f"▶ {running} + {queued}"
+        words = (
+            f"{running} running · {queued} queued"
+            if is_wide
+            else f"▶ {running} of {running + queued}"
+        )
         self.query_one("#queue", Static).update(
             words if running or queued else "idle", layout=False
         )

@@ -308,6 +308,8 @@ class CompareScreen(LabScreen):
             return "plugins=: the version of your files that it ran. d shows the diff"
         if row.run.metrics.tokenizer == "hf" and row.run.config.init:
             return self._about_column("outside model")
+        if row.group and row.group.is_withheld_by_holm:
+            return "after Holm: among this many rows, such a gap could be chance. c adds seeds"
         experiment = self.app.snapshot.experiments.get(row.run.experiment)
         is_each_arm = experiment and (experiment.search or {}).get("keys_by_arm")
         return self._about_column("each-arm search") if is_each_arm else ""

@@ -45,6 +45,9 @@ class Pane(Vertical):
         yield VerticalScroll(self.output, can_focus=False)
         yield self.source
 
+    def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.step_through_copies(0))
+
     def on_unmount(self) -> None:
         self.numerics.close()
 
@@ -138,7 +141,7 @@ class Pane(Vertical):
 _MAX_TOKENS = 20_000
 _READY = "Press g to generate, or p to write a prompt."
 _NO_MODELS = "Press {} to pick a model: a finished run, a checkpoint, or a pretrained hf:NAME."
-_PICKING_KEYS = "rR"
+_PICKING_KEYS = "r", "Shift-R"
 
 
 class GenerateScreen(LabScreen):
@@ -151,7 +154,7 @@ class GenerateScreen(LabScreen):
         "also occur in the training text, and the foot of each side shows where. Type \\n for a "
         "newline. Esc leaves a field, so that the number keys switch screens again."
     )
-    TERMS = ("temperature", "seed", "token")
+    TERMS = ("temperature", "seed", "token", "<|endoftext|>")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("g", "generate", "generate", tooltip="Continue the prompt"),
         Binding("p", "prompt", "prompt", tooltip="Edit the prompt"),

@@ -81,7 +81,7 @@ def _push(app: Shell, preset: str) -> None:
 
 
 def _ask_for_file(app: Shell) -> None:
-    question = Question("The preset to try", "The path of its .toml file.")
+    question = Question("The preset to try", "Tries test each edit of a preset. Give its path.")
     ask_path(app, question, partial(open_history, app), ".toml")
 
 

@@ -33,7 +33,7 @@ from agpt_tui.widgets.hints import set_title
 from agpt_tui.widgets.lens import LensText, close_up_lines, visible_token
 from agpt_tui.widgets.tables import ResultsTable
 
-_NO_MODELS = "Press r to pick a model: a finished run, a checkpoint, or a pretrained hf:NAME."
+_NO_MODELS = "The lens shades a text by a model's loss on each token. Press r to pick one."
 _NAME_WIDTH = 18
 
 

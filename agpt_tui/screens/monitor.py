@@ -65,8 +65,8 @@ def _path_words(run: Run, path: Path | None, copied: Path | None) -> str:
     if path and path == copied:
         return f"Copied. If your terminal forbids that, select it with Shift held:\n{path}"
     if path:
-        what = "The text is in" if is_sample else "Runs on this text and depth reuse the trie in"
-        return f"{what}:\n{path}"
+        trie = "Press 4 to browse it or sample from it. Later runs reuse the trie in"
+        return f"{'The text is in' if is_sample else trie}:\n{path}"
     if run.state != "done":
         return "The output's path appears here once the run has finished."
     return "Its text is not in this store." if is_sample else "The cache holds no trie of this run."

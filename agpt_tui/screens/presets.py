@@ -63,12 +63,18 @@ _START = "/"
 
 
 def open_start(app: "Shell", name: str, settings: dict[str, Any] | None = None) -> None:
-    """Open the form on a new comparison, trie or sample, with any `settings` of its own."""
+    """Open the form on a new comparison, trie or sample, with `settings` or the selected text."""
     from agpt_core.experiment.presets import Arm, Preset
-    from agpt_tui.draft import Draft
+    from agpt_tui.draft import Draft, corpus_of
     from agpt_tui.screens.form import FormScreen
 
     start = _STARTS[name]
+    runs = app.snapshot.by_experiment.get(app.experiment or "")
+    if runs and not settings:
+        run = app.selected_run or runs[0]
+        settings = corpus_of(run)
+        if "trie.depth" in start.settings and run.metrics.radix_count:
+            settings["trie.depth"] = run.config.settings["trie.depth"]
     given = start.settings | (settings or {})
     arms = {"default" if name == "comparison" else name: Arm()}
     app.push_screen(

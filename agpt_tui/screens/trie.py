@@ -122,7 +122,7 @@ class TrieScreen(LabScreen):
                     id="method",
                     compact=True,
                 )
-                markers = [("no marker", False), ("marker", True)]
+                markers = [("unmarked jumps", False), ("marked jumps", True)]
                 yield Select(markers, allow_blank=False, id="marker", compact=True)
                 yield Static(id="key")
             yield VerticalScroll(Static(id="walk"))
@@ -298,7 +298,8 @@ class TrieScreen(LabScreen):
         self.query_one("#walk", Static).update(Text.assemble(*spans))
         key = Text(" ").join(Text(part, style) for part, style in styles.items())
         self.query_one("#key", Static).update(key)
-        title = f"Synthetic text: density {preview.density:.1f}, {preview.routed_share:.0%} routed"
+        density = f"{preview.density:.1f} tokens between jumps (density)"
+        title = f"Synthetic text: {density}, {preview.routed_share:.0%} routed"
         self.query_one("#walks").border_title = title
 
     def _go_to(self, path: str) -> None:

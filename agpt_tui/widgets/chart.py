@@ -39,6 +39,8 @@ class Chart(Widget):
         self.strips: list[Strip] = []
         self.plotted_columns = 0
         self._painter: Painter | None = None
+        self._drawn_in = ""
+        """The theme."""
         self._background = Background(self, self._show_error)
 
     def paint(self, painter: Painter) -> None:
@@ -50,6 +52,11 @@ class Chart(Widget):
 
     def on_resize(self) -> None:
         self.repaint()
+
+    def notify_style_update(self) -> None:
+        super().notify_style_update()
+        if self._drawn_in and self._drawn_in != self.app.theme:
+            self.repaint()
 
     def repaint(self) -> None:
         # Otherwise the drawing thread would hold the GIL while a key press waits for its frame.
@@ -63,6 +70,7 @@ class Chart(Widget):
         console = self.app.console
         style = self.rich_style
         dark = self.app.current_theme.dark
+        self._drawn_in = self.app.theme
 
         def work() -> tuple[Picture, list[Strip]]:
             picture = painter(dark, width, height)

@@ -49,7 +49,7 @@ class ComparisonPicker(Horizontal):
     def __init__(self) -> None:
         super().__init__(classes="controls")
         self.experiment = Choice(prompt="experiment", id="experiment")
-        self.other = Choice(prompt="no other", id="other")
+        self.other = Choice(prompt="no other experiment", id="other")
         self.against = Choice(prompt="its baseline", id="baseline")
         self.runs: list[Run] = []
         self.baseline: str | None = None

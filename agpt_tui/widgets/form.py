@@ -74,8 +74,8 @@ _MORE_HELP = {
 _ADD_LINES = {
     Section.COMMON: _Option(
         "set a key",
-        "Any key, for every arm: a size, a budget in steps, FLOPs or tokens, a tokenizer, the "
-        "precision, minimal pairs. A key that is not shown has its default.",
+        "A key is a setting: a size, a budget, a tokenizer, the precision, minimal pairs. One that "
+        "is not shown has its default.",
     ),
     Section.ARMS: _Option(
         "add an arm",
@@ -189,7 +189,7 @@ def _as_it_is(draft: Draft, checked: Checked | None, place: Place) -> str:
     keys = dict.fromkeys(key for arm in draft.preset.arms.values() for key in arm.settings)
     values = {key: value_in_effect(checked, place._replace(key=key)) for key in keys}
     words = [f"{key.rpartition('.')[2]} {value}" for key, value in values.items() if value]
-    return ", ".join(words) or "no keys of its own"
+    return ", ".join(words) or "just the settings above"
 
 
 _GUTTER = 12

@@ -168,7 +168,7 @@ def _lines(run: Run, brief: bool) -> list[Text]:
         lines.append(literal(_activity(run), "cyan"))
     elif brief and metrics.ppl is not None:
         score = "validation ppl" if metrics.protocol == "validation" else "perplexity"
-        lines.append(Text(f"{score} {metrics.ppl:.2f} · {metrics.seen}"))
+        lines.append(Text(f"{score} {metrics.ppl:.2f} · text {metrics.seen}"))
     if brief and (note := run_note(run)):
         lines.append(_fact("note", note))
     if run.sample and not has_output(run):

@@ -58,7 +58,8 @@ def preset_card(listing: Listing) -> RenderableType:
     parts += ["", _facts(listing, plan)]
     if len(plan.preset.arms) > 1:
         heading = Text.assemble(("Arms", "bold"), (": the variants compared", "dim"))
-        parts += ["", heading, _arms(listing.preset, plan), "", _keys(listing.preset)]
+        parts += ["", heading, _arms(listing.preset, plan)]
+        parts += ["", Text("The settings that differ", "bold"), _keys(listing.preset)]
     return Group(*parts)
 
 

@@ -91,7 +91,7 @@ class RunList(Rows):
         if current in self.rows:
             self.cursor = self.rows.index(current)
         self.set_count(len(self.rows))
-        hint = Hint("enter", "open", "focused.open")
+        hint = Hint("enter", "open or fold", "focused.open")
         if self.only_pinned:
             hint = Hint("esc", "leave the marked", "app.go_back")
         if hint != self._hint:

@@ -20,9 +20,8 @@ from agpt_tui.text import cell_text, fit_labels, one_line
 from agpt_tui.widgets.rows import Rows
 
 _MIN_LABEL_WIDTH = 16
-_MUST_SHOW = "verdict"
-"""Labels shrink further, to keep the columns up to this one in view."""
-_MIN_TIGHT_LABEL_WIDTH = 10
+_MUST_SHOW = {"to settle": _MIN_LABEL_WIDTH, "verdict": 10}
+"""To keep the columns up to each of these in view, labels shrink as far as this width."""
 _EDGE = 1  # for the scrollbar, or the mark that more columns follow
 
 
@@ -125,10 +124,10 @@ class ResultsTable(Rows):
         if self.labels:
             others = sum(width + self._gap for width in self._widths[1:])
             room = max(_MIN_LABEL_WIDTH, self.size.width // 3, self.size.width - others - 3)
-            if _MUST_SHOW in self.table["columns"]:
-                needed = self._widths[1 : self.table["columns"].index(_MUST_SHOW) + 1]
+            for heading in (one for one in _MUST_SHOW if one in self.table["columns"]):
+                needed = self._widths[1 : self.table["columns"].index(heading) + 1]
                 spare = self.size.width - self._indent - _EDGE - sum(w + self._gap for w in needed)
-                room = max(_MIN_TIGHT_LABEL_WIDTH, min(room, spare))
+                room = max(_MUST_SHOW[heading], min(room, spare))
             self._first_cells = fit_labels(self.labels, room)
             self._widths[0] = max(map(cell_len, [*self._first_cells, self._heading(0)]))
         overflows = len(rows) >= self.size.height > 3

@@ -354,3 +354,16 @@ async def test_the_cursor_keeps_its_row_when_one_above_it_goes(store):
         app.poll_now.set()
         await settle(app, lambda: app.screen.results.count == 3)
         assert app.screen.row.run.id == app.selection == "study-1.3"
+
+
+async def test_a_sweeps_verdict_is_whole_and_explained_at_80_columns(store):
+    def ppl(_, point, seed):
+        return (5 if point["model.d_model"] == 16 else 4.2) + 0.2 * seed
+
+    sweep = {"train.optimizer": ["muon", "adamw"], "model.d_model": [16, 32]}
+    add_experiment(store, {"default": {}}, ppl, seeds=[1, 2], sweep=sweep)
+    app = AgptApp(store)
+    async with app.run_test(size=(80, 24)) as pilot:
+        await pilot.press("3")
+        await see(app, "d_model=32 leads", "to settle", "could be chance. c adds seeds")
+        assert "default" not in screen_text(app)

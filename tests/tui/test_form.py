@@ -391,3 +391,16 @@ def test_presets_come_by_topic_and_their_times_follow_their_work(tmp_path, monke
         monkeypatch.setattr("agpt_core.experiment.catalogue.cpu_has_bfloat16", has_it.__bool__)
         mixed = seconds(steps=100_000, precision="mixed")
         assert mixed / seconds(steps=100_000) == pytest.approx(share, abs=0.02)
+
+
+async def test_a_new_design_begins_on_the_selected_experiments_text(store):
+    text = {"corpus.source": str(save_table()), "corpus.field": "title"}
+    (run,) = add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1], settings=text | TINY)
+    app = AgptApp(store)
+    async with app.run_test(size=(80, 24)) as pilot:
+        await settle(app, lambda: run.id in app.snapshot.runs)
+        app.select(run.id)
+        await pilot.press("n")
+        await see(app, "rows.jsonl", "✓ 3 runs")
+        assert list(app.screen.draft.preset.settings) == ["train.steps", *text]
+        assert app.screen.current.plan.runs[0].config.corpus.field == "title"

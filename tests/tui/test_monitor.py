@@ -152,7 +152,7 @@ async def test_a_finished_build_and_sample_show_their_output_and_its_path(store,
         await pilot.press("1")
         app.select(build.id)
         await pilot.press("2")
-        await see(app, "Depth profile: D*", "branching %", "reuse the trie")
+        await see(app, "Branching ends (D*)", "branching %", "Press 4", "reuse the trie")
         await pilot.press("o")
         assert list(Path(app.clipboard).glob("*.npy"))
         shutil.rmtree(app.clipboard)

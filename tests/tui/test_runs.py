@@ -184,7 +184,7 @@ async def test_a_pretrained_model_generates_and_faces_a_run_in_the_lens(
     app = AgptApp(store)
     async with app.run_test() as pilot:
         await pilot.press("5")
-        await see(app, "Press R to pick")
+        await see(app, "Press Shift-R to pick")
         await pilot.press("R", "down", "enter")
         await see(app, "hf:OWNER/NAME")
         await pilot.press(*"hf:tiny", "enter")
@@ -231,3 +231,19 @@ async def test_a_page_says_why_a_seen_score_has_no_difference(store):
         app.open_run(seen.id)
         await see(app, "not comparable: only one saw the text")
         await pilot.pause()
+
+
+async def test_a_chart_takes_on_a_new_theme(store, study):
+    def background():
+        return {segment.style.bgcolor for strip in app.screen.loss.strips for segment in strip}
+
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await settle(app, lambda: app.snapshot.runs)
+        app.open_run(study[0].id)
+        await see(app, "Curves")
+        await pilot.press("y")
+        await at_rest(pilot)
+        dark = background()
+        await pilot.press("t")
+        await settle(app, lambda: background() == {app.screen.loss.rich_style.bgcolor} != dark, 10)

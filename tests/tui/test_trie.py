@@ -22,7 +22,7 @@ async def test_browsing_a_trie_shows_awkward_text_literally_and_survives_a_crash
         await pilot.press("4")
         await open_corpus(pilot, "a.txt")
         await pilot.press("slash", "ctrl+u", "left_square_bracket", "enter")
-        await see(app, "mass 9", SHOWN[1:].replace(" ", "␣"), "cap", "density 32.0")
+        await see(app, "mass 9", SHOWN[1:].replace(" ", "␣"), "cap", "32.0 tokens between")
         await pilot.press("enter")
         await see(app, "mass 2, a cap")
         app.screen.numerics.child.kill()

@@ -450,41 +450,47 @@ def _listed(names: Sequence[str]) -> str:
     return f"{listed} and {more:,} more" if more > 0 else listed
 
 
+def _name(group: Group, ranking: Ranking) -> str:
+    """Its label. In a sweep of one arm, the arm's name says nothing."""
+    is_one_arm = all(one.arm == group.arm and one.first.point for one in ranking.groups)
+    return group.label.removeprefix(f"{group.arm} ") if is_one_arm else group.label
+
+
 def finding(ranking: Ranking) -> str:
     """The ranking's result in one sentence."""
     best = ranking.best
     if not best:
         return "These runs stop before scoring, so the table shows what they made and its cost."
-    metric = ranking.metric
+    name, metric = _name(best, ranking), ranking.metric
     is_in_bits = metric in (Metrics.bpc, Metrics.bpb)
     measure = f"cost in {metric.long_label}" if is_in_bits else metric.long_label
     score = metric.text(ranking.score(best))
     extreme, side = ("highest", "above") if metric.higher_is_better else ("lowest", "below")
     if len(ranking.groups) == 1:
-        return f"{best.label} has a {measure} of {score}, with nothing yet to compare it with."
+        return f"{name} has a {measure} of {score}, with nothing yet to compare it with."
     if best.is_baseline:
         return _baseline_is_best(best, ranking)
     if not (best.against and best.verdict and best.delta is not None):
-        return f"{best.label} has the {extreme} {measure}, {score}, but has no baseline."
+        return f"{name} has the {extreme} {measure}, {score}, but has no baseline."
     unit = " points" if metric.is_fraction else "%"
-    gap = f"{abs(best.delta):.1f}{unit} {side} {best.against.label}"
+    gap = f"{abs(best.delta):.1f}{unit} {side} {_name(best.against, ranking)}"
     if best.verdict is Verdict.BETTER:
-        return f"{best.label} is best: its {measure} of {score} is {gap}, by more than chance."
+        return f"{name} is best: its {measure} of {score} is {gap}, by more than chance."
     if best.verdict is Verdict.TOO_FEW_SEEDS:
-        return f"{best.label} leads, {gap}, but it takes more seeds to rule out chance."
+        return f"{name} leads, {gap}, but it takes more seeds to rule out chance."
     if best.verdict is Verdict.UNDETECTED:
-        return f"{best.label} leads, {gap}, but chance could explain that."
-    return f"{best.label} leads, {gap}, but that could not be tested."
+        return f"{name} leads, {gap}, but chance could explain that."
+    return f"{name} leads, {gap}, but that could not be tested."
 
 
 def _baseline_is_best(baseline: Group, ranking: Ranking) -> str:
-    opening = f"Nothing beats the baseline, {baseline.label}"
+    opening = f"Nothing beats the baseline, {_name(baseline, ranking)}"
     others = [group for group in ranking.groups if not group.is_baseline]
     if all(group.verdict is Verdict.WORSE for group in others):
         return f"{opening}: every other row is worse, by more than chance."
     tied = [group for group in others if group.verdict is Verdict.UNDETECTED]
     if len(tied) == 1:
-        return f"{opening}, but {tied[0].label} may be as good."
+        return f"{opening}, but {_name(tied[0], ranking)} may be as good."
     if tied:
         return f"{opening}, but {len(tied)} other rows may be as good."
     if any(group.verdict is Verdict.TOO_FEW_SEEDS for group in others):

@@ -735,7 +735,7 @@ def profile_plot(nodes: Column, entropy: Column, branching: Column, d_star: int 
     return replace(
         plot,
         series=[*plot.series, *markers][::-1],
-        title=f"Depth profile: D* {d_star or f'beyond {len(nodes)}'}",
+        title=f"Branching ends (D*) {f'at {d_star}' if d_star else f'beyond {len(nodes)}'}",
         x_label="depth",
         y_range=(0, 100),
         cursor=d_star,

@@ -153,8 +153,8 @@ def _trie(run: Run) -> str:
         return ""
     d_star = metrics.d_star or f"beyond {run.config.settings['trie.depth']}"
     return (
-        f"radix_count {metrics.radix_count:,}, total_edge_chars {metrics.total_edge_chars:,}, "
-        f"{metrics.caps:,} caps, D* {d_star}"
+        f"{metrics.radix_count:,} nodes, {metrics.total_edge_chars:,} edge chars, "
+        f"{metrics.caps:,} caps (leaves), D* {d_star}"
     )
 
 
@@ -181,7 +181,7 @@ def _training(metrics: Metrics) -> str:
     words = f"{metrics.parameters:,} parameters, {metrics.steps:,} steps"
     if metrics.ms_per_step is not None:
         words += f" at {metrics.ms_per_step:.2f} ms"
-    words += f", {metrics.consumed_share:.0%} of the text read"
+    words += f", {metrics.consumed_share:,.2f} passes over the text"
     if metrics.best_step:
         words += f", best at step {metrics.best_step:,}"
     return words
