@@ -1,7 +1,8 @@
 """Validation perplexity against seconds on Penn Treebank, beside a PyTorch LSTM and transformer.
 
 Each point is a run of its own on two threads, with its whole schedule. Ours are timed from launch
-to score, counts included, and the peers' for their steps alone. The plot goes to `treebank.png`.
+to score, counts included. The peers get as long as `minute` took, for their steps alone. The plot
+goes to `treebank.png`.
 """
 
 import copy
@@ -12,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agpt_core.base.machine import cpu_name
+from agpt_core.base.machine import cpu_has_bfloat16, cpu_name
 from agpt_core.base.workspace import Arrays
 from agpt_core.evaluation.options import EvalOptions
 from agpt_core.evaluation.protocols import score
@@ -36,8 +37,6 @@ PICTURE = "treebank.png"
 THREADS = 2
 STEPS = (150, 400, 1100)
 """Of the arms `static` and `minute`."""
-SECONDS = (4, 10, 28)
-"""Of the peers."""
 CONTEXT = 64
 BATCH_SIZE = 8
 WIDTH = 128
@@ -143,8 +142,9 @@ def measure() -> Iterator[Row]:
             point = _launch(arm, f"train.steps={steps}")
             curves.setdefault(f"agpt {arm}", []).append(point)
             yield f"– `{arm}`, {steps:,} steps", str(point), "", ""
+    budgets = [point.seconds for point in curves["agpt minute"]]
     for name, peer in PEERS.items():
-        yield from _train_peer(name, peer, corpus, curves.setdefault(name, []))
+        yield from _train_peer(name, peer, corpus, budgets, curves.setdefault(name, []))
     _draw(curves, kneser_ney)
 
 
@@ -154,16 +154,20 @@ def _launch(arm: str, *settings: str) -> Point:
     return Point(seconds, metrics["ppl"])
 
 
-def _train_peer(name: str, peer: Peer, corpus: Corpus, points: list[Point]) -> Iterator[Row]:
+def _train_peer(
+    name: str, peer: Peer, corpus: Corpus, budgets: list[float], points: list[Point]
+) -> Iterator[Row]:
     torch.manual_seed(0)
     module = peer.make(corpus.tokenizer.size)
     torch.set_num_threads(THREADS)
-    dtypes = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+    dtypes = {"float32": torch.float32}
+    if cpu_has_bfloat16():  # without it, oneDNN has no such LSTM
+        dtypes["bfloat16"] = torch.bfloat16
     times = race({key: PeerModel(module, corpus, dtype).step for key, dtype in dtypes.items()}, 3)
     fastest = min(times, key=times.__getitem__)
     step_times = ", ".join(f"{key} {shown(seconds)}" for key, seconds in times.items())
     yield f"– {name} {torch.__version__}, a step", "", step_times, ""
-    for seconds in SECONDS:
+    for seconds in budgets:
         model = PeerModel(module, corpus, dtypes[fastest])
         model.train(peer.lr, seconds)
         points.append(Point(seconds, score(model, corpus, EvalOptions(protocol="validation")).ppl))
@@ -178,7 +182,7 @@ def _draw(curves: dict[str, list[Point]], kneser_ney: Point) -> None:
     label = f"Kneser-Ney 5-gram, {shown(kneser_ney.seconds)}"
     axes.axhline(kneser_ney.ppl, color="grey", linewidth=0.7, linestyle="--", label=label)
     axes.set(xscale="log", xlabel="seconds", ylabel="validation perplexity")
-    axes.set_xticks([5, 10, 20, 40])
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
     axes.xaxis.set_major_formatter(ScalarFormatter())
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_title(f"Penn Treebank, on {THREADS} cores of {cpu_name()}", loc="left")
