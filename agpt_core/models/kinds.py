@@ -184,8 +184,8 @@ class TransformerOptions(ModelOptions):
     n_heads: int | None = Field(
         None,
         ge=1,
-        description="Attention heads. By default the head size is 16, or the nearest divisor "
-        "of d_model.",
+        description="Attention heads. By default, as many as divide d_model with a head size of "
+        "at least 16.",
     )
     norm: Literal["layer", "rms"] = Field("layer", description="LayerNorm or RMSNorm.")
     mlp: Literal["relu", "relu2", "gelu", "swiglu"] = Field(

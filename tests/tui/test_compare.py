@@ -75,7 +75,7 @@ async def test_the_best_row_stays_in_view_and_a_heading_sorts(store):
     app = AgptApp(store)
     async with app.run_test() as pilot:
         await pilot.press("3")
-        await see(app, "a steps=30 leads", "★ steps=30")
+        await see(app, "steps=30 leads", "★ steps=30")
         await at_rest(pilot)
         assert app.screen.results.row_at(app.screen.results.page) == app.screen.results.cursor
         await pilot.press("home")
