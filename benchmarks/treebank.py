@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
@@ -181,10 +180,7 @@ def _draw(curves: dict[str, list[Point]], kneser_ney: Point) -> None:
         axes.plot(*zip(*points, strict=True), "o-", markersize=4, label=name)
     label = f"Kneser-Ney 5-gram, {shown(kneser_ney.seconds)}"
     axes.axhline(kneser_ney.ppl, color="grey", linewidth=0.7, linestyle="--", label=label)
-    axes.set(xscale="log", xlabel="seconds", ylabel="validation perplexity")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
-    axes.xaxis.set_major_formatter(ScalarFormatter())
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set(xlim=(0, None), xlabel="seconds", ylabel="validation perplexity")
     axes.set_title(f"Penn Treebank, on {THREADS} cores of {cpu_name()}", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
