@@ -4,7 +4,6 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from agpt_core.base.errors import InputError
 from agpt_core.base.options import Options
 
 Protocol = Literal["heldout", "validation", "whole", "published"]
@@ -42,12 +41,3 @@ class EvalOptions(Options):
                 f"the protocol {self.protocol} scores every token, and skips no repeats"
             )
         return self
-
-
-def refuse_tuning_on_pairs(metric: str | None) -> None:
-    if metric == PAIRS_ACCURACY:
-        raise InputError(
-            "Minimal pairs have no validation part, so a winner would be confirmed on the very "
-            "pairs that chose it.",
-            f"Tune on the loss. Then: agpt compare --metric {PAIRS_ACCURACY}",
-        )

@@ -6,16 +6,17 @@ Nothing that chooses a winner reads the held-out text, and no seed that chose it
 import contextlib
 import itertools
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from agpt_core.base.errors import InputError
+from agpt_core.base.errors import InputError, suggest
 from agpt_core.base.limits import MAX_TRIALS
-from agpt_core.evaluation.options import refuse_tuning_on_pairs
+from agpt_core.evaluation.evaluators import built_in_modules
+from agpt_core.evaluation.options import PAIRS_ACCURACY
 from agpt_core.experiment.config import (
     Key,
     RunConfig,
@@ -25,6 +26,7 @@ from agpt_core.experiment.config import (
     split_assignment,
     unknown_key,
 )
+from agpt_core.experiment.metrics import LOSSES
 from agpt_core.experiment.pipeline import used_settings
 from agpt_core.experiment.plan import (
     Overrides,
@@ -34,7 +36,7 @@ from agpt_core.experiment.plan import (
     path_of,
     with_paths,
 )
-from agpt_core.experiment.plugins import use_plugins
+from agpt_core.experiment.plugins import plugin_evaluators, use_plugins
 from agpt_core.experiment.presets import Arm, Preset, anchored_sweep
 from agpt_core.experiment.settings import (
     FILE_KEYS,
@@ -367,7 +369,7 @@ def plan_search(
         raise InputError(f"search.metric = {metric} is impossible.", "Name a score, such as bpc.")
     seeds = _confirming_seeds(list(dict.fromkeys(overrides.seeds or preset.seeds)))
     unused_seed = next(seed for seed in itertools.count() if seed not in seeds)
-    refuse_tuning_on_pairs(metric)
+    check_tuning_metric(metric, preset.plugins if is_checkable else None)
     optional = {key: value for key, value in (("metric", metric), ("each_arm", each_arm)) if value}
     changes = {
         "settings": {},
@@ -391,6 +393,23 @@ def plan_search(
     ]
     keys_by_arm = {arm: keys for arm, keys in used.items() if keys}
     return replace(plan, search=search.model_copy(update={"keys_by_arm": keys_by_arm}))
+
+
+def check_tuning_metric(metric: str | None, plugins: Sequence[str] | None) -> None:
+    """Refuse a score that cannot pick a winner. `plugins` is None if they have not been run."""
+    if metric == PAIRS_ACCURACY:
+        raise InputError(
+            "Minimal pairs have no validation part, so a winner would be confirmed on the very "
+            "pairs that chose it.",
+            f"Tune on the loss. Then: agpt compare --metric {PAIRS_ACCURACY}",
+        )
+    losses = [loss.name for loss in LOSSES]
+    if not metric or metric in losses or plugins is None:
+        return
+    # An evaluator names its scores only as it runs, so with any but the pairs' a run must tell.
+    others = [module for module in built_in_modules() if not module.endswith(".pairs")]
+    if not others and not plugin_evaluators(plugins):
+        raise InputError(f"This preset has no score {metric}.", suggest(metric, losses))
 
 
 def _starting_arm(preset: Preset, arm: str, overrides: Overrides, notes: list[str]) -> Arm:

@@ -17,7 +17,6 @@ from agpt_core.base import PACKAGE_DIR
 from agpt_core.base.errors import AgptError, InputError, RunError
 from agpt_core.base.limits import DEFAULT_TRY_SEEDS, MAX_TRY_SEEDS
 from agpt_core.base.locks import is_held, process_lock
-from agpt_core.evaluation.options import refuse_tuning_on_pairs
 from agpt_core.experiment.config import RunConfig, schema
 from agpt_core.experiment.kept_code import pinned
 from agpt_core.experiment.outcome import Outcome
@@ -32,7 +31,7 @@ from agpt_core.experiment.plan import (
 from agpt_core.experiment.plugins import reuse_plugins, use_plugins
 from agpt_core.experiment.preflight import CheckedRun, check_runs
 from agpt_core.experiment.presets import Preset, find_preset, load_preset
-from agpt_core.experiment.search import TRIAL_SETTINGS
+from agpt_core.experiment.search import TRIAL_SETTINGS, check_tuning_metric
 from agpt_core.experiment.settings import merge
 from agpt_core.runs import control
 from agpt_core.runs.comparison.history import (
@@ -154,7 +153,6 @@ def try_version(
     """
     if not FIRST_SEEDS <= max_seeds <= MAX_TRY_SEEDS:
         raise InputError(f"A try takes from {FIRST_SEEDS} to {MAX_TRY_SEEDS} seeds.")
-    refuse_tuning_on_pairs(metric)
     progress = progress or Progress()
     key, note = history_key(preset), checked_remark(note)
     plan, import_error = _plan_version(load_preset(preset), overrides or Overrides(), progress)
@@ -179,6 +177,8 @@ def try_version(
     )
     with _turn(store, key, progress):
         history = History(key, store.experiments(), [])
+        metric = metric or history.metric
+        check_tuning_metric(metric, None if import_error else plan.preset.plugins)
         with queueing(store):
             version = _find_version(store, history, runs[0])
             if not version:
@@ -190,7 +190,7 @@ def try_version(
             _add_note(store, version, note)
         history = History(key, store.experiments(), [])
         seeds = _Seeds(store, version, None if import_error else config)
-        tried = _test(seeds, history, metric or history.metric, max_seeds, progress)
+        tried = _test(seeds, history, metric, max_seeds, progress)
         return _record(store, history, tried)
 
 

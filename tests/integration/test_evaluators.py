@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from agpt_core.base.errors import RunError
+from agpt_core.base.errors import InputError, RunError
 from agpt_core.evaluation import evaluators
 from agpt_core.evaluation.evaluators import Score
 from agpt_core.experiment.plan import Overrides
@@ -108,6 +108,12 @@ def test_a_search_for_an_unknown_score_fails_at_its_first_trial(store, ngram, tm
     selection = search(store, ngram, tmp_path, "surprize")
     assert len(selection.runs) == 1
     assert "no score surprize" in selection.report().notes[-1]
+
+
+def test_without_an_evaluator_a_search_for_an_unknown_score_is_refused(ngram):
+    wanted = SearchOverrides({"model.order": [1, 2, 3]}, 3, "surprise")
+    with pytest.raises(InputError, match="no score surprise"):
+        plan_search(Preset(name="test", settings=ngram), Overrides(), wanted, workers=2)
 
 
 @pytest.fixture

@@ -187,6 +187,25 @@ def test_a_metric_decides_until_another_is_named(store, tmp_path, tiny):
     assert attempt(store, preset, QUICK).decision == "keep"
 
 
+def test_a_metric_that_nothing_gives_is_refused_before_anything_is_stored(store, tmp_path, tiny):
+    (tmp_path / "flat.py").write_text(SCHEDULE.format(1.0), encoding="utf-8")
+    for plugins in ([], ["flat.py"]):
+        preset = write_preset(tmp_path / "mine.toml", tiny, plugins=plugins)
+        with pytest.raises(InputError, match=r"no score bcp.*bp"):
+            attempt(store, preset, metric="bcp")
+    assert not store.experiments()
+
+
+def test_the_last_metric_is_refused_once_its_evaluator_is_gone(store, tmp_path, tiny):
+    (tmp_path / "score.py").write_text(SCORE, encoding="utf-8")
+    preset = write_preset(tmp_path / "mine.toml", tiny, plugins=["score.py"])
+    attempt(store, preset, metric="surprise")
+    write_preset(tmp_path / "mine.toml", tiny)
+    with pytest.raises(InputError, match="no score surprise"):
+        attempt(store, preset, QUICK)
+    assert decisions(store, preset) == [("mine-1", "first")]
+
+
 def test_models_without_randomness_run_once(store, tmp_path, corpus):
     settings = {"corpus.source": str(corpus), "model.kind": "ngram"}
     preset = write_preset(tmp_path / "mine.toml", settings)
