@@ -232,14 +232,16 @@ class Metrics(Mapping[str, Any]):
 
     # The synthetic text.
     tokens = Metric[int]("tokens sampled", ",.0f", Place.NOWHERE)
-    density = Metric[float]("density", ".1f")
-    routed_share = Metric[float]("routed", ".0%", _LISTED)
+    density = Metric[float]("density", ".1f", meaning="sampled tokens per jump in the trie")
+    routed_share = Metric[float](
+        "routed", ".0%", _LISTED, meaning="jumps made by the method's own rule"
+    )
     real_2grams = Metric[float]("real 2-grams", ".0%", Place.EXPORTS)
     real_4grams = Metric[float]("real 4-grams", ".0%", Place.EXPORTS)
     real_8grams = Metric[float](
-        "real 8-grams", ".0%", _LISTED, meaning="the share that the source holds"
+        "real 8-grams", ".0%", _LISTED, meaning="sampled 8-grams that occur in the corpus"
     )
-    copied_length = Metric[float]("copied", ".1f", meaning="mean verbatim length")
+    copied_length = Metric[float]("copied", ".1f", meaning="mean length of verbatim spans")
 
     # Training.
     parameters = _training_cost("parameters", ",.0f")

@@ -429,7 +429,7 @@ def _arm_to_tune(preset: Preset, overrides: Overrides, notes: list[str]) -> str:
         return overrides.arms[0]
     arm = preset.baseline or next(iter(preset.arms))
     if len(preset.arms) > 1:
-        notes.append(f"Tuning the arm {arm}. Name another with --arm, or give --each-arm.")
+        notes.append(f"Tuning only one arm: {arm}. Name another with --arm, or give --each-arm.")
     return arm
 
 

@@ -436,7 +436,9 @@ def confirm_best(
         else:
             fresh = _fresh_seeds(history, seeds)
             for earlier in history.confirmations():
-                progress.say(f"Note: this is not the first. {confirmation_finding(earlier)}")
+                progress.say(
+                    f"Note: this is not the first confirmation. {confirmation_finding(earlier)}"
+                )
             experiments = _launch_confirmation(store, history, versions, fresh, jobs, progress)
             runs = [run for one in experiments for run in store.runs(one.id)]
         pairs = zip(experiments, versions, strict=True)

@@ -92,7 +92,7 @@ class Inspection:
         described = f"{self.documents:,}, {what}, shuffled"
         copies = {"copies": self.copies, "near-copies": self.near_copies}
         if found := [f"{count:,} are {kind}" for kind, count in copies.items() if count]:
-            described += f"; {' and '.join(found)}, kept on one side"
+            described += f"; {' and '.join(found)}, each in the split of its original"
         return described
 
 

@@ -96,7 +96,7 @@ def launch(
     checked = prepare(store, [run.config for run in plan.runs])
     if not foreground:
         return control.launch(store, plan, checked=checked, **options)
-    say("Each run starts here once a core is free. Watch with `agpt`.", "bold")
+    say("Each run starts here once a core is free. Watch with `agpt` in another terminal.", "bold")
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a plugin may print
             return control.launch(store, plan, checked=checked, foreground=True, **options)
@@ -152,7 +152,8 @@ def follow_and_report(
     experiments = experiment or " ".join(dict.fromkeys(run.experiment for run in queued))
     if not any(run.launcher and run.launcher.is_foreground for run in queued):
         say(
-            f"{experiments}: {_describe_queued(Selection(store, queued))}. Watch with `agpt`.",
+            f"{experiments}: {_describe_queued(Selection(store, queued))}. "
+            "Watch with `agpt` in another terminal.",
             "bold",
         )
     ended = queued if detach else follow(store, queued)

@@ -364,7 +364,9 @@ def cost_table(ranking: Ranking) -> Table:
     columns |= {"time": time_cell, "peak MB": _peak_memory}
     notes = [f"{m.label.capitalize()}: {m.meaning}." for m in metrics if m.meaning]
     if any(group.first.config.until != "build" for group in ranking.groups):
-        notes.append("Time and memory exclude compiling and the shared build stage.")
+        notes.append(
+            "Time and memory exclude compiling, and what all seeds share, such as a trie or counts."
+        )
     elif any(group.cost is None for group in ranking.groups):
         notes.append("To time a build that is cached, set trie.cache = false.")
     if not ranking.protocol:  # no table of scores says it

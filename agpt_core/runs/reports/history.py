@@ -163,9 +163,7 @@ def confirmation_finding(confirmation: Confirmation) -> str:
     metric = ranking.metric
     if first == best:
         score = f"{metric.label} {metric.text(ranking.score(ranking.groups[0]))}"
-        return (
-            f"On held-out text, {best} has {score}, with no other version to compare with ({ids})."
-        )
+        return f"On held-out text, {best} has {score} ({ids}). No change to it had been kept."
     group = confirmation.tested()
     if not (group and group.against):
         return f"{best} and {first} have different held-out texts, so there is no verdict ({ids})."
