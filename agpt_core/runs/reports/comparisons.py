@@ -485,7 +485,22 @@ def finding(ranking: Ranking) -> str:
     return f"{name} leads, {gap}, but that could not be tested."
 
 
+def _one_of_the_baselines_is_best(best: Group, ranking: Ranking) -> str:
+    """Each point of a sweep has its own baseline, so most rows were not tested against the best."""
+    metric = ranking.metric
+    extreme = "highest" if metric.higher_is_better else "lowest"
+    score = metric.text(ranking.score(best))
+    opening = f"{_name(best, ranking)} has the {extreme} {metric.long_label}, {score}."
+    decided = Verdict.BETTER, Verdict.WORSE
+    tested = (group.verdict for group in ranking.groups if group.against)
+    counts = Counter(verdict if verdict in decided else "undecided" for verdict in tested)
+    tally = ", ".join(f"{count} {word}" for word, count in counts.most_common())
+    return f"{opening} Against the baseline at the same point: {tally}." if tally else opening
+
+
 def _baseline_is_best(baseline: Group, ranking: Ranking) -> str:
+    if sum(group.is_baseline for group in ranking.groups) > 1:
+        return _one_of_the_baselines_is_best(baseline, ranking)
     opening = f"Nothing beats the baseline, {_name(baseline, ranking)}"
     others = [group for group in ranking.groups if not group.is_baseline]
     if all(group.verdict is Verdict.WORSE for group in others):
