@@ -20,7 +20,7 @@ from agpt_tui.dialogs import Help
 from agpt_tui.feed import Snapshot, read_snapshot
 from agpt_tui.screens.base import SCREEN_NAMES, LabScreen
 from agpt_tui.shell import Shell
-from agpt_tui.themes import darken_light_theme
+from agpt_tui.themes import raise_contrast
 
 _POLL_SECONDS = 1.0
 _SWITCH_SECONDS = 0.001
@@ -62,7 +62,7 @@ class AgptApp(Shell):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        darken_light_theme(self)
+        raise_contrast(self)
         self._theme_file = store.home / "theme"
         self._is_quitting = False
 

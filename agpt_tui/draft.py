@@ -122,6 +122,12 @@ def check_value(settings: Settings, key: str, *, has_plugins: bool = False) -> N
             raise InputError(in_form_words(error.message)) from None
 
 
+def _with_commas(text: str) -> str:
+    """Numbers may have spaces between them. Other values may have spaces in them."""
+    words = text.split()
+    return ",".join(words) if all(re.fullmatch(r"\.?\d[\d.e-]*", w) for w in words) else text
+
+
 def _name_for(settings: Settings) -> str:
     words = [
         Path(value).name
@@ -229,7 +235,7 @@ class Draft:
         if not text.strip("[], ") or text == "none":
             self.preset.sweep.pop(key, None)
             return
-        self.preset.sweep |= parse_sweep([f"{key}={text}"], Path.cwd())
+        self.preset.sweep |= parse_sweep([f"{key}={_with_commas(text)}"], Path.cwd())
         for value in self.preset.sweep[key]:
             self._check(merge(self.preset.settings, {key: value}), key)
 
@@ -251,7 +257,7 @@ class Draft:
 
     def _enter_launch(self, key: str, text: str) -> None:
         if key == "seeds":
-            self.preset.seeds = list(dict.fromkeys(parse_seeds(text)))
+            self.preset.seeds = list(dict.fromkeys(parse_seeds(_with_commas(text))))
         elif key == "plugins":
             kept = {split_pin(plugin)[0]: plugin for plugin in self.preset.plugins}
             paths = [absolute_plugin(w.strip(), Path.cwd()) for w in text.split(",") if w.strip()]

@@ -9,6 +9,8 @@ from agpt_core.runs.queue.processes import check_queue
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.records import Experiment, Run
 
+_BRIEF_LABEL = 14
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -34,6 +36,11 @@ class Snapshot:
         at_rest = (run.revision for run in self.runs.values() if not run.is_active)
         return self.states, max(at_rest, default=-1)
 
+    @cached_property
+    def _of_one_arm(self) -> set[str]:
+        arms = {name: {run.arm for run in runs} for name, runs in self.by_experiment.items()}
+        return {name for name in arms if len(arms[name]) == 1}
+
     def count(self, state: str) -> int:
         return self.states[state]
 
@@ -43,6 +50,16 @@ class Snapshot:
         for name in sorted(newest_first, key=lambda name: name != experiment):
             runs = sorted(self.by_experiment[name], key=lambda run: bool(run.trial))
             yield from (run for run in runs if run.has_score)
+
+    def label_of(self, run: Run, *, brief: bool = False) -> str:
+        """Its arm, unless it is a sweep's only one, and its point. `brief` may drop the keys."""
+        from agpt_core.runs.comparison.labels import setting_words  # it imports numpy
+
+        settings, values = setting_words(run.named_point)
+        is_one_arm = settings and run.experiment in self._of_one_arm and not run.trial
+        arm = [] if is_one_arm else [run.arm]
+        label = " ".join(arm + settings)
+        return " ".join(arm + values) if brief and len(label) > _BRIEF_LABEL else label
 
     def baseline_of(self, run: Run) -> Run | None:
         """The run that it is measured against, on the same seed if there is one.

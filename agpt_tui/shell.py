@@ -23,6 +23,8 @@ from agpt_tui.feed import Snapshot
 if TYPE_CHECKING:
     from agpt_tui.numerics import Numerics
 
+ROOMY = 100
+
 
 class Shell(App[None]):
     def __init__(self, store: Store) -> None:
@@ -62,6 +64,10 @@ class Shell(App[None]):
         """In launch order."""
         found = filter(None, map(self.snapshot.runs.get, self.marked))
         return sorted(found, key=lambda run: run.number)
+
+    def label_of(self, run: Run) -> str:
+        """For a panel's title or a picker, where a narrow terminal would cut the values off."""
+        return self.snapshot.label_of(run, brief=self.size.width < ROOMY)
 
     def select(self, target: str | None) -> None:
         """Select a run or an experiment, by its id. A screen goes to it when it is next shown."""

@@ -108,6 +108,10 @@ def _scale_ends(scale: _Scale | None, unit: str) -> str:
     zero = scale.column_of(0)
     if len(low) < zero < scale.columns - len(high) - 1:
         low = low.ljust(zero) + "0"
+    elif zero <= len(low):  # an end's label would stand under the line at zero
+        low = "0".rjust(zero + 1)
+    else:
+        high = "0".ljust(scale.columns - zero)
     return low + high.rjust(scale.columns - len(low))
 
 

@@ -9,11 +9,10 @@ from textual.screen import Screen
 from textual.widget import Widget
 from textual.widgets import Static
 
-from agpt_tui.shell import Shell
+from agpt_tui.shell import ROOMY, Shell
 from agpt_tui.widgets.hints import KeyBar
 
 SCREEN_NAMES = ("presets", "monitor", "compare", "trie", "generate", "lens", "best")
-_ROOMY = 100
 
 Panel = TypeVar("Panel", bound=Widget)
 
@@ -52,7 +51,7 @@ class LabScreen(Screen[None]):
         raise NotImplementedError
 
     def on_resize(self) -> None:
-        self.query_one("#brand").display = self.size.width >= _ROOMY
+        self.query_one("#brand").display = self.size.width >= ROOMY
 
     def on_screen_resume(self) -> None:
         self.call_after_refresh(self.sync)
@@ -63,7 +62,7 @@ class LabScreen(Screen[None]):
             return
         running = self.app.snapshot.count("running")
         queued = self.app.snapshot.count("queued")
-        is_wide = self.size.width >= _ROOMY
+        is_wide = self.size.width >= ROOMY
         words = (
             f"{running} running · {queued} queued"
             if is_wide

@@ -15,6 +15,8 @@ from textual.widgets import Select, Static
 from agpt_core.base.printable import counted
 from agpt_core.evaluation.options import PAIRS_ACCURACY
 from agpt_core.interactive.messages import WarmUpRequest
+from agpt_core.runs.comparison.groups import Group
+from agpt_core.runs.comparison.labels import setting_words
 from agpt_core.runs.curves import CurveCache
 from agpt_tui.background import Background
 from agpt_tui.dialogs import Notice, Pick
@@ -32,7 +34,8 @@ from agpt_tui.widgets.hints import Hint, set_hints, set_title
 from agpt_tui.widgets.rows import Rows
 from agpt_tui.widgets.tables import ResultsTable
 
-_EMPTY = "Results fill in as runs end. Press 1 to launch a preset, or 2 to watch."
+_EMPTY = "Results fill in as runs end. Press 1 to launch a preset."
+_WATCH = " Monitor (2) has details."
 _PROGRESS_SECONDS = 0.5
 _LARGE_WIDTH, _LARGE_HEIGHT = 120, 30
 _NEW_PAIRS = "(pairs)"  # no score can have this name
@@ -196,7 +199,9 @@ class CompareScreen(LabScreen):
         self.views.show(report)
         self.beside.show(report)
         if not report:
-            self.finding.update(self._comparing() if self.started_at else _EMPTY)
+            waiting = Text.assemble("No run has finished.", self._unfinished_note(), _WATCH)
+            empty = waiting if self.picker.runs else _EMPTY
+            self.finding.update(self._comparing() if self.started_at else empty)
             self.results.clear()
             self.meaning.update("")
             self.footnotes.update("")
@@ -310,9 +315,16 @@ class CompareScreen(LabScreen):
             return self._about_column("outside model")
         if row.group and row.group.is_withheld_by_holm:
             return "after Holm: among this many rows, such a gap could be chance. c adds seeds"
+        if row.group and row.group.arm == "default" and (differing := self._differing(row.group)):
+            return f"default: the arm with {differing}"
         experiment = self.app.snapshot.experiments.get(row.run.experiment)
         is_each_arm = experiment and (experiment.search or {}).get("keys_by_arm")
         return self._about_column("each-arm search") if is_each_arm else ""
+
+    def _differing(self, group: Group) -> str:
+        """Its values of the settings that the other arms change."""
+        has_others = any(run.arm != group.arm for run in self.picker.runs)
+        return " ".join(setting_words(group.settings)[0]) if has_others else ""
 
     def _say(self, words: str) -> None:
         self.meaning.update(one_line(words), layout=False)

@@ -261,6 +261,8 @@ def ask_path(
     """`then` gets the path of something that exists. Files without `suffix` are not suggested."""
 
     def check(typed: str) -> None:
+        if not typed:
+            raise InputError("Type a path, or press Esc to go back.")
         if not os.path.exists(os.path.expanduser(typed)):  # noqa: PTH110, PTH111 (they never raise)
             raise InputError(f"There is no file or folder {typed}.", "Check the path.")
 

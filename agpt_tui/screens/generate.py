@@ -81,7 +81,8 @@ class Pane(Vertical):
                 self.text = self.prompt + text
                 self.copies = []
                 self._draw()
-                self.query_one(VerticalScroll).scroll_end(animate=False)
+                scroll = self.query_one(VerticalScroll)
+                (scroll.scroll_home if is_complete else scroll.scroll_end)(animate=False)
             case Copied(None):
                 self.border_subtitle = "its training text is unavailable"
             case Copied(list() as copies):

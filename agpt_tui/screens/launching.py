@@ -40,9 +40,10 @@ def launch(app: Shell, plan: Plan, start: Callable[[], str], status: Callable[[s
 
     async def watch(experiment: str) -> None:
         app.experiment = experiment
-        while len(app.screen_stack) > 1:
-            await app.pop_screen()
-        await app.switch_mode("monitor")
+        with app.batch_update():  # or the screen below the form shows, as if nothing was launched
+            while len(app.screen_stack) > 1:
+                await app.pop_screen()
+            await app.switch_mode("monitor")
 
     def go(agreed: bool | None) -> None:
         if agreed:

@@ -8,7 +8,6 @@ from rich.text import Text
 from textual.message import Message
 from textual.widgets import Select
 
-from agpt_core.runs.comparison.labels import run_label
 from agpt_core.runs.store.records import Run
 from agpt_tui.shell import Shell
 from agpt_tui.text import one_line
@@ -54,7 +53,7 @@ class ModelPicker(Choice):
             runs.append(run)
         listed = {_ANOTHER: Text("hf:NAME, a checkpoint, or any run…", "italic")}
         listed |= {name: one_line(name) for name in self.app.outside_models}
-        listed |= {run.id: _described(run) for run in runs}
+        listed |= {run.id: _described(run, self.app.label_of(run)) for run in runs}
         self.model = model if model in listed else None
         if not self.expanded and (listed != self.listed or self.model != self.picked):
             self.listed = listed
@@ -87,6 +86,6 @@ class ModelPicker(Choice):
         self.action_show_overlay()
 
 
-def _described(run: Run) -> Text:
+def _described(run: Run, label: str) -> Text:
     score = result_words(run, is_wide=False)[0]
-    return one_line(f"{run.id} · {run.name or run_label(run, seed=False)} · {score}")
+    return one_line(f"{run.id} · {run.name or label} · {score}")

@@ -199,7 +199,8 @@ class MonitorScreen(LabScreen):
         output_of = subject if has_output(subject) else None
         self.loss.show(scene, output_of)
         self._show_path(output_of)
-        self.detail.show(subject, brief=not self.has_class("-tall"))
+        label = self.app.label_of(subject) if subject else ""
+        self.detail.show(subject, label, brief=not self.has_class("-tall"))
         if charted and charted[0].trial:
             searches = Findings.of(snapshot.experiments[name], own)
             self.scores.show_search(next(s for s in searches if s.arm in (None, charted[0].arm)))

@@ -23,7 +23,7 @@ from agpt_core.experiment.metrics import LOSSES, ItemMetric, Metrics
 from agpt_core.experiment.settings import format_value
 from agpt_core.runs.comparison import compare, preset_baseline, searched_metric
 from agpt_core.runs.comparison.history import Try
-from agpt_core.runs.comparison.labels import run_label, short_code, short_plugin, short_value
+from agpt_core.runs.comparison.labels import short_code, short_plugin, short_value
 from agpt_core.runs.curves import CurveCache
 from agpt_core.runs.reports.comparisons import paradigm_table, signed
 from agpt_core.runs.reports.diff import Diff, FileChange, code_changes, diff
@@ -39,6 +39,7 @@ from agpt_core.runs.reports.runs import (
 from agpt_core.runs.store.records import Run
 from agpt_tui.background import Background
 from agpt_tui.charts.losses import CHANGES
+from agpt_tui.charts.output import has_output
 from agpt_tui.feed import Snapshot
 from agpt_tui.screens import run_actions
 from agpt_tui.screens.base import LabScreen, titled
@@ -94,14 +95,14 @@ def _verdict(snapshot: Snapshot, run: Run) -> Text:
                     words += f" ({' to '.join(map(signed, row.interval))})"
                 seeds = "" if row.is_exact else f", {counted(len(row.runs), 'seed')}"
                 verdict = Text(row.verdict_text, STATUS_STYLES.get(row.verdict or "", ""))
-                against = f" against {row.against.label}"
+                against = f" against {snapshot.label_of(row.against.first)}"
                 return Text.assemble(verdict, literal(f": {words}{against}{seeds}"))
     return Text()
 
 
-def _heading(run: Run) -> Text:
+def _heading(run: Run, label: str) -> Text:
     seed = "" if run.seed is None else f"seed {run.seed}"
-    parts = run.id, run_name(run), run_label(run, seed=False), seed
+    parts = run.id, run_name(run), label, seed
     state = f"{run.stage} {run.progress:.0%}" if run.state == "running" else run.state
     mark = Text(f"{STATE_MARKS[run.state]} {state}  ", STATUS_STYLES[run.state])
     return Text.assemble(mark, one_line(" · ".join(filter(None, parts)), "bold"))
@@ -131,7 +132,7 @@ def _fact(name: str, words: str) -> Text:
 
 def _differences(subject: _Subject) -> RenderableType:
     if not (changes := subject.changes):
-        why = "It is the baseline, or has none. Settings lists all of its own."
+        why = "It is not measured against another run. Settings lists its keys."
         point = {key: short_value(value) for key, value in subject.run.named_point.items()}
         return _grid(point) if subject.run.trial else Text(why, "dim")
 
@@ -296,7 +297,8 @@ class RunScreen(LabScreen):
         if inputs == self.inputs:
             return None
         self.inputs = inputs
-        self.heading.update(_heading(run), layout=False)
+        self.refresh_bindings()
+        self.heading.update(_heading(run, snapshot.label_of(run)), layout=False)
         self.panels["run-scores"].update(_scores(run))
         self.panels["run-cost"].update(_cost(run))
         text = PROTOCOL_NAMES.get(run.metrics.protocol or "", "").partition(":")[0]
@@ -323,7 +325,7 @@ class RunScreen(LabScreen):
             self.verdict.update(literal(run.error or run_activity(run), "red" if run.error else ""))
         else:
             self.verdict.update(subject.verdict)
-        title = f"Differs from {run_label(baseline, seed=False)}" if baseline else "What differs"
+        title = f"Differs from {self.app.label_of(baseline)}" if baseline else "What differs"
         if baseline and baseline.experiment != run.experiment:
             title = f"Since {baseline.experiment}"
         set_title(self.query_one("#differences"), title)
@@ -377,6 +379,10 @@ class RunScreen(LabScreen):
             ids = [one.id for one in self.app.snapshot.by_experiment[run.experiment]]
             self.app.select(ids[(ids.index(run.id) + step) % len(ids)])
             self.show_snapshot()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        run = self.app.selected_run
+        return not (action == "try_model" and run and has_output(run))
 
     def action_try_model(self, screen: str) -> None:
         run_actions.try_model(self.app, screen)

@@ -1,7 +1,9 @@
 """Looking inside a trie, and at the text that each method makes of it."""
 
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from rich.text import Text
@@ -45,6 +47,7 @@ from agpt_tui.widgets.hints import Hint, hint_line
 from agpt_tui.widgets.tables import ResultsTable
 
 _PREVIEW_TOKENS = 2400
+_MAX_FOLLOWED_BYTES = 2_000_000
 _DEFAULTS: Settings = {"corpus.source": "python-docs", "trie.depth": 32}
 _FOLLOWED_KEYS = (*_DEFAULTS, "corpus.field", "corpus.encoding")
 
@@ -66,11 +69,16 @@ def _walks() -> dict[str, _Walk]:
     return walks
 
 
+def _is_small_file(path: str) -> bool:
+    return os.path.isfile(path) and Path(path).stat().st_size <= _MAX_FOLLOWED_BYTES  # noqa: PTH113
+
+
 class TrieScreen(LabScreen):
     TAB = "trie"
     AUTO_FOCUS = "#children"
     HELP = (
-        "The trie holds every substring of the text, to its depth. Near the root, paths branch. "
+        "The trie holds every substring of the whole text, to its depth. A run's trie leaves out "
+        "the held-out part, and so is smaller. Near the root, paths branch. "
         "Deeper down, most occur only once: that last node is a cap, and its edge a tunnel. "
         "Entropy and forks are drawn as a share of their peak.\n\n"
         "A walk goes down a path, then makes a transition back to the top. wrap re-enters at the "
@@ -132,14 +140,14 @@ class TrieScreen(LabScreen):
         self._open()
 
     def _follow_selection(self) -> bool:
-        """Only to a run that built a trie, since another's corpus may be too large for one."""
+        """To a run that built a trie, or read a small file. Another's corpus may be too large."""
         app = self.app
         if app.selection == self.selection:
             return False
         self.selection = app.selection
         runs = app.snapshot.by_experiment.get(app.experiment or "", [])
         run = app.selected_run or next(iter(runs), None)
-        if not (run and run.metrics.radix_count):
+        if not (run and (run.metrics.radix_count or _is_small_file(run.config.corpus))):
             return False
         before, own = self.settings, run.config.settings
         self.settings = _DEFAULTS | {key: own[key] for key in _FOLLOWED_KEYS if own.get(key)}
@@ -189,13 +197,20 @@ class TrieScreen(LabScreen):
         self._show_source()
         self.replies = {}
         self.query_one(ResultsTable).clear()
-        self.query_one("#profile", Chart).plot(
-            Plot(empty="Building the trie… The first time, this compiles too.")
-        )
+        # One trie's figures must not stand under another's name.
+        for name in ("#node", "#walk"):
+            self.query_one(name, Static).update("")
+        self.query_one("#walks").border_title = "Synthetic text"
+        self._show_no_profile("Building the trie… The first time, this compiles too.")
         self.numerics.ask(ProfileRequest(self.settings))
         self._browse()
         self._preview()
         self.action_focus_children()
+
+    def _show_no_profile(self, why: str) -> None:
+        chart = self.query_one("#profile", Chart)
+        chart.plot(Plot(title="Depth profile", empty=why))
+        chart.border_subtitle = ""
 
     def _prefix(self) -> str:
         """A followed path is kept as it was, since the field only draws its control characters."""
@@ -257,8 +272,7 @@ class TrieScreen(LabScreen):
             case Preview():
                 self._draw_preview(answer)
             case Failure() if asked is ProfileRequest:
-                empty = "No trie. Press o to open a corpus."
-                self.query_one("#profile", Chart).plot(Plot(empty=empty))
+                self._show_no_profile("No trie. Press o to open a corpus.")
             case Failure(message) if asked is BrowseRequest:
                 has_trie = not isinstance(self.replies.get(ProfileRequest), Failure)
                 self.query_one("#node", Static).update(literal(message if has_trie else "", "red"))

@@ -13,7 +13,7 @@ from textual.widgets import Static
 from agpt_core.base.printable import format_duration
 from agpt_core.runs.comparison import compare, group_runs
 from agpt_core.runs.comparison.groups import Comparison
-from agpt_core.runs.comparison.labels import run_label
+from agpt_core.runs.comparison.labels import short_value
 from agpt_core.runs.comparison.trials import Findings
 from agpt_core.runs.curves import CurveCache
 from agpt_core.runs.reports.plots import Plot, Row, Scene, interval_plot, plot_rows, progress_plot
@@ -149,8 +149,8 @@ class RunDetail(VerticalScroll):
     def compose(self) -> ComposeResult:
         yield self.facts
 
-    def show(self, run: Run | None, *, brief: bool) -> None:
-        set_title(self, f"{run.id} · {run_label(run, seed=False)}" if run else "Run")
+    def show(self, run: Run | None, label: str, *, brief: bool) -> None:
+        set_title(self, f"{run.id} · {label}" if run else "Run")
         if run:
             text = Text("\n").join(_lines(run, brief))
         else:
@@ -167,14 +167,15 @@ def _lines(run: Run, brief: bool) -> list[Text]:
     if run.is_active:
         lines.append(literal(_activity(run), "cyan"))
     elif brief and metrics.ppl is not None:
-        score = "validation ppl" if metrics.protocol == "validation" else "perplexity"
+        score = "validation ppl" if metrics.protocol == "validation" else "ppl"
         lines.append(Text(f"{score} {metrics.ppl:.2f} · text {metrics.seen}"))
     if brief and (note := run_note(run)):
         lines.append(_fact("note", note))
     if run.sample and not has_output(run):
         lines.append(_fact("model's sample", " ".join(run.sample.split()), "italic"))
-    if not (brief and lines):
-        lines += [_fact(name, fact) for name, fact in run_facts(run).items()]
+    if not (brief and lines) or has_output(run):
+        facts = run_facts(run) | {"corpus": short_value(run.config.corpus)}
+        lines += [_fact(name, fact) for name, fact in facts.items() if name != "note" or not brief]
     return lines
 
 

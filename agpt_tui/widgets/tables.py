@@ -23,6 +23,8 @@ _MIN_LABEL_WIDTH = 16
 _MUST_SHOW = {"to settle": _MIN_LABEL_WIDTH, "verdict": 10}
 """To keep the columns up to each of these in view, labels shrink as far as this width."""
 _EDGE = 1  # for the scrollbar, or the mark that more columns follow
+_LAYOUTS = (False, 2), (True, 2), (True, 1)
+"""Whether cells are brief, and the gap between columns. The first that fits is used."""
 
 
 def sort_key(cell: Cell) -> tuple[float, str]:
@@ -62,6 +64,7 @@ class ResultsTable(Rows):
         self._is_numeric: list[bool] = []
         self._first_scrolled = 1
         self._is_compact = False
+        self._gap = 2
 
     @property
     def row(self) -> int | None:
@@ -102,10 +105,6 @@ class ResultsTable(Rows):
     def on_resize(self) -> None:
         self._lay_out()
 
-    @property
-    def _gap(self) -> int:
-        return 1 if self._is_compact else 2
-
     def _sort(self) -> None:
         rows = self.table["rows"]
         self.order = list(range(len(rows)))
@@ -116,8 +115,8 @@ class ResultsTable(Rows):
     def _lay_out(self) -> None:
         rows = self.table["rows"]
         columns = range(len(self.table["columns"]))
-        for is_compact in (False, True):
-            self._is_compact = is_compact
+        for is_compact, gap in _LAYOUTS:
+            self._is_compact, self._gap = is_compact, gap
             self._widths = list(map(self._width, columns))
             if self._indent + sum(self._widths) + self._gap * len(columns) <= self.size.width:
                 break

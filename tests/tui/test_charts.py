@@ -12,8 +12,18 @@ from rich.cells import cell_len
 from agpt_core.experiment.outcome import DEVICE_MEMORY_CURVE
 from agpt_core.runs.comparison import group_runs
 from agpt_core.runs.curves import POINTS, CurveCache
-from agpt_core.runs.reports.plots import Label, Layer, Scene, Series, Shape, plot_rows
+from agpt_core.runs.reports.plots import (
+    Interval,
+    IntervalPlot,
+    Label,
+    Layer,
+    Scene,
+    Series,
+    Shape,
+    plot_rows,
+)
 from agpt_tui.charts.canvas import Area, Axis, axis_for_rows, draw
+from agpt_tui.charts.intervals import draw_intervals
 from agpt_tui.charts.losses import Losses, View, loss_plot
 from agpt_tui.charts.memory import draw_memory
 from agpt_tui.charts.palette import colour
@@ -148,3 +158,15 @@ def test_a_gpus_memory_is_drawn_beside_the_hosts(store):
     assert picture.title.endswith("GPU ⠂⠂ 3 GB")
     (line,) = (line.plain for line in picture.lines if "3k┤" in line.plain)
     assert len(line.partition("┤")[2].strip()) > 30
+
+
+@pytest.mark.parametrize("bounds", [(-0.4, 20), (-20, 0.4), (-10, 10), (5, 20), (-20, -5)])
+def test_the_label_under_the_baseline_is_zero(bounds):
+    rows = [
+        Interval(Label("a"), 0, "7.00", 0, 0, None, None, "", True, False),
+        Interval(Label("b"), 1, "7.50", 1, sum(bounds) / 2, bounds, None, "", False, False),
+    ]
+    plot = IntervalPlot(rows, title="", subtitle="", x_label="", unit="%")
+    baseline, _, scale = (line.plain for line in draw_intervals(plot, True, 60, 5).lines)
+    column = baseline.rindex("●")
+    assert scale[column - 1 : column + 2].strip() == "0"

@@ -310,11 +310,12 @@ def contrast(style):
     return (high + 0.05) / (low + 0.05)
 
 
-async def test_coloured_words_can_be_read_in_the_light_theme(store, study):
+@pytest.mark.parametrize("theme", ["textual-light", "textual-dark"])
+async def test_coloured_words_can_be_read(store, study, theme):
     app = AgptApp(store)
     async with app.run_test(size=(120, 36)) as pilot:
         await see(app, "agpt run quickstart")
-        await pilot.press("t")
+        app.theme = theme
         for key, word in (("3", "did not finish"), ("2", "failed")):
             await pilot.press(key)
             await see(app, word)
@@ -367,3 +368,30 @@ async def test_a_sweeps_verdict_is_whole_and_explained_at_80_columns(store):
         await pilot.press("3")
         await see(app, "d_model=32 leads", "to settle", "could be chance. c adds seeds")
         assert "default" not in screen_text(app)
+
+
+async def test_a_row_is_not_said_to_match_a_baseline_that_it_was_not_tested_against(store):
+    scores = {("default", 32): 12, ("default", 64): 8, ("adamw", 32): 12.01, ("adamw", 64): 11}
+
+    def ppl(arm, point, seed):
+        return scores[arm, point["model.d_model"]] + (seed - 2) / (10 if arm == "adamw" else -10)
+
+    arms = {"default": {}, "adamw": {"train.optimizer": "adamw"}}
+    add_experiment(store, arms, ppl, sweep={"model.d_model": [32, 64]})
+    app = AgptApp(store)
+    async with app.run_test(size=(140, 24)) as pilot:
+        await pilot.press("3")
+        await see(app, "default: the arm with d_model=64 optimizer=muon")
+        assert app.screen.report.finding == (
+            "default d_model=64 has the lowest perplexity, 8.00. "
+            "Against the baseline at the same point: 1 undecided, 1 worse."
+        )
+
+
+async def test_an_experiment_with_no_result_yet_counts_the_runs_to_come(store, tiny, monkeypatch):
+    start_no_process(monkeypatch)
+    queue(store, tiny)
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await pilot.press("3")
+        await see(app, "No run has finished.", "to come")

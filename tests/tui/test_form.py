@@ -404,3 +404,10 @@ async def test_a_new_design_begins_on_the_selected_experiments_text(store):
         await see(app, "rows.jsonl", "✓ 3 runs")
         assert list(app.screen.draft.preset.settings) == ["train.steps", *text]
         assert app.screen.current.plan.runs[0].config.corpus.field == "title"
+
+
+def test_numbers_in_a_list_may_have_spaces_between_them():
+    draft = Draft(Preset(name="p"))
+    draft.enter(Place(Section.SWEEP, "train.lr"), "0.01 3e-3")
+    draft.enter(Place(Section.LAUNCH, "seeds"), "4 5")
+    assert (draft.preset.sweep, draft.preset.seeds) == ({"train.lr": [0.01, 0.003]}, [4, 5])

@@ -33,7 +33,7 @@ async def test_the_best_of_three_experiments_opens_and_every_screen_follows(stor
         await pilot.press("right", "right", "right", "right")
         await see(app, "run.json")
         await pilot.press("right_square_bracket")
-        await see(app, "rates-2.3", "It is the baseline")
+        await see(app, "rates-2.3", "It is not measured")
         assert "better" not in screen_text(app)
         await pilot.press("c")
         await settle(app, lambda: isinstance(app.screen, FormScreen))

@@ -6,6 +6,7 @@ from agpt_core.interactive.messages import PreviewRequest
 from agpt_core.synthesis.methods import METHODS
 from agpt_tui.app import AgptApp
 from tests.support import prose
+from tests.support.made_up import add_experiment
 from tests.support.pilot import AWKWARD, SHOWN, answer, screen_text, see, settle
 
 
@@ -65,3 +66,17 @@ async def test_a_tables_column_is_chosen_from_a_list_and_goes_on_to_a_sample(sto
         await see(app, "Design: sample", "✓ 1 run")
         config = app.screen.current.plan.runs[0].config
     assert (config.until, config.corpus.field) == ("sample", "title")
+
+
+async def test_it_opens_the_selected_runs_small_file_and_keeps_no_figure_of_it(store, corpus):
+    (corpus.parent / "empty.txt").touch()
+    add_experiment(store, {"a": {"corpus.source": str(corpus)}}, lambda *_: 7)
+    app = AgptApp(store)
+    async with app.run_test(size=(140, 40)) as pilot:
+        await pilot.press("2")
+        await see(app, "a #1")
+        await pilot.press("4")
+        await see(app, corpus.name, "caps", "density", "Branching")
+        await open_corpus(pilot, "empty.txt")
+        await see(app, "No trie")
+        assert not any(word in screen_text(app) for word in ("caps", "density", "Branching"))
