@@ -159,7 +159,7 @@ def _reason(group: Group) -> str:
                 "one this small."
             )
         case Verdict.UNDETECTED:
-            return f"No difference shows{seeds}."
+            return f"No significant difference{seeds}."
         case Verdict.NOT_COMPARABLE:
             return "One of the two has trained on the validation slice, so they do not compare."
         case Verdict.UNEVEN_TIMING:
