@@ -107,7 +107,7 @@ async def test_launching_again_in_the_tui_offers_the_edit(store, versions):
         await pilot.press("c")
         await see(app, "Today's code, with your edits to mine.py", "The code that test-")
         await pilot.press("enter")
-        await see(app, "--current-code", "✓")
+        await see(app, "Design", "✓ 1 run")
         await pilot.press("ctrl+r")
         await see(app, "Run this code?")
         assert "as it was" not in screen_text(app)
