@@ -10,8 +10,7 @@ from jupyter_client.manager import KernelManager
 
 import agpt_core
 from agpt_core.base.errors import InputError, RunError
-from agpt_core.runs import control
-from tests.support import agpt_json, queue, until, weights
+from tests.support import agpt_json, until, weights
 
 
 def test_a_study_gives_flat_records_that_agree_with_the_commands(store, tiny, corpus, capsys):
@@ -64,26 +63,42 @@ def cell(client, code):
     return next(m["content"]["data"] for m in messages if m["msg_type"] == "execute_result")
 
 
+BRAKED = """
+import os, time
+from agpt_core.plugins import schedule
+
+@schedule("braked")
+def braked(progress):
+    if os.path.exists({brake!r}):
+        time.sleep(0.05)
+    return 1 - progress
+"""
+
+
 @pytest.mark.slow
 def test_a_notebook_goes_from_a_dict_to_a_dataframe_and_an_interrupt_loses_nothing(
-    store, tiny, kernel
+    store, tiny, kernel, tmp_path
 ):
     manager, client = kernel
-    settings = tiny | {"train.steps": 8000}
+    brake, plugin = tmp_path / "brake", tmp_path / "braked.py"
+    brake.touch()  # so that the run cannot end before the interrupt, even if this process stalls
+    plugin.write_text(BRAKED.format(brake=str(brake)), encoding="utf-8")
+    settings = tiny | {"train.steps": 2000, "train.schedule": "braked", "plugins": [str(plugin)]}
     client.execute(f"import agpt_core, pandas; agpt_core.run({json.dumps(settings)})")
     until(lambda: any(run.metrics.steps for run in store.runs()))
     manager.interrupt_kernel()
     assert client.get_shell_msg(timeout=120)["content"]["ename"] == "KeyboardInterrupt"
+    brake.unlink()
     (stopped,) = store.runs()
     assert stopped.state == "stopped"
-    assert 0 < stopped.metrics.steps < 8000
+    assert 0 < stopped.metrics.steps < 2000
     assert (
         "<table>"
         in cell(client, "(study := agpt_core.open_study('study-1').resume())")["text/html"]
     )
-    (whole,) = control.wait(store, queue(store, settings))
+    (whole,) = store.runs(agpt_core.run(settings, progress=False).id)
     assert weights(stopped.folder) == weights(whole.folder)
     shown = cell(client, "float(pandas.DataFrame(study.table()).ppl_mean[0])")
     assert float(shown["text/plain"]) == whole.metrics.ppl
     shown = cell(client, "len(pandas.DataFrame(study.curves()).query('curve == \"train\"'))")
-    assert shown["text/plain"] == "8000"
+    assert shown["text/plain"] == "2000"
