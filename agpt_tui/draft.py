@@ -45,15 +45,17 @@ from agpt_core.experiment.settings import (
     nest,
     split_pin,
 )
+from agpt_core.runs.comparison.labels import READER_KEYS
 from agpt_core.runs.notes import checked_name
 from agpt_core.runs.store import Store
 from agpt_core.runs.store.inputs import as_repeatable
 from agpt_core.runs.store.records import Experiment, Run
+from agpt_core.text.options import CorpusOptions
 from agpt_core.text.sources import NAMED
 from agpt_tui.launcher import whole_number
 
 _DEFAULT_SEARCH = {"train.lr": "1e-3..1e-1:log"}
-_DESCRIBE_ONE_FILE = ("corpus.field", "corpus.header")
+_DESCRIBE_ONE_FILE = (*READER_KEYS, "corpus.valid", "corpus.test")
 _CHECKSUM = "corpus.sha256"
 _NOT_IN_CHECKSUM = ("sha256", "tokenizer", "vocab", "vocab_size", "holdout", "validation")
 _FIELDS_BY_FLAG = {
@@ -257,7 +259,7 @@ class Draft:
 
     def _enter_launch(self, key: str, text: str) -> None:
         if key == "seeds":
-            self.preset.seeds = list(dict.fromkeys(parse_seeds(_with_commas(text))))
+            self.preset.seeds = list(dict.fromkeys(parse_seeds(text)))
         elif key == "plugins":
             kept = {split_pin(plugin)[0]: plugin for plugin in self.preset.plugins}
             paths = [absolute_plugin(w.strip(), Path.cwd()) for w in text.split(",") if w.strip()]
@@ -364,9 +366,11 @@ def draft_of(store: Store, experiment: Experiment, run: Run | None) -> Draft:
 
 
 def corpus_of(run: Run) -> Settings:
-    """The run's corpus and, of a table, its column."""
-    own = run.config.settings
-    return {k: own[k] for k in ("corpus.source", *_DESCRIBE_ONE_FILE) if own.get(k) is not None}
+    """The run's corpus, and each key that has it read otherwise than by default."""
+    own, defaults = run.config.settings, CorpusOptions().model_dump(mode="json")
+    keys = *_DESCRIBE_ONE_FILE, "corpus.encoding", "corpus.max_documents"
+    read = {k: own[k] for k in keys if own.get(k) not in (None, (), defaults[k.partition(".")[2]])}
+    return {"corpus.source": run.config.corpus} | read
 
 
 def in_form_words(message: str) -> str:

@@ -32,7 +32,7 @@ from agpt_core.interactive.messages import (
 from agpt_core.runs.reports.plots import Plot, profile_plot
 from agpt_core.synthesis.methods import METHODS
 from agpt_tui.charts.palette import colour
-from agpt_tui.draft import as_typed, check_value, in_form_words, with_typed
+from agpt_tui.draft import as_typed, check_value, corpus_of, in_form_words, with_typed
 from agpt_tui.glossary import meaning_of
 from agpt_tui.numerics import Numerics, Reply
 from agpt_tui.screens.base import LabScreen, titled
@@ -49,7 +49,6 @@ from agpt_tui.widgets.tables import ResultsTable
 _PREVIEW_TOKENS = 2400
 _MAX_FOLLOWED_BYTES = 2_000_000
 _DEFAULTS: Settings = {"corpus.source": "python-docs", "trie.depth": 32}
-_FOLLOWED_KEYS = (*_DEFAULTS, "corpus.field", "corpus.encoding")
 
 
 class _Walk(NamedTuple):
@@ -150,7 +149,8 @@ class TrieScreen(LabScreen):
         if not (run and (run.metrics.radix_count or _is_small_file(run.config.corpus))):
             return False
         before, own = self.settings, run.config.settings
-        self.settings = _DEFAULTS | {key: own[key] for key in _FOLLOWED_KEYS if own.get(key)}
+        depth = own.get("trie.depth") or _DEFAULTS["trie.depth"]
+        self.settings = corpus_of(run) | {"trie.depth": depth}
         return self.settings != before
 
     def on_unmount(self) -> None:

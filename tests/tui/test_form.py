@@ -12,7 +12,7 @@ from agpt_core.experiment.plan import Overrides, make_plan
 from agpt_core.experiment.presets import Arm, Preset, load_preset, parse_preset, preset_toml
 from agpt_core.runs import control
 from agpt_tui.app import AgptApp
-from agpt_tui.draft import Draft, Place, Section, check, draft_of
+from agpt_tui.draft import Draft, Place, Section, check, corpus_of, draft_of, with_typed
 from agpt_tui.screens.editing import suggest_keys, suggest_paths, text_columns
 from agpt_tui.screens.form import FormScreen
 from agpt_tui.widgets.form import line_at
@@ -391,6 +391,15 @@ def test_presets_come_by_topic_and_their_times_follow_their_work(tmp_path, monke
         monkeypatch.setattr("agpt_core.experiment.catalogue.cpu_has_bfloat16", has_it.__bool__)
         mixed = seconds(steps=100_000, precision="mixed")
         assert mixed / seconds(steps=100_000) == pytest.approx(share, abs=0.02)
+
+
+def test_a_runs_corpus_is_taken_with_the_keys_that_read_it(store):
+    text = {"corpus.source": str(save_table()), "corpus.format": "text"}
+    text |= {"corpus.encoding": "latin-1", "corpus.documents": "lines"}
+    (run,) = add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1], settings=text | TINY)
+    assert corpus_of(run) == text
+    another = with_typed(corpus_of(run), "corpus.source", "python-docs")
+    assert another == {"corpus.source": "python-docs", "corpus.encoding": "latin-1"}
 
 
 async def test_a_new_design_begins_on_the_selected_experiments_text(store):

@@ -23,7 +23,7 @@ from agpt_core.text.hub import TOKENIZER_FILE
 _REDUNDANT_KEYS = {"corpus.encoding", "corpus.sha256", "train.recipe", "eval.analyse"}
 _REDUNDANT_KEYS |= {"train.timed_steps"}  # it only repeats what train.seconds came to
 _REDUNDANT_KEYS |= {"eval.pairs"}  # its score says which pairs it is of
-_READER_KEYS = (
+READER_KEYS = (
     "corpus.format",
     "corpus.field",
     "corpus.header",
@@ -52,10 +52,10 @@ def identities(runs: Sequence[Run]) -> list[Settings]:
     asked: dict[Hashable, Settings] = {}
     for run in sorted(runs, key=lambda run: run.number):  # the latest way of asking stands
         settings = run.config.settings
-        asked[_split_of(run)] = {key: settings[key] for key in _READER_KEYS if key in settings}
+        asked[_split_of(run)] = {key: settings[key] for key in READER_KEYS if key in settings}
 
     def by_split(run: Run) -> Settings:
-        own = {key: value for key, value in identity(run).items() if key not in _READER_KEYS}
+        own = {key: value for key, value in identity(run).items() if key not in READER_KEYS}
         return own | asked[_split_of(run)]
 
     return [by_split(run) for run in runs]
