@@ -11,6 +11,7 @@ from jupyter_client.manager import KernelManager
 import agpt_core
 from agpt_core.base.errors import InputError, RunError
 from tests.support import agpt_json, until, weights
+from tests.support.processes import Brake
 
 
 def test_a_study_gives_flat_records_that_agree_with_the_commands(store, tiny, corpus, capsys):
@@ -63,32 +64,21 @@ def cell(client, code):
     return next(m["content"]["data"] for m in messages if m["msg_type"] == "execute_result")
 
 
-BRAKED = """
-import os, time
-from agpt_core.plugins import schedule
-
-@schedule("braked")
-def braked(progress):
-    if os.path.exists({brake!r}):
-        time.sleep(0.05)
-    return 1 - progress
-"""
-
-
 @pytest.mark.slow
 def test_a_notebook_goes_from_a_dict_to_a_dataframe_and_an_interrupt_loses_nothing(
     store, tiny, kernel, tmp_path
 ):
     manager, client = kernel
-    brake, plugin = tmp_path / "brake", tmp_path / "braked.py"
-    brake.touch()  # so that the run cannot end before the interrupt, even if this process stalls
-    plugin.write_text(BRAKED.format(brake=str(brake)), encoding="utf-8")
-    settings = tiny | {"train.steps": 2000, "train.schedule": "braked", "plugins": [str(plugin)]}
+    brake = Brake(tmp_path)
+    settings = tiny | brake.settings | {"plugins": [str(brake.plugin)]}
     client.execute(f"import agpt_core, pandas; agpt_core.run({json.dumps(settings)})")
     until(lambda: any(run.metrics.steps for run in store.runs()))
     manager.interrupt_kernel()
-    assert client.get_shell_msg(timeout=120)["content"]["ename"] == "KeyboardInterrupt"
-    brake.unlink()
+    # A kernel that was slow to start also answers each of `wait_for_ready`'s earlier requests.
+    replies = iter(lambda: client.get_shell_msg(timeout=120), None)
+    reply = next(reply for reply in replies if reply["msg_type"] == "execute_reply")
+    assert reply["content"]["ename"] == "KeyboardInterrupt"
+    brake.release()
     (stopped,) = store.runs()
     assert stopped.state == "stopped"
     assert 0 < stopped.metrics.steps < 2000

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from contextlib import suppress
 
 import psutil
@@ -13,7 +12,7 @@ from agpt_core.base.errors import InputError
 from agpt_core.runs import control
 from agpt_core.runs.store.records import Wait
 from tests.support import AGPT, agpt_json, queue, sets, until
-from tests.support.processes import ENDLESS, ours, training
+from tests.support.processes import ENDLESS, Brake, ours, training
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -40,19 +39,28 @@ def test_workers_outlive_the_supervisor_and_start_the_next(store, tiny):
 
 
 @pytest.mark.slow
-def test_eight_launches_at_once_keep_to_the_cores(home, tiny, request):
-    arguments = ["run", "quickstart", "--arm", "wrap", *sets(tiny)]
+def test_eight_launches_at_once_keep_to_the_cores(home, tiny, tmp_path, request):
+    brake = Brake(tmp_path)
+    preset = tmp_path / "braked.toml"
+    preset.write_text(f"plugins = ['{brake.plugin}']", encoding="utf-8")
+    walk = {"synth.method": "wrap", "synth.tokens": 50_000}
+    arguments = ["run", preset, *sets(tiny | walk | brake.settings)]
     launches = [
         subprocess.Popen([*AGPT, *arguments, "--seeds", str(seed % 2)], stdout=subprocess.DEVNULL)
         for seed in range(8)
     ]
     until(home.joinpath("runs").exists)
-    store, most = request.getfixturevalue("store"), 0
-    while any(launch.poll() is None for launch in launches):
-        most = max(most, len(store.ids("running")))
-        time.sleep(0.02)
+    store = request.getfixturevalue("store")
+
+    def running():
+        count = len(store.ids("running"))
+        assert count <= 2
+        return count
+
+    until(lambda: running() == 2 and store.count() == 8)
+    brake.release()
+    until(lambda: not running() and all(launch.poll() is not None for launch in launches), 300)
     assert [launch.returncode for launch in launches] == [0] * 8
-    assert most == 2
     assert len({(run.seed, run.metrics["ppl"]) for run in store.runs()}) == 2
     assert (
         sum(not hit for run in store.runs() for name, hit in run.cache.items() if "trie" in name)

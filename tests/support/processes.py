@@ -12,6 +12,29 @@ from agpt_core.runs.queue.processes import check_queue
 from tests.support import AGPT, until
 
 ENDLESS = {"train.steps": 10**8}
+_BRAKED = """
+import os, time
+from agpt_core.plugins import schedule
+
+@schedule("braked")
+def braked(progress):
+    if os.path.exists({brake!r}):
+        time.sleep(0.05)
+    return 1 - progress
+"""
+
+
+class Brake:
+    """Holds runs to 20 steps a second, so that none ends before a slow test has seen it."""
+
+    def __init__(self, folder):
+        self._file, self.plugin = folder / "brake", folder / "braked.py"
+        self.settings = {"train.schedule": "braked", "train.steps": 2000}
+        self._file.touch()
+        self.plugin.write_text(_BRAKED.format(brake=str(self._file)), encoding="utf-8")
+
+    def release(self):
+        self._file.unlink()
 
 
 def ours(home, module=""):
