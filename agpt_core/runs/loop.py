@@ -177,8 +177,7 @@ def try_version(
     )
     with _turn(store, key, progress):
         history = History(key, store.experiments(), [])
-        metric = metric or history.metric
-        check_tuning_metric(metric, None if import_error else plan.preset.plugins)
+        metric = _metric_for(history, metric, None if import_error else plan.preset.plugins)
         with queueing(store):
             version = _find_version(store, history, runs[0])
             if not version:
@@ -221,6 +220,17 @@ def _plan_version(preset: Preset, overrides: Overrides, progress: Progress) -> t
         if not error and note != "No run uses eval.corpus.":
             progress.say(f"Note: {note}")
     return plan, error
+
+
+def _metric_for(history: History, asked: str | None, plugins: Sequence[str] | None) -> str | None:
+    try:
+        check_tuning_metric(asked or history.metric, plugins)
+    except InputError as error:
+        if asked:
+            raise
+        hint = "The last try was decided by it. Restore its evaluator, or give --metric ppl."
+        raise InputError(error.message, hint) from None
+    return asked or history.metric
 
 
 def _find_version(store: Store, history: History, run: NewRun) -> str | None:

@@ -201,9 +201,10 @@ def test_the_last_metric_is_refused_once_its_evaluator_is_gone(store, tmp_path, 
     preset = write_preset(tmp_path / "mine.toml", tiny, plugins=["score.py"])
     attempt(store, preset, metric="surprise")
     write_preset(tmp_path / "mine.toml", tiny)
-    with pytest.raises(InputError, match="no score surprise"):
+    with pytest.raises(InputError, match=r"no score surprise.*last try.*--metric ppl"):
         attempt(store, preset, QUICK)
     assert decisions(store, preset) == [("mine-1", "first")]
+    assert attempt(store, preset, QUICK, metric="ppl").decision == "first"
 
 
 def test_models_without_randomness_run_once(store, tmp_path, corpus):
