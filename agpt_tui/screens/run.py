@@ -25,7 +25,7 @@ from agpt_core.runs.comparison import compare, preset_baseline, searched_metric
 from agpt_core.runs.comparison.history import Try
 from agpt_core.runs.comparison.labels import short_code, short_plugin, short_value
 from agpt_core.runs.curves import CurveCache
-from agpt_core.runs.reports.comparisons import paradigm_table, signed
+from agpt_core.runs.reports.comparisons import paradigm_table, row_name, signed
 from agpt_core.runs.reports.diff import Diff, FileChange, code_changes, diff
 from agpt_core.runs.reports.plots import Plot
 from agpt_core.runs.reports.runs import (
@@ -95,7 +95,7 @@ def _verdict(snapshot: Snapshot, run: Run) -> Text:
                     words += f" ({' to '.join(map(signed, row.interval))})"
                 seeds = "" if row.is_exact else f", {counted(len(row.runs), 'seed')}"
                 verdict = Text(row.verdict_text, STATUS_STYLES.get(row.verdict or "", ""))
-                against = f" against {snapshot.label_of(row.against.first)}"
+                against = f" against {row_name(row.against, ranking)}"
                 return Text.assemble(verdict, literal(f": {words}{against}{seeds}"))
     return Text()
 

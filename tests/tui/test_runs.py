@@ -233,6 +233,20 @@ async def test_a_page_says_why_a_seen_score_has_no_difference(store):
         await pilot.pause()
 
 
+async def test_a_page_names_its_baseline_as_compare_does(store):
+    arms, mixed = {"a": {}, "b": {"train.lr": 0.5}}, {"train.precision": "mixed"}
+    runs = add_experiment(store, arms, lambda *_: 7, seeds=[1, 2], settings=mixed)
+    for run in runs:
+        precision = "bfloat16" if run.seed == 1 else "float32"
+        store.update(run.id, {"metrics": run.metrics.updated(precision=precision)})
+    app = AgptApp(store)
+    async with app.run_test(size=(140, 40)) as pilot:
+        await settle(app, lambda: app.snapshot.runs)
+        app.open_run(next(run.id for run in runs if (run.arm, run.seed) == ("b", 1)))
+        await see(app, "against a in bfloat16")
+        await pilot.pause()
+
+
 async def test_a_chart_takes_on_a_new_theme(store, study):
     def background():
         return {segment.style.bgcolor for strip in app.screen.loss.strips for segment in strip}

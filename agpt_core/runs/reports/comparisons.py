@@ -452,7 +452,7 @@ def _listed(names: Sequence[str]) -> str:
     return f"{listed} and {more:,} more" if more > 0 else listed
 
 
-def _name(group: Group, ranking: Ranking) -> str:
+def row_name(group: Group, ranking: Ranking) -> str:
     """Its label. In a sweep of one arm, the arm's name says nothing."""
     is_one_arm = all(one.arm == group.arm and one.first.point for one in ranking.groups)
     return group.label.removeprefix(f"{group.arm} ") if is_one_arm else group.label
@@ -463,7 +463,7 @@ def finding(ranking: Ranking) -> str:
     best = ranking.best
     if not best:
         return "These runs stop before scoring, so the table shows what they made and its cost."
-    name, metric = _name(best, ranking), ranking.metric
+    name, metric = row_name(best, ranking), ranking.metric
     is_in_bits = metric in (Metrics.bpc, Metrics.bpb)
     measure = f"cost in {metric.long_label}" if is_in_bits else metric.long_label
     score = metric.text(ranking.score(best))
@@ -475,7 +475,7 @@ def finding(ranking: Ranking) -> str:
     if not (best.against and best.verdict and best.delta is not None):
         return f"{name} has the {extreme} {measure}, {score}, but has no baseline."
     unit = " points" if metric.is_fraction else "%"
-    gap = f"{abs(best.delta):.1f}{unit} {side} {_name(best.against, ranking)}"
+    gap = f"{abs(best.delta):.1f}{unit} {side} {row_name(best.against, ranking)}"
     if best.verdict is Verdict.BETTER:
         return f"{name} is best: its {measure} of {score} is {gap}, by more than chance."
     if best.verdict is Verdict.TOO_FEW_SEEDS:
@@ -490,7 +490,7 @@ def _one_of_the_baselines_is_best(best: Group, ranking: Ranking) -> str:
     metric = ranking.metric
     extreme = "highest" if metric.higher_is_better else "lowest"
     score = metric.text(ranking.score(best))
-    opening = f"{_name(best, ranking)} has the {extreme} {metric.long_label}, {score}."
+    opening = f"{row_name(best, ranking)} has the {extreme} {metric.long_label}, {score}."
     decided = Verdict.BETTER, Verdict.WORSE
     tested = (group.verdict for group in ranking.groups if group.against)
     counts = Counter(verdict if verdict in decided else "undecided" for verdict in tested)
@@ -501,13 +501,13 @@ def _one_of_the_baselines_is_best(best: Group, ranking: Ranking) -> str:
 def _baseline_is_best(baseline: Group, ranking: Ranking) -> str:
     if sum(group.is_baseline for group in ranking.groups) > 1:
         return _one_of_the_baselines_is_best(baseline, ranking)
-    opening = f"Nothing beats the baseline, {_name(baseline, ranking)}"
+    opening = f"Nothing beats the baseline, {row_name(baseline, ranking)}"
     others = [group for group in ranking.groups if not group.is_baseline]
     if all(group.verdict is Verdict.WORSE for group in others):
         return f"{opening}: every other row is worse, by more than chance."
     tied = [group for group in others if group.verdict is Verdict.UNDETECTED]
     if len(tied) == 1:
-        return f"{opening}, but {_name(tied[0], ranking)} may be as good."
+        return f"{opening}, but {row_name(tied[0], ranking)} may be as good."
     if tied:
         return f"{opening}, but {len(tied)} other rows may be as good."
     if any(group.verdict is Verdict.TOO_FEW_SEEDS for group in others):
