@@ -305,6 +305,13 @@ def test_a_sweep_may_leave_a_key_unset(tiny, tmp_path):
     )
 
 
+def test_a_sweep_may_have_spaces_between_any_numbers(tiny):
+    draft = Draft(Preset(name="p", settings=tiny))
+    draft.enter(Place(Section.SWEEP, "train.lr"), "1E-3 2e-3 +0.5")
+    draft.enter(Place(Section.SWEEP, "train.steps"), "1_000 20")
+    assert draft.preset.sweep == {"train.lr": [0.001, 0.002, 0.5], "train.steps": [1000, 20]}
+
+
 @pytest.mark.parametrize("plugins", [[], ["/mine.py"]])
 def test_a_shared_key_names_the_arms_that_replace_it(tiny, plugins):
     arms = {"a": {"train.lr": 0.1}, "b": {"train.lr": 0.2, "train.steps": 5}}
