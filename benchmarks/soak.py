@@ -46,6 +46,17 @@ _SMALL = {
     "train.threads": 1,
     "eval.max_positions": 5000,
 }
+_EMULATING = """
+from agpt_core.plugins import schedule
+from agpt_core.training import numba_engine
+
+numba_engine.HAS_BFLOAT16 = True
+
+@schedule("emulating")
+def emulating(progress):
+    return 1 - progress
+"""
+"""Has any CPU train in bfloat16. Only a run that uses its schedule loads it."""
 _SPARED_ATTEMPTS = 0.15  # or no run would ever end
 _KILLS_OF_OTHERS = 0.06  # which then take a second to come back
 _OTHERS = ("queue.supervisor", "queue.forkserver", "search.driver")
@@ -67,8 +78,8 @@ class Scenario:
         return _soak_runs(self, store, kills)
 
 
-def _running(settings: Settings) -> Callable[[Store], list[Run]]:
-    plan = make_plan(Preset(name="soak", settings=_SMALL | settings))
+def _running(settings: Settings, *plugins: str) -> Callable[[Store], list[Run]]:
+    plan = make_plan(Preset(name="soak", settings=_SMALL | settings, plugins=list(plugins)))
     return lambda store: control.launch(store, plan)
 
 
@@ -91,7 +102,10 @@ def _scenarios(folder: Path) -> Iterator[Scenario]:
     yield Scenario("a counted model", _running({"model.prior": 5, "model.recent": 1024}))
     words = {"corpus.tokenizer": "word", "model.contexts": "words", "train.sampled": 64}
     yield Scenario("a word model with a sampled softmax", _running(words | {"train.steps": 80}))
-    yield Scenario("mixed precision", _running({"train.precision": "mixed"}))
+    emulating = folder / "emulating.py"
+    emulating.write_text(_EMULATING, encoding="utf-8")
+    mixed = {"train.precision": "mixed", "train.schedule": "emulating"}
+    yield Scenario("mixed precision", _running(mixed, str(emulating)))
     yield Scenario("the PyTorch engine", _running({"train.engine": "torch", "train.steps": 50}))
     yield Scenario("a search", _searching, at_once=1)
     table = _table_of_paragraphs(folder / "paragraphs.jsonl")
@@ -197,6 +211,8 @@ def _unfinished(store: Store) -> set[str]:
 
 def _soak_runs(scenario: Scenario, store: Store, kills: int) -> _Tally:
     unbroken = control.wait(store, scenario.launch(store))
+    if unbroken[0].config.precision == "mixed" and unbroken[0].metrics.precision != "bfloat16":
+        raise SystemExit(f"{scenario.name} did not train in bfloat16.")
     killer = _Killer(store, unbroken[0].seconds | {"compile": 0.1})
     while (going_on := _unfinished(store)) or killer.killed.total() < kills:
         if killer.killed.total() < kills and len(going_on) < scenario.at_once:
