@@ -2,6 +2,6 @@
 
 from pathlib import Path
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 PACKAGE_DIR = Path(__file__).parents[1]
 """The folder of `agpt_core`."""

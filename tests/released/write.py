@@ -1,8 +1,8 @@
-"""How this folder was written: `python write.py UNIGRAM`, with release 0.2.0 on the path.
+"""Write the folder of the release that is on the path, from 0.2.0 on: `python write.py EXAMPLES`.
 
-UNIGRAM is that release's docs/examples/unigram.py. The store records the paths of its inputs under
-`LAB`, which must not exist. The corpus is five made-up books under the names of gutenberg-5m's
-files. One thing is edited afterwards: each run's launcher, which names the machine.
+EXAMPLES is that release's docs/examples. The store records the paths of its inputs under `LAB`,
+which must not exist. The corpus is five made-up books under the names of gutenberg-5m's files.
+One thing is edited afterwards: each run's launcher, which names the machine.
 """
 
 import json
@@ -15,8 +15,11 @@ import sys
 import time
 from pathlib import Path
 
+from agpt_core import __version__
+
 LAB = Path("/srv/lab")
-HERE = Path(__file__).absolute().parent
+HERE = Path(__file__).absolute().parent / __version__
+HAS_TRIES = __version__ != "0.2.0"
 WORDS = ["the", "a", "heron", "ferry", "lantern", "waits", "crosses", "by", "slow", "old", "reed"]
 BOOK = "*** START OF THE BOOK\n{}*** END OF THE BOOK\n"
 COMMON = """
@@ -46,6 +49,15 @@ corpus.source = "rows.jsonl"
 [arms.plugin]
 model.kind = "unigram"
 """
+NEWER = f"""seeds = [1]
+plugins = ["step_decay.py", "word_order.py"]{COMMON}
+[arms.words]
+corpus.tokenizer = "word"
+model = {{ prior = 2, recent = 64, contexts = "words" }}
+train.sampled = 8
+[arms.scheduled]
+train = {{ schedule = "steps", drop = 0.5, precision = "mixed", accumulate = 2 }}
+"""
 
 
 def agpt(line):
@@ -72,7 +84,7 @@ def write_inputs():
     files |= {"study.toml": STUDY, "kinds.toml": KINDS}
     for name, text in files.items():
         (LAB / name).write_text(text, encoding="utf-8")
-    shutil.copy(sys.argv[1], LAB / "unigram.py")
+    shutil.copy(Path(sys.argv[1], "unigram.py"), LAB)
 
 
 def make_runs():
@@ -98,18 +110,37 @@ def make_runs():
         time.sleep(0.1)
 
 
+def make_newer_runs():
+    """What 0.3.0 added to the store: other scores, kept inputs, and a history of tries."""
+    for name in ("step_decay.py", "word_order.py"):
+        shutil.copy(Path(sys.argv[1], name), LAB)
+    pairs = [{"sentence_good": s.strip(), "sentence_bad": s.strip()[::-1]} for s in sentences(3, 9)]
+    files = {"newer.toml": NEWER, "tried.toml": COMMON}
+    for name, text in (files | {"pairs.jsonl": "\n".join(map(json.dumps, pairs))}).items():
+        (LAB / name).write_text(text, encoding="utf-8")
+    agpt("run newer.toml")
+    agpt("eval newer-8.2 --pairs pairs.jsonl")
+    agpt("train other.txt --init study-1.1 --steps 5")
+    agpt("try tried.toml -m start --set train.lr=1e-4")
+    agpt("try tried.toml -m faster --set train.lr=0.03")
+    agpt("confirm tried.toml --seeds 21,22")
+
+
 def keep():
     runs = json.loads(agpt("runs --json"))
-    models = [run["id"] for run in runs if run["experiment"] == "kinds-2"] + ["study-4.2"]
+    models = [run["id"] for run in runs if run["experiment"] in ("kinds-2", "newer-8")]
+    models.append("study-4.2")
     expected = {
         "runs": [{name: run[name] for name in run if name != "folder"} for run in runs],
         "comparisons": {n: json.loads(agpt(f"compare {n} --json")) for n in ("study-1", "study-5")},
         "table": agpt("export study-1 --format csv"),
         "generated": {run: agpt(f"generate {run} --tokens 20 --temperature 0") for run in models},
     }
+    if HAS_TRIES:
+        expected["history"] = json.loads(agpt("history tried.toml --json"))
     time.sleep(1)  # for the supervisor to leave
     sqlite3.connect(LAB / "home" / "store.sqlite").execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    passing = ("cache", "locks", "*.lock", "*.log", "*-wal", "*-shm")
+    passing = ("cache", "locks", "*.lock", "*.log", "*-wal", "*-shm", "__pycache__")
     shutil.copytree(LAB, HERE, ignore=shutil.ignore_patterns(*passing), dirs_exist_ok=True)
     scores = {run: json.loads(agpt(f"eval {run} other.txt --json"))["metrics"] for run in models}
     expected["other_text"] = scores
@@ -120,7 +151,7 @@ def hide_the_machine():
     store = sqlite3.connect(HERE / "home" / "store.sqlite", isolation_level=None)
     launcher = json.loads(store.execute("SELECT launcher FROM runs").fetchone()[0])
     neutral = [str(LAB / "python"), {"AGPT_DATA": str(LAB / "data")}, "lab"]
-    launcher = json.dumps(dict(zip(launcher, neutral, strict=True)))
+    launcher = json.dumps(launcher | dict(zip(launcher, neutral, strict=False)))
     store.execute("UPDATE runs SET launcher = ?", (launcher,))
     store.execute("VACUUM")
     store.close()
@@ -132,5 +163,7 @@ def hide_the_machine():
 
 write_inputs()
 make_runs()
+if HAS_TRIES:
+    make_newer_runs()
 keep()
 hide_the_machine()
