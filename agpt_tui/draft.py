@@ -55,7 +55,7 @@ from agpt_core.text.sources import NAMED
 from agpt_tui.launcher import whole_number
 
 _DEFAULT_SEARCH = {"train.lr": "1e-3..1e-1:log"}
-_DESCRIBE_ONE_FILE = (*READER_KEYS, "corpus.valid", "corpus.test")
+_DESCRIBE_ONE_FILE = (*READER_KEYS, "corpus.valid", "corpus.test", "corpus.max_documents")
 _CHECKSUM = "corpus.sha256"
 _NOT_IN_CHECKSUM = ("sha256", "tokenizer", "vocab", "vocab_size", "holdout", "validation")
 _FIELDS_BY_FLAG = {
@@ -367,10 +367,15 @@ def draft_of(store: Store, experiment: Experiment, run: Run | None) -> Draft:
     return Draft(preset, bool(experiment.search and not run), options)
 
 
-def corpus_of(run: Run) -> Settings:
+def corpus_of(experiment: Experiment, run: Run) -> Settings:
     """The run's corpus, and each key that has it read otherwise than by default."""
-    own, defaults = run.config.settings, CorpusOptions().model_dump(mode="json")
-    keys = *_DESCRIBE_ONE_FILE, "corpus.encoding", "corpus.max_documents"
+    preset = experiment.load_preset()
+    arm = preset.arms.get(run.arm) or next(iter(preset.arms.values()))
+    # The run has what "auto" came to, which would misread the corpus of an arm that is added.
+    documents = merge(preset.settings, arm.settings, run.point).get("corpus.documents")
+    own = run.config.settings | {"corpus.documents": documents}
+    defaults = CorpusOptions().model_dump(mode="json")
+    keys = *_DESCRIBE_ONE_FILE, "corpus.encoding"
     read = {k: own[k] for k in keys if own.get(k) not in (None, (), defaults[k.partition(".")[2]])}
     return {"corpus.source": run.config.corpus} | read
 

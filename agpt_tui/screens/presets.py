@@ -72,7 +72,7 @@ def open_start(app: "Shell", name: str, settings: dict[str, Any] | None = None) 
     runs = app.snapshot.by_experiment.get(app.experiment or "")
     if runs and not settings:
         run = app.selected_run or runs[0]
-        settings = corpus_of(run)
+        settings = corpus_of(app.snapshot.experiments[run.experiment], run)
         if "trie.depth" in start.settings and run.metrics.radix_count:
             settings["trie.depth"] = run.config.settings["trie.depth"]
     given = start.settings | (settings or {})

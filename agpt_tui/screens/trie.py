@@ -150,7 +150,8 @@ class TrieScreen(LabScreen):
             return False
         before, own = self.settings, run.config.settings
         depth = own.get("trie.depth") or _DEFAULTS["trie.depth"]
-        self.settings = corpus_of(run) | {"trie.depth": depth}
+        experiment = app.snapshot.experiments[run.experiment]
+        self.settings = corpus_of(experiment, run) | {"trie.depth": depth}
         return self.settings != before
 
     def on_unmount(self) -> None:

@@ -16,7 +16,7 @@ from agpt_tui.draft import Draft, Place, Section, check, corpus_of, draft_of, wi
 from agpt_tui.screens.editing import suggest_keys, suggest_paths, text_columns
 from agpt_tui.screens.form import FormScreen
 from agpt_tui.widgets.form import line_at
-from tests.support import TINY, agpt_json, prose
+from tests.support import TINY, agpt_json, prose, queue
 from tests.support.in_process import start_no_process
 from tests.support.made_up import add_experiment
 from tests.support.pilot import (
@@ -402,11 +402,20 @@ def test_presets_come_by_topic_and_their_times_follow_their_work(tmp_path, monke
 
 def test_a_runs_corpus_is_taken_with_the_keys_that_read_it(store):
     text = {"corpus.source": str(save_table()), "corpus.format": "text"}
-    text |= {"corpus.encoding": "latin-1", "corpus.documents": "lines"}
+    text |= {"corpus.encoding": "latin-1", "corpus.documents": "lines", "corpus.max_documents": 9}
     (run,) = add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1], settings=text | TINY)
-    assert corpus_of(run) == text
-    another = with_typed(corpus_of(run), "corpus.source", "python-docs")
+    assert corpus_of(store.experiment(run.experiment), run) == text
+    another = with_typed(text, "corpus.source", "python-docs")
     assert another == {"corpus.source": "python-docs", "corpus.encoding": "latin-1"}
+
+
+def test_a_runs_corpus_is_taken_without_what_was_detected_in_it(store, tiny, monkeypatch):
+    start_no_process(monkeypatch)
+    detected, asked = queue(store, tiny, sweep={"corpus.documents": ["auto", "lines"]})
+    assert detected.config.settings["corpus.documents"] == "none"
+    experiment, source = store.experiment("test-1"), {"corpus.source": tiny["corpus.source"]}
+    assert corpus_of(experiment, detected) == source
+    assert corpus_of(experiment, asked) == source | {"corpus.documents": "lines"}
 
 
 async def test_a_new_design_begins_on_the_selected_experiments_text(store):
