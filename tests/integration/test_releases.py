@@ -30,8 +30,9 @@ from tests.support.released import holds, row_holds
 RELEASED = ROOT / "tests" / "released"
 LAB = "/srv/lab"
 EXPECTED = {
-    release: json.loads((RELEASED / release / "expected.json").read_bytes())
-    for release in ("0.2.0", "0.3.0")
+    file.parent.name: json.loads(file.read_bytes())
+    for file in sorted(RELEASED.glob("*/expected.json"))
+    if file.parent.name != "0.1.0"
 }
 ROUNDING = 1e-3  # another CPU rounds otherwise
 
@@ -80,9 +81,8 @@ def plugins(tmp_path):
 
 
 def assert_same_score(now, before):
-    if (
-        now.get("oov_words") and "oov_words" not in before
-    ):  # 0.2.0 scored those, so its figure is of another text
+    if now.get("oov_words") and "oov_words" not in before:
+        # 0.2.0 scored those, so its figure is of another text.
         assert now["positions"] + now["oov_words"] == before["positions"]
         assert now["scored_sha256"] != before["scored_sha256"]
         return
