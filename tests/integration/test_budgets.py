@@ -17,7 +17,8 @@ from agpt_core.runs.curves import Curves
 from agpt_core.runs.extension import add_seeds, add_steps
 from agpt_core.runs.reports.selection import Selection
 from agpt_core.training.pace import Pace
-from tests.support import agpt, agpt_json, losses, prose, queue, run_here, until, weights
+from tests.support import agpt, agpt_json, losses, prose, queue, run_here, weights
+from tests.support.processes import Brake, training
 
 
 def finished(store, runs):
@@ -203,13 +204,16 @@ def test_more_steps_carry_on_the_curve_and_the_cost(store, study, tmp_path):
         add_steps(store, [run for run in study if run.arm == "ngram"], 5)
 
 
-def test_a_run_that_is_stopped_in_a_later_leg_resumes_to_the_same_bits(store, tiny):
-    settings = tiny | {"train.further": [2500]}
-    (unbroken,) = finished(store, queue(store, settings))
-    (run,) = queue(store, settings)
-    until(lambda: store.run(run.id).progress > 0.05 and store.run(run.id).stage == "train")
-    (stopped,) = control.wait(store, control.stop(store, [run]))
-    (run,) = finished(store, control.resume(store, [stopped]))
+def test_a_run_that_is_stopped_in_a_later_leg_resumes_to_the_same_bits(store, tiny, tmp_path):
+    brake = Brake(tmp_path)
+    settings = tiny | brake.settings | {"train.steps": 10, "train.further": [2000]}
+    plugins = [str(brake.plugin)]
+    (run,) = queue(store, settings, plugins=plugins)
+    (stopped,) = control.wait(store, control.stop(store, [training(store, run)]))
+    assert stopped.state == "stopped"
+    brake.release()
+    resumed = control.resume(store, [stopped])
+    run, unbroken = finished(store, resumed + queue(store, settings, plugins=plugins))
     assert weights(run.folder) == weights(unbroken.folder)
     assert losses(store, run.id) == losses(store, unbroken.id)
 

@@ -20,7 +20,7 @@ from agpt_core.runs.store.records import Wait
 from agpt_core.text.records import read_record
 from tests.support import ROOT, agpt, agpt_json, losses, queue, run_here, sets, until, weights
 from tests.support.pretend_gpus import ON_PRETEND_GPU, PRETEND_PLUGIN, pretend_gpus
-from tests.support.processes import ENDLESS, training
+from tests.support.processes import ENDLESS, Brake, training
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -83,10 +83,10 @@ def test_a_sweep_that_loses_a_worker_gives_the_local_results(
     cluster.add_workers("one", "two")
     corpus.write_bytes(corpus.read_text(encoding="utf-8").replace("e", "é").encode("latin-1"))
     settings = tiny | {"corpus.encoding": "latin-1", "synth.method": "wrap", "synth.tokens": 50_000}
-    settings |= {"train.steps": 7000, "train.checkpoint_seconds": 0.2}
-    remote = queue(
-        store, settings, scheduler=cluster.address, seeds=[1, 2], sweep={"train.lr": [0.01, 0.02]}
-    )
+    brake = Brake(tmp_path)
+    settings |= brake.settings | {"train.checkpoint_seconds": 0.2}
+    preset = {"seeds": [1, 2], "sweep": {"train.lr": [0.01, 0.02]}, "plugins": [str(brake.plugin)]}
+    remote = queue(store, settings, scheduler=cluster.address, **preset)
 
     def midway():
         jobs = list(tmp_path.glob(f"one/jobs/*/{CHECKPOINT_FILE}"))
@@ -94,10 +94,9 @@ def test_a_sweep_that_loses_a_worker_gives_the_local_results(
 
     until(midway)
     cluster.workers["one"].kill()
+    brake.release()
     remote = control.wait(store, remote)
-    local = control.wait(
-        store, queue(store, settings, seeds=[1, 2], sweep={"train.lr": [0.01, 0.02]})
-    )
+    local = control.wait(store, queue(store, settings, **preset))
     assert [run.error for run in remote] == [None] * 4
     assert sorted(run.attempt for run in remote) == [1, 1, 1, 2]
     for there, here in zip(remote, local, strict=True):

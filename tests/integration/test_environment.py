@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import zipfile
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -14,7 +13,7 @@ from agpt_core.experiment.cache import Cache
 from agpt_core.runs import control
 from agpt_core.runs.extension import add_seeds
 from tests.support import AGPT, agpt, agpt_json, prose, queue, sets, until
-from tests.support.processes import ENDLESS, ours, training
+from tests.support.processes import ENDLESS, kill, ours, training
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
 
@@ -41,12 +40,6 @@ def witness(tiny, tmp_path):
 
 def seen(run):
     return json.loads(run.log_tail().rpartition("seen ")[2].splitlines()[0])
-
-
-def kill(processes):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
 
 
 def test_a_run_has_its_launchers_variables_cores_and_limits_while_another_queue_is_busy(

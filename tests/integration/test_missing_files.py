@@ -16,22 +16,24 @@ from agpt_core.runs.queue.processes import KILLED, has_supervisor
 from agpt_core.runs.store import Store
 from tests.support import AGPT, agpt, queue, until, weights
 from tests.support.made_up import made_up_study
-from tests.support.processes import ENDLESS, ours, state_of, training
+from tests.support.processes import ENDLESS, Brake, ours, state_of, training
 
 
-def test_a_run_outlives_the_one_that_it_started_from(store, tiny):
+def test_a_run_outlives_the_one_that_it_started_from(store, tiny, tmp_path):
     (parent,) = control.wait(store, queue(store, tiny))
     start = {
         "corpus.source": tiny["corpus.source"],
         "model.init": str(parent.folder / CHECKPOINT_FILE),
     }
-    settings = start | {"train.steps": 2000, "train.batch_size": 4}
+    brake = Brake(tmp_path)
+    settings, plugins = start | brake.settings | {"train.batch_size": 4}, [str(brake.plugin)]
     (scored,) = queue(store, start | {"train.steps": 0})
-    (unbroken,) = control.wait(store, [scored, *queue(store, settings)])[1:]
-    (child,) = queue(store, settings)
+    (child,) = queue(store, settings, plugins=plugins)
     training(store, child)
     (child,) = control.wait(store, control.stop(store, [child]))
     assert child.state == "stopped"
+    brake.release()
+    _, unbroken = control.wait(store, [scored, *queue(store, settings, plugins=plugins)])
     control.remove(store, [parent])
     assert not parent.folder.exists()
     (child,) = control.wait(store, control.resume(store, [child]))

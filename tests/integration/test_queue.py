@@ -3,16 +3,14 @@
 import os
 import subprocess
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from agpt_core.base.errors import InputError
 from agpt_core.runs import control
 from agpt_core.runs.store.records import Wait
 from tests.support import AGPT, agpt_json, queue, sets, until
-from tests.support.processes import ENDLESS, Brake, ours, training
+from tests.support.processes import ENDLESS, Brake, kill, ours, training
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -20,20 +18,21 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 def test_a_dead_queue_is_noticed_even_if_its_process_ids_are_reused(store, tiny):
     first, second = queue(store, tiny | ENDLESS, seeds=[1, 2], jobs=1)
     training(store, first)
-    for process in ours(store.home, "supervisor") + ours(store.home):
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    kill(ours(store.home, "supervisor") + ours(store.home))
     until(lambda: not ours(store.home))
     store.update(first.id, {"pid": os.getpid()})
     assert agpt_json("show", first.id)["state"] == "interrupted"
     assert training(store, second).pid != os.getpid()
 
 
-def test_workers_outlive_the_supervisor_and_start_the_next(store, tiny):
-    first, second = queue(store, tiny | {"train.steps": 5000}, seeds=[1, 2], jobs=1)
+def test_workers_outlive_the_supervisor_and_start_the_next(store, tiny, tmp_path):
+    brake = Brake(tmp_path)
+    plugins = [str(brake.plugin)]
+    first, second = queue(store, tiny | brake.settings, seeds=[1, 2], jobs=1, plugins=plugins)
     training(store, first)
     for supervisor in ours(store.home, "supervisor"):
         supervisor.kill()
+    brake.release()
     until(lambda: store.run(second.id).state == "done")
     assert (store.run(first.id).state, store.run(first.id).attempt) == ("done", 1)
 
@@ -41,10 +40,8 @@ def test_workers_outlive_the_supervisor_and_start_the_next(store, tiny):
 @pytest.mark.slow
 def test_eight_launches_at_once_keep_to_the_cores(home, tiny, tmp_path, request):
     brake = Brake(tmp_path)
-    preset = tmp_path / "braked.toml"
-    preset.write_text(f"plugins = ['{brake.plugin}']", encoding="utf-8")
     walk = {"synth.method": "wrap", "synth.tokens": 50_000}
-    arguments = ["run", preset, *sets(tiny | walk | brake.settings)]
+    arguments = ["run", brake.preset, *sets(tiny | walk | brake.settings)]
     launches = [
         subprocess.Popen([*AGPT, *arguments, "--seeds", str(seed % 2)], stdout=subprocess.DEVNULL)
         for seed in range(8)

@@ -20,7 +20,7 @@ from agpt_core.runs.reports.selection import Selection
 from agpt_core.runs.search import launch_search
 from agpt_core.runs.search.proposals import Observation, suggestions
 from tests.support import agpt, agpt_json, sets, until
-from tests.support.processes import ours, start_in_terminal
+from tests.support.processes import kill, ours, start_in_terminal
 
 RATES = {"train.lr": "1e-5..1:log"}
 
@@ -58,8 +58,7 @@ def test_neither_the_held_out_text_nor_a_kill_changes_a_trial(store, poor_start,
     (tmp_path / "garbled.txt").write_text(garbled, encoding="utf-8")
     runs = start_search(store, poor_start | {"corpus.source": str(tmp_path / "garbled.txt")})
     until(lambda: len(store.runs("test-2")) >= 4)
-    for process in ours(store.home):
-        process.kill()
+    kill(ours(store.home))
     second = findings(store, runs)
     assert story(second) == story(first)
     assert second.best.point == first.best.point

@@ -12,7 +12,7 @@ from agpt_core.experiment.outcome import STAGE_NAMES
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.runs import control
 from tests.support import ROOT, agpt, agpt_json, losses, prose, queue, sets, until, weights
-from tests.support.processes import ENDLESS, ours, start_in_terminal, training
+from tests.support.processes import ENDLESS, Brake, ours, start_in_terminal, training
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -59,21 +59,22 @@ def test_a_run_killed_in_every_stage_resumes_to_the_same_bits(store, tiny):
 
 
 @pytest.mark.slow
-def test_ctrl_c_stops_cleanly_and_resume_finishes_the_experiment(store, tiny):
-    arguments = ["run", "quickstart", "--arm", "real", "--seeds", "1,2", "--jobs", "1"]
-    arguments += sets(tiny | {"train.steps": 8000})
+def test_ctrl_c_stops_cleanly_and_resume_finishes_the_experiment(store, tiny, tmp_path):
+    brake = Brake(tmp_path)
+    arguments = ["run", brake.preset, "--seeds", "1,2", "--jobs", "1", *sets(tiny | brake.settings)]
     with start_in_terminal(*arguments, stderr=subprocess.PIPE, text=True) as cli:
         first, _ = until(store.runs)
         training(store, first)
         os.killpg(cli.pid, signal.SIGINT)
-        assert "agpt resume quickstart-1" in cli.communicate(timeout=60)[1]
+        assert "agpt resume braked-1" in cli.communicate(timeout=60)[1]
     assert cli.returncode == 130
     assert [run.state for run in store.runs()] == ["stopped", "stopped"]
     until(lambda: not ours(store.home), timeout=10)
     saved = read_checkpoint(first.folder / CHECKPOINT_FILE).description.metrics["steps"]
-    assert losses(store, first.id)["train"][-1][0] == saved < 8000
-    assert [run["state"] for run in agpt_json("resume", "quickstart-1")] == ["done", "done"]
-    assert [step for step, _ in losses(store, first.id)["train"]] == list(range(1, 8001))
+    assert losses(store, first.id)["train"][-1][0] == saved < 2000
+    brake.release()
+    assert [run["state"] for run in agpt_json("resume", "braked-1")] == ["done", "done"]
+    assert [step for step, _ in losses(store, first.id)["train"]] == list(range(1, 2001))
 
 
 def test_resume_refuses_a_changed_corpus(store, tiny, corpus):

@@ -30,7 +30,9 @@ class Brake:
     def __init__(self, folder):
         self._file, self.plugin = folder / "brake", folder / "braked.py"
         self.settings = {"train.schedule": "braked", "train.steps": 2000}
+        self.preset = folder / "braked.toml"
         self._file.touch()
+        self.preset.write_text("plugins = ['braked.py']", encoding="utf-8")
         self.plugin.write_text(_BRAKED.format(brake=str(self._file)), encoding="utf-8")
 
     def release(self):
@@ -47,6 +49,12 @@ def ours(home, module=""):
             if runs_module and process.environ().get("AGPT_HOME") == str(home):
                 found.append(process)
     return found
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def start_in_terminal(*arguments, **options):
