@@ -16,6 +16,7 @@ from agpt_core.runs.comparison import compare
 from agpt_core.runs.curves import Curves
 from agpt_core.runs.reports.export import Selection, export_runs
 from agpt_core.runs.store import Store
+from agpt_tui.draft import draft_of
 from tests.support import ROOT, TINY, agpt, agpt_json, losses, sets
 from tests.support.released import holds, row_holds
 
@@ -106,3 +107,9 @@ def test_its_experiments_forget_the_split_that_their_protocol_implied(home):
     assert make_plan(preset).runs[0].config.corpus.validation
     (heldout,) = make_plan(preset, Overrides({"eval.protocol": "heldout"})).runs
     assert not heldout.config.corpus.validation
+
+
+def test_its_experiment_and_its_runs_are_cloned_to_read_plain_text(store):
+    for run in (None, store.run("study-1.1")):
+        draft = draft_of(store, store.experiment("study-1"), run)
+        assert draft.settings("real")["corpus.format"] == "text"

@@ -124,6 +124,9 @@ class NewExperiment:
         preset = self.load_preset()
         if any(config.settings.get("model.contexts") == "rich-v1" for config in configs):
             preset = with_first_rich(preset)
+        if {config.settings.get("corpus.format") for config in configs} == {"text"}:
+            # 0.1.0 read every file as text, which only its runs' migrated configs say.
+            preset.settings |= {"corpus.format": "text"}
         return preset.model_copy(update={"plugins": pinned_by(preset.plugins, checksums)})
 
 
