@@ -127,9 +127,8 @@ def check_value(settings: Settings, key: str, *, has_plugins: bool = False) -> N
 def _with_commas(text: str) -> str:
     """Numbers may have spaces between them. Other values may have spaces in them."""
     words = text.split()
-    return (
-        ",".join(words) if all(re.fullmatch(r"[+-]?\.?\d[\d._eE+-]*", w) for w in words) else text
-    )
+    are_numbers = all(re.fullmatch(r"[+-]?\.?\d[\d._eE+-]*", word) for word in words)
+    return ",".join(words) if are_numbers else text
 
 
 def _name_for(settings: Settings) -> str:

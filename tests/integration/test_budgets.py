@@ -207,13 +207,12 @@ def test_more_steps_carry_on_the_curve_and_the_cost(store, study, tmp_path):
 def test_a_run_that_is_stopped_in_a_later_leg_resumes_to_the_same_bits(store, tiny, tmp_path):
     brake = Brake(tmp_path)
     settings = tiny | brake.settings | {"train.steps": 10, "train.further": [2000]}
-    plugins = [str(brake.plugin)]
-    (run,) = queue(store, settings, plugins=plugins)
+    (run,) = queue(store, settings, plugins=brake.plugins)
     (stopped,) = control.wait(store, control.stop(store, [training(store, run)]))
     assert stopped.state == "stopped"
     brake.release()
     resumed = control.resume(store, [stopped])
-    run, unbroken = finished(store, resumed + queue(store, settings, plugins=plugins))
+    run, unbroken = finished(store, resumed + queue(store, settings, plugins=brake.plugins))
     assert weights(run.folder) == weights(unbroken.folder)
     assert losses(store, run.id) == losses(store, unbroken.id)
 

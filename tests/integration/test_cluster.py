@@ -85,7 +85,7 @@ def test_a_sweep_that_loses_a_worker_gives_the_local_results(
     settings = tiny | {"corpus.encoding": "latin-1", "synth.method": "wrap", "synth.tokens": 50_000}
     brake = Brake(tmp_path)
     settings |= brake.settings | {"train.checkpoint_seconds": 0.2}
-    preset = {"seeds": [1, 2], "sweep": {"train.lr": [0.01, 0.02]}, "plugins": [str(brake.plugin)]}
+    preset = {"seeds": [1, 2], "sweep": {"train.lr": [0.01, 0.02]}, "plugins": brake.plugins}
     remote = queue(store, settings, scheduler=cluster.address, **preset)
 
     def midway():

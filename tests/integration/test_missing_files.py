@@ -26,14 +26,14 @@ def test_a_run_outlives_the_one_that_it_started_from(store, tiny, tmp_path):
         "model.init": str(parent.folder / CHECKPOINT_FILE),
     }
     brake = Brake(tmp_path)
-    settings, plugins = start | brake.settings | {"train.batch_size": 4}, [str(brake.plugin)]
+    settings = start | brake.settings | {"train.batch_size": 4}
     (scored,) = queue(store, start | {"train.steps": 0})
-    (child,) = queue(store, settings, plugins=plugins)
+    (child,) = queue(store, settings, plugins=brake.plugins)
     training(store, child)
     (child,) = control.wait(store, control.stop(store, [child]))
     assert child.state == "stopped"
     brake.release()
-    _, unbroken = control.wait(store, [scored, *queue(store, settings, plugins=plugins)])
+    _, unbroken = control.wait(store, [scored, *queue(store, settings, plugins=brake.plugins)])
     control.remove(store, [parent])
     assert not parent.folder.exists()
     (child,) = control.wait(store, control.resume(store, [child]))

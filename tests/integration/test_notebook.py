@@ -70,7 +70,7 @@ def test_a_notebook_goes_from_a_dict_to_a_dataframe_and_an_interrupt_loses_nothi
 ):
     manager, client = kernel
     brake = Brake(tmp_path)
-    settings = tiny | brake.settings | {"plugins": [str(brake.plugin)]}
+    settings = tiny | brake.settings | {"plugins": brake.plugins}
     client.execute(f"import agpt_core, pandas; agpt_core.run({json.dumps(settings)})")
     until(lambda: any(run.metrics.steps for run in store.runs()))
     manager.interrupt_kernel()

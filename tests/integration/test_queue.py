@@ -27,8 +27,7 @@ def test_a_dead_queue_is_noticed_even_if_its_process_ids_are_reused(store, tiny)
 
 def test_workers_outlive_the_supervisor_and_start_the_next(store, tiny, tmp_path):
     brake = Brake(tmp_path)
-    plugins = [str(brake.plugin)]
-    first, second = queue(store, tiny | brake.settings, seeds=[1, 2], jobs=1, plugins=plugins)
+    first, second = queue(store, tiny | brake.settings, seeds=[1, 2], jobs=1, plugins=brake.plugins)
     training(store, first)
     for supervisor in ours(store.home, "supervisor"):
         supervisor.kill()

@@ -28,12 +28,13 @@ class Brake:
     """Holds runs to 20 steps a second, so that none ends before a slow test has seen it."""
 
     def __init__(self, folder):
-        self._file, self.plugin = folder / "brake", folder / "braked.py"
+        self._file, plugin = folder / "brake", folder / "braked.py"
         self.settings = {"train.schedule": "braked", "train.steps": 2000}
+        self.plugins = [str(plugin)]
         self.preset = folder / "braked.toml"
         self._file.touch()
         self.preset.write_text("plugins = ['braked.py']", encoding="utf-8")
-        self.plugin.write_text(_BRAKED.format(brake=str(self._file)), encoding="utf-8")
+        plugin.write_text(_BRAKED.format(brake=str(self._file)), encoding="utf-8")
 
     def release(self):
         self._file.unlink()
