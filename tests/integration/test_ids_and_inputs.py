@@ -431,3 +431,11 @@ def test_an_arm_whose_trials_all_failed_is_tried_again_on_resuming(store, tiny):
     control.resume(store, store.runs(search))
     work(store)
     assert store.experiment(search).search_state == "done"
+
+
+def test_a_removed_arm_does_not_take_the_format_of_those_that_are_left(store):
+    arms = {"table": {}, "raw": {"corpus.format": "text"}}
+    _, raw = add_experiment(store, arms, lambda *_: 7, seeds=[1])
+    plan = make_plan(store.experiment("study-1").pinned_preset([raw]))
+    formats = {run.arm: run.config.corpus.format for run in plan.runs}
+    assert formats == {"table": None, "raw": "text"}

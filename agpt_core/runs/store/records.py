@@ -124,7 +124,10 @@ class NewExperiment:
         preset = self.load_preset()
         if any(config.settings.get("model.contexts") == "rich-v1" for config in configs):
             preset = with_first_rich(preset)
-        if {config.settings.get("corpus.format") for config in configs} == {"text"}:
+        arms = (arm.settings for arm in preset.arms.values())
+        named = set().union(preset.settings, preset.sweep, preset.search, *arms)
+        formats = {config.settings.get("corpus.format") for config in configs}
+        if formats == {"text"} and "corpus.format" not in named:
             # 0.1.0 read every file as text, which only its runs' migrated configs say.
             preset.settings |= {"corpus.format": "text"}
         return preset.model_copy(update={"plugins": pinned_by(preset.plugins, checksums)})
