@@ -1,10 +1,14 @@
 """The selection that every screen follows, a run's page, and the table of all runs."""
 
+import math
+from dataclasses import replace
+
 import pytest
 
 from agpt_core.base.locks import process_lock
 from agpt_core.experiment.outcome import Outcome, Update
 from agpt_core.runs.reports.run_files import export_checkpoint
+from agpt_core.runs.store.records import NewRun
 from agpt_tui.app import AgptApp
 from agpt_tui.numerics import Numerics
 from agpt_tui.screens.form import FormScreen
@@ -244,6 +248,30 @@ async def test_a_page_names_its_baseline_as_compare_does(store):
         await settle(app, lambda: app.snapshot.runs)
         app.open_run(next(run.id for run in runs if (run.arm, run.seed) == ("b", 1)))
         await see(app, "against a in bfloat16")
+        await pilot.pause()
+
+
+@pytest.mark.parametrize(
+    ("prior", "release", "is_said"), [(3, "0.2.0", False), (3, "0.3.0", True), (0, "0.2.0", True)]
+)
+async def test_other_modules_are_not_another_version_of_the_code(store, prior, release, is_said):
+    (baseline,) = add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1])
+    store.update(baseline.id, {"machine": {"agpt": "0.2.0"}})
+    config = replace(baseline.config, settings=baseline.config.settings | {"model.prior": prior})
+    planned = NewRun(
+        arm="b", config=config, point={}, published=None, memory_estimate=1, launcher=None
+    )
+    (run,) = store.add_runs(baseline.experiment, [planned])
+    results = {"state": "done", "metrics": baseline.metrics.updated(ppl=6, nll=math.log(6))}
+    store.update(run, results | {"machine": {"agpt": release}, "code": "ba9876543210"})
+    app = AgptApp(store)
+    async with app.run_test(size=(140, 40)) as pilot:
+        await settle(app, lambda: app.snapshot.runs)
+        app.open_run(run)
+        await see(app, "Differs from a")
+        differences = str(app.screen.panels["differences"].content)
+        assert ("model.prior 0 → 3" in differences) == bool(prior)
+        assert ("another version" in differences) == is_said
         await pilot.pause()
 
 

@@ -23,6 +23,8 @@ from agpt_core.runs.comparison.groups import Comparison, Group
 from agpt_core.runs.comparison.labels import short_code, short_plugin
 from agpt_core.runs.store.records import Run
 
+CODE_VERSION = "agpt's code"
+"""The key of the code's fingerprint in `Diff.versions`."""
 _CHECKSUM_DIGITS = 12
 
 
@@ -152,7 +154,7 @@ def _data(run: Run) -> Settings:
 
 def _versions(run: Run) -> Settings:
     plugins = " ".join(map(short_plugin, run.config.pinned_plugins))
-    found = {"plugins": plugins, "agpt's code": short_code(run.code), **run.machine}
+    found = {"plugins": plugins, CODE_VERSION: short_code(run.code), **run.machine}
     return {name: version for name, version in found.items() if version}
 
 
