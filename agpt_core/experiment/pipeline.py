@@ -130,7 +130,12 @@ def built_in_code(stored: StoredConfig) -> list[str]:
         section = key.partition(".")[0] + "."
         kept = {"train.engine", "train.steps"}
         settings = {k: v for k, v in settings.items() if not k.startswith(section) or k in kept}
-    return _code_paths(resolve(settings)) + _plugin_imports(stored.pinned_plugins)
+    return _all_code(resolve(settings), stored.pinned_plugins)
+
+
+def _all_code(config: RunConfig, plugins: tuple[str, ...]) -> list[str]:
+    stages = (stage.__module__ for stage in stages_of(config))
+    return [*stages, *_code_paths(config), *_plugin_imports(plugins)]
 
 
 def _code_paths(config: RunConfig) -> list[str]:
@@ -140,8 +145,7 @@ def _code_paths(config: RunConfig) -> list[str]:
 def fingerprint_of(config: RunConfig) -> str:
     """The `code` that a run of this config would record today."""
     reuse_plugins(config.plugins)
-    stages = (stage.__module__ for stage in stages_of(config))
-    return code_fingerprint(*stages, *_code_paths(config), *_plugin_imports(config.plugins))
+    return code_fingerprint(*_all_code(config, config.plugins))
 
 
 def _load_code(config: RunConfig, workspace: RunWorkspace) -> None:

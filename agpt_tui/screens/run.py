@@ -26,7 +26,7 @@ from agpt_core.runs.comparison.history import Try
 from agpt_core.runs.comparison.labels import short_code, short_plugin, short_value
 from agpt_core.runs.curves import CurveCache
 from agpt_core.runs.reports.comparisons import paradigm_table, row_name, signed
-from agpt_core.runs.reports.diff import CODE_VERSION, Diff, FileChange, code_changes, diff
+from agpt_core.runs.reports.diff import Diff, FileChange, code_changes, diff, ran_other_code
 from agpt_core.runs.reports.plots import Plot
 from agpt_core.runs.reports.runs import (
     PROTOCOL_NAMES,
@@ -64,13 +64,15 @@ class _Subject:
     run: Run
     baseline: Run | None
     changes: Diff | None
+    has_other_code: bool
     verdict: Text
 
 
 def _subject(snapshot: Snapshot, run: Run) -> _Subject:
     baseline = snapshot.baseline_of(run)
     changes = diff([baseline], [run]) if baseline else None
-    return _Subject(run, baseline, changes, _verdict(snapshot, run))
+    has_other_code = ran_other_code(baseline, run) if baseline else False
+    return _Subject(run, baseline, changes, has_other_code, _verdict(snapshot, run))
 
 
 def _verdict(snapshot: Snapshot, run: Run) -> Text:
@@ -145,16 +147,9 @@ def _differences(subject: _Subject) -> RenderableType:
         if change.key != "arms" and (change.key != "scored text" or (change.a and change.b))
     ]
     lines += [_fact(file.path, f"{file.status}: see Code") for file in changes.code]
-    if _ran_other_version(changes) and not changes.code:
-        lines.append(_fact("code", "another version: see Code"))
+    if subject.has_other_code:
+        lines.append(_fact("agpt", "another version: see Code"))
     return Text("\n").join(lines) or Text("No setting differs.", "dim")
-
-
-def _ran_other_version(changes: Diff) -> bool:
-    """A fingerprint covers only the modules that a run uses, so other settings can change it."""
-    differing = {change.key for change in changes.versions if change.a and change.b}
-    has_same_settings = all(change.key in ("arms", "seed") for change in changes.settings)
-    return "agpt" in differing or (has_same_settings and CODE_VERSION in differing)
 
 
 def _scores(run: Run) -> RenderableType:
@@ -212,7 +207,7 @@ def _files(subject: _Subject) -> RenderableType:
 def _code(subject: _Subject) -> RenderableType:
     config = subject.run.config
     plugins = " ".join(map(short_plugin, config.pinned_plugins)) or "none"
-    facts = {CODE_VERSION: short_code(subject.run.code), "plugins, as kept at launch": plugins}
+    facts = {"agpt's code": short_code(subject.run.code), "plugins, as kept at launch": plugins}
     parts: list[RenderableType] = [_grid(facts)]
 
     def add(title: str, files: list[FileChange]) -> None:

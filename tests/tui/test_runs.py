@@ -1,14 +1,10 @@
 """The selection that every screen follows, a run's page, and the table of all runs."""
 
-import math
-from dataclasses import replace
-
 import pytest
 
 from agpt_core.base.locks import process_lock
 from agpt_core.experiment.outcome import Outcome, Update
 from agpt_core.runs.reports.run_files import export_checkpoint
-from agpt_core.runs.store.records import NewRun
 from agpt_tui.app import AgptApp
 from agpt_tui.numerics import Numerics
 from agpt_tui.screens.form import FormScreen
@@ -252,25 +248,27 @@ async def test_a_page_names_its_baseline_as_compare_does(store):
 
 
 @pytest.mark.parametrize(
-    ("prior", "release", "is_said"), [(3, "0.2.0", False), (3, "0.3.0", True), (0, "0.2.0", True)]
+    ("keys", "release", "code", "is_said"),
+    [
+        ({"model.prior": 3}, "0.2.0", "b", False),
+        ({"synth.method": "wrap"}, "0.2.0", "b", False),
+        ({"model.prior": 3}, "0.3.0", "b", True),
+        ({"model.prior": 3}, "0.2.0", "b+c", True),
+        ({"train.lr": 0.5}, "0.2.0", "b", True),
+        ({"train.lr": 0.5}, "0.3.0", "a", False),
+    ],
 )
-async def test_other_modules_are_not_another_version_of_the_code(store, prior, release, is_said):
-    (baseline,) = add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1])
+async def test_other_modules_are_not_another_version_of_agpt(store, keys, release, code, is_said):
+    baseline, run = add_experiment(store, {"a": {}, "b": keys}, lambda *_: 7, seeds=[1], code="a")
     store.update(baseline.id, {"machine": {"agpt": "0.2.0"}})
-    config = replace(baseline.config, settings=baseline.config.settings | {"model.prior": prior})
-    planned = NewRun(
-        arm="b", config=config, point={}, published=None, memory_estimate=1, launcher=None
-    )
-    (run,) = store.add_runs(baseline.experiment, [planned])
-    results = {"state": "done", "metrics": baseline.metrics.updated(ppl=6, nll=math.log(6))}
-    store.update(run, results | {"machine": {"agpt": release}, "code": "ba9876543210"})
+    store.update(run.id, {"machine": {"agpt": release}, "code": code})
     app = AgptApp(store)
     async with app.run_test(size=(140, 40)) as pilot:
         await settle(app, lambda: app.snapshot.runs)
-        app.open_run(run)
+        app.open_run(run.id)
         await see(app, "Differs from a")
         differences = str(app.screen.panels["differences"].content)
-        assert ("model.prior 0 → 3" in differences) == bool(prior)
+        assert all(key in differences for key in keys)
         assert ("another version" in differences) == is_said
         await pilot.pause()
 

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import PurePath
 from typing import Any, Literal
 
-from agpt_core.base.errors import InputError
+from agpt_core.base.errors import AgptError, InputError
+from agpt_core.base.fingerprint import code_fingerprint
 from agpt_core.base.tables import Cell, Table
 from agpt_core.experiment.kept_code import find_code
 from agpt_core.experiment.settings import (
@@ -23,8 +24,6 @@ from agpt_core.runs.comparison.groups import Comparison, Group
 from agpt_core.runs.comparison.labels import short_code, short_plugin
 from agpt_core.runs.store.records import Run
 
-CODE_VERSION = "agpt's code"
-"""The key of the code's fingerprint in `Diff.versions`."""
 _CHECKSUM_DIGITS = 12
 
 
@@ -154,8 +153,26 @@ def _data(run: Run) -> Settings:
 
 def _versions(run: Run) -> Settings:
     plugins = " ".join(map(short_plugin, run.config.pinned_plugins))
-    found = {"plugins": plugins, CODE_VERSION: short_code(run.code), **run.machine}
+    found = {"plugins": plugins, "agpt's code": short_code(run.code), **run.machine}
     return {name: version for name, version in found.items() if version}
+
+
+def ran_other_code(a: Run, b: Run) -> bool:
+    """Whether agpt's code is known to have changed between them.
+
+    A fingerprint covers only the modules that a run uses, so other settings can change it too.
+    """
+    if not (a.code and b.code) or a.code == b.code:
+        return False
+    if a.machine.get("agpt") != b.machine.get("agpt") or "+" in a.code + b.code:
+        return True
+    from agpt_core.experiment.pipeline import built_in_code  # slow to import, and seldom needed
+
+    try:
+        today = {code_fingerprint(*built_in_code(run.config)) for run in (a, b)}
+    except (AgptError, OSError):  # a plugin's snapshot is gone, or a newer agpt ran it
+        return False
+    return len(today) == 1
 
 
 def _changes(a: Sequence[Run], b: Sequence[Run], read: Callable[[Run], Settings]) -> list[Change]:
