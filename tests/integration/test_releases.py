@@ -4,6 +4,7 @@ Every expected value is one that the release itself printed.
 """
 
 import csv
+import itertools
 import json
 import shutil
 import sqlite3
@@ -23,6 +24,7 @@ from agpt_core.experiment.workspaces import RunWorkspace
 from agpt_core.models.checkpoint import CHECKPOINT_FILE, read_checkpoint
 from agpt_core.models.generation import generate
 from agpt_core.runs import control
+from agpt_core.runs.reports.diff import ran_other_code
 from agpt_core.runs.store.inputs import located_config
 from tests.support import ROOT, TINY, agpt, agpt_json, losses, run_here, weights
 from tests.support.released import holds, row_holds
@@ -249,3 +251,9 @@ def test_a_stopped_run_resumes_to_where_its_unbroken_twin_ended(store, runs):
     after = losses(store, "study-7.1")["train"]
     assert after[: len(before)] == before
     assert [step for step, _ in after] == list(range(1, 2501))
+
+
+def test_no_two_runs_of_one_release_are_said_to_have_run_other_code(store):
+    runs = store.runs()
+    assert len({run.code for run in runs}) > 2
+    assert not [(a.id, b.id) for a, b in itertools.combinations(runs, 2) if ran_other_code(a, b)]

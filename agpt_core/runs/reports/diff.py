@@ -166,8 +166,14 @@ def ran_other_code(a: Run, b: Run) -> bool:
         return False
     if a.machine.get("agpt") != b.machine.get("agpt") or "+" in a.code + b.code:
         return True
-    from agpt_core.experiment.pipeline import built_in_code  # slow to import, and seldom needed
+    # These are slow to import, and seldom needed.
+    from agpt_core.experiment.pipeline import built_in_code
+    from agpt_core.experiment.plugins import plugin_keys
 
+    old, new = a.config.settings, b.config.settings
+    sections = tuple(key.partition(".")[0] + "." for key in plugin_keys(old) + plugin_keys(new))
+    if any(old.get(key) != new.get(key) for key in old | new if key.startswith(sections)):
+        return False  # which modules those keys select is unknown until the plugin runs
     try:
         today = {code_fingerprint(*built_in_code(run.config)) for run in (a, b)}
     except (AgptError, OSError):  # a plugin's snapshot is gone, or a newer agpt ran it
