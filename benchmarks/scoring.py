@@ -20,7 +20,8 @@ from benchmarks.steps import fresh_model
 from benchmarks.timing import Row, race, shown, whole
 from benchmarks.torch_peer import tune_for_cpu, twin_of
 
-_PEER_BATCH = 16
+_PEER_BATCH = 64
+"""Batches of 32 and 128 windows were as quick, and smaller ones slower."""
 
 
 def _last_logits(model: TransformerModule, compiled: bool, tokens: Tensor) -> Tensor:
@@ -55,7 +56,11 @@ def _scorer(model: Transformer, windows: Tensor, *, compiled: bool) -> Callable[
     twin = twin_of(model)
     tune_for_cpu(twin, compiled=compiled)
     logits_of = partial(_last_logits, twin.module, compiled)
-    logits_of = torch.compile(logits_of, dynamic=False) if compiled else logits_of
+    logits_of = (
+        torch.compile(logits_of, dynamic=False, options={"freezing": True})
+        if compiled
+        else logits_of
+    )
 
     @torch.inference_mode()
     def mean_loss() -> float:
@@ -69,6 +74,7 @@ def _rows() -> list[Row]:
     corpus = whole("shakespeare")
     model = fresh_model(TransformerOptions())
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     windows = torch.from_numpy(corpus.tokens[: 128 + 4096].astype("int64")).unfold(0, 129, 1)
 
     def ours() -> float:
