@@ -5,7 +5,6 @@ to score, counts included. The peers get as long as `minute` took, for their ste
 goes to `treebank.png`.
 """
 
-import copy
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -29,6 +28,7 @@ from agpt_core.nn.batch import Batch, Text
 from agpt_core.text.corpus import Corpus, load_corpus
 from agpt_core.text.options import CorpusOptions
 from agpt_core.training.trainer import Batches
+from benchmarks.peers import Process
 from benchmarks.timing import Row, race, shown, timed_launch
 from benchmarks.torch_peer import tune_for_cpu
 
@@ -65,29 +65,34 @@ class Lstm(nn.Module):
         return self.head(self.lstm(self.embedding(tokens))[0])
 
 
-def _transformer(vocab_size: int) -> nn.Module:
+def _transformer(vocab_size: int, compiled: bool) -> nn.Module:
     options = TransformerOptions(d_model=WIDTH, n_layers=2, n_heads=4, seq_len=CONTEXT, tied=True)
     model = TorchTransformer(options, vocab_size)
     model.initialize(0, "scaled")
-    tune_for_cpu(model, compiled=False)
+    tune_for_cpu(model, compiled=compiled)
     return model.module
 
 
 class Peer(NamedTuple):
-    make: Callable[[int], nn.Module]
+    make: Callable[[int, bool], nn.Module]
+    """From the vocabulary's size, and whether it will be compiled."""
     lr: float
 
 
-PEERS = {"PyTorch LSTM": Peer(Lstm, 0.025), "PyTorch transformer": Peer(_transformer, 0.003)}
+PEERS = {
+    "PyTorch LSTM": Peer(lambda vocab_size, _: Lstm(vocab_size), 0.025),
+    "PyTorch transformer": Peer(_transformer, 0.003),
+}
 
 
 class PeerModel(LanguageModel):
     """A module with fused AdamW, scored on the same windows as our models."""
 
-    def __init__(self, module: nn.Module, corpus: Corpus, dtype: torch.dtype) -> None:
+    def __init__(self, peer: Peer, corpus: Corpus, mode: str, dtype: str) -> None:
         super().__init__(ModelOptions(seq_len=CONTEXT), corpus.tokenizer.size)
-        self.module = copy.deepcopy(module)
-        self.dtype = dtype
+        torch.manual_seed(0)
+        self.module = peer.make(self.vocab_size, mode == "compiled")
+        self.autocast = dtype == "bfloat16"
         text = Text(corpus.train_tokens)
         self.batches = Batches(text, CONTEXT, BATCH_SIZE, 0, shuffled=True, aligned=False)
         self.steps = 0
@@ -100,13 +105,20 @@ class PeerModel(LanguageModel):
             {"params": [p for p in self.module.parameters() if p.ndim == 1], "weight_decay": 0.0},
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        self.loss = torch.compile(self._loss, dynamic=False) if mode == "compiled" else self._loss
+        self.loss(self._windows()).backward()  # so that no budget pays for compiling
+        self.optimizer.zero_grad()
+
+    def _windows(self) -> Tensor:
+        return torch.from_numpy(self.batches[self.steps].windows().astype(np.int64))
+
+    def _loss(self, windows: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+            logits = self.module(windows[:, :-1])
+            return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
     def step(self, lr: float = 0.0) -> None:
-        windows = torch.from_numpy(self.batches[self.steps].windows().astype(np.int64))
-        with torch.autocast("cpu", self.dtype, enabled=self.dtype != torch.float32):
-            logits = self.module(windows[:, :-1])
-            loss = functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
-        loss.backward()
+        self.loss(self._windows()).backward()
         nn.utils.clip_grad_norm_(self.module.parameters(), 1.0)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -132,7 +144,6 @@ class PeerModel(LanguageModel):
 
 
 def measure() -> Iterator[Row]:
-    corpus = load_corpus(CorpusOptions(source="ptb", tokenizer="word"))
     kneser_ney = _launch("kneser-ney")
     yield "Penn Treebank, launch to score, `kneser-ney`", str(kneser_ney), "", ""
     curves: dict[str, list[Point]] = {}
@@ -142,8 +153,10 @@ def measure() -> Iterator[Row]:
             curves.setdefault(f"agpt {arm}", []).append(point)
             yield f"– `{arm}`, {steps:,} steps", str(point), "", ""
     budgets = [point.seconds for point in curves["agpt minute"]]
-    for name, peer in PEERS.items():
-        yield from _train_peer(name, peer, corpus, budgets, curves.setdefault(name, []))
+    for name in PEERS:
+        with Process(THREADS, is_peer=True) as process:
+            rows, curves[name] = process.submit(_train_peer, name, budgets).result()
+        yield from rows
     _draw(curves, kneser_ney)
 
 
@@ -153,24 +166,24 @@ def _launch(arm: str, *settings: str) -> Point:
     return Point(seconds, metrics["ppl"])
 
 
-def _train_peer(
-    name: str, peer: Peer, corpus: Corpus, budgets: list[float], points: list[Point]
-) -> Iterator[Row]:
-    torch.manual_seed(0)
-    module = peer.make(corpus.tokenizer.size)
-    torch.set_num_threads(THREADS)
-    dtypes = {"float32": torch.float32}
-    if cpu_has_bfloat16():  # without it, oneDNN has no such LSTM
-        dtypes["bfloat16"] = torch.bfloat16
-    times = race({key: PeerModel(module, corpus, dtype).step for key, dtype in dtypes.items()}, 3)
+def _train_peer(name: str, budgets: list[float]) -> tuple[list[Row], list[Point]]:
+    """In whichever mode and precision steps the fastest."""
+    torch.set_flush_denormal(True)
+    corpus = load_corpus(CorpusOptions(source="ptb", tokenizer="word"))
+    peer = PEERS[name]
+    dtypes = ["float32"] + ["bfloat16"] * cpu_has_bfloat16()  # without it, oneDNN has no such LSTM
+    setups = {f"{m} {dtype}": (m, dtype) for m in ("eager", "compiled") for dtype in dtypes}
+    times = race({key: PeerModel(peer, corpus, *setup).step for key, setup in setups.items()}, 3)
     fastest = min(times, key=times.__getitem__)
     step_times = ", ".join(f"{key} {shown(seconds)}" for key, seconds in times.items())
-    yield f"– {name} {torch.__version__}, a step", "", step_times, ""
+    rows = [(f"– {name} {torch.__version__}, a step", "", step_times, "")]
+    points = []
     for seconds in budgets:
-        model = PeerModel(module, corpus, dtypes[fastest])
+        model = PeerModel(peer, corpus, *setups[fastest])
         model.train(peer.lr, seconds)
         points.append(Point(seconds, score(model, corpus, EvalOptions(protocol="validation")).ppl))
-        yield f"– {name}, {fastest}, {model.steps:,} steps", "", str(points[-1]), ""
+        rows.append((f"– {name}, {fastest}, {model.steps:,} steps", "", str(points[-1]), ""))
+    return rows, points
 
 
 def _draw(curves: dict[str, list[Point]], kneser_ney: Point) -> None:
