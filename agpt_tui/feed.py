@@ -69,23 +69,20 @@ class Snapshot:
         # These import numpy, which the first frame must not wait for.
         from agpt_core.runs.comparison import group_runs, preset_baseline, searched_metric
         from agpt_core.runs.comparison.history import Try
-        from agpt_core.runs.reports.diff import ran_other_code
 
         experiment = self.experiments[run.experiment]
-        if tries := Try.all_of(experiment):
-            best = self.by_experiment.get(tries[-1].against or "", [])
-            others = [one for one in best if not one.point]
+        if tried := Try.of_run(experiment, run):
+            best = self.by_experiment.get(tried.against or "", [])
+            others = [one for one in best if one.id in tried.against_runs] or best
         else:
             siblings = [one for one in self.by_experiment[run.experiment] if not one.trial]
             baseline = preset_baseline(self.experiments.get, siblings)
             groups = group_runs(siblings, baseline, metric=searched_metric([experiment]))
             own = next((g for g in groups if run in (*g.runs, *g.repeats, *g.twins)), None)
             others = own.against.runs if own and own.against else []
-        done = [one for one in others if one.state == "done"] or others
-        paired = [one for one in done if one.seed == run.seed] or done
-        if tries and len(paired) > 1:  # after agpt changes, a try runs the best again
-            return min(reversed(paired), key=lambda one: ran_other_code(one, run))
-        return next(iter(paired), None)
+        return min(
+            others, key=lambda one: (one.state != "done", one.seed != run.seed), default=None
+        )
 
     def failed_since(self, before: "Snapshot") -> list[Run]:
         return [

@@ -80,9 +80,9 @@ def _verdict(snapshot: Snapshot, run: Run) -> Text:
     experiment = snapshot.experiments[run.experiment]
     if run.trial:
         return Text("A trial has one seed, on the validation slice, so it gets no verdict.")
-    if (tries := Try.all_of(experiment)) and (decision := tries[-1].decision):
+    if (tried := Try.of_run(experiment, run)) and (decision := tried.decision):
         word = Text(f"{decision}. ", STATUS_STYLES.get(decision, ""))
-        return Text.assemble(word, literal(tries[-1].reason))
+        return Text.assemble(word, literal(tried.reason))
     siblings = [one for one in snapshot.by_experiment[run.experiment] if not one.trial]
     baseline = preset_baseline(snapshot.experiments.get, siblings)
     for ranking in compare(siblings, baseline, metric=searched_metric([experiment])).rankings:

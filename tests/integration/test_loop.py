@@ -32,6 +32,7 @@ from agpt_core.runs.reports.history import (
     try_facts,
 )
 from agpt_core.runs.store import Store
+from agpt_tui.feed import Snapshot
 from tests.support import AGPT, agpt, agpt_json, prose, queue, until
 
 SLOW, QUICK, NEARLY = ({"train.lr": lr} for lr in (1e-4, 0.02, 0.0201))
@@ -222,6 +223,19 @@ def test_the_best_runs_again_after_an_upgrade(store, preset, monkeypatch):
     assert attempt(store, preset, QUICK).decision == "keep"
     again = [(run.seed, run.code) for run in store.runs("mine-1")[3:]]
     assert again == [(1, "upgraded"), (2, "upgraded"), (3, "upgraded")]
+
+
+def test_each_run_opens_beside_the_run_that_it_was_decided_against(store, preset, monkeypatch):
+    def baseline(run_id):
+        experiments = {one.id: one for one in store.experiments()}
+        snapshot = Snapshot({run.id: run for run in store.runs()}, experiments)
+        return snapshot.baseline_of(snapshot.runs[run_id]).id
+
+    attempt(store, preset, QUICK)
+    assert attempt(store, preset, SLOW).against_runs == ["mine-1.1", "mine-1.2", "mine-1.3"]
+    monkeypatch.setattr(pipeline, "code_fingerprint", lambda *_: "upgraded")
+    assert attempt(store, preset, {"train.lr": 1e-5}).decision == "discard"
+    assert (baseline("mine-2.2"), baseline("mine-3.2")) == ("mine-1.2", "mine-1.5")
 
 
 def test_a_best_whose_data_is_gone_keeps_its_seeds(store, tmp_path, tiny, corpus):

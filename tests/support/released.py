@@ -9,6 +9,8 @@ def holds(now, before):
     if isinstance(before, dict):
         kept = before.keys() - _MIGRATED
         return all(key in now and holds(now[key], before[key]) for key in kept)
+    if isinstance(before, list) and isinstance(now, list):
+        return len(now) == len(before) and all(map(holds, now, before))
     return now == before
 
 

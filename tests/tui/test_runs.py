@@ -4,9 +4,7 @@ import pytest
 
 from agpt_core.base.locks import process_lock
 from agpt_core.experiment.outcome import Outcome, Update
-from agpt_core.runs.comparison.history import Try
 from agpt_core.runs.reports.run_files import export_checkpoint
-from agpt_core.runs.store.records import NewRun
 from agpt_tui.app import AgptApp
 from agpt_tui.numerics import Numerics
 from agpt_tui.screens.form import FormScreen
@@ -272,30 +270,6 @@ async def test_other_modules_are_not_another_version_of_agpt(store, keys, releas
         differences = str(app.screen.panels["differences"].content)
         assert all(key in differences for key in keys)
         assert ("another version" in differences) == is_said
-        await pilot.pause()
-
-
-@pytest.mark.parametrize("code", ["old", "new"])
-@pytest.mark.parametrize("keys", [{"train.lr": 0.5}, {"model.prior": 3}])
-async def test_a_try_meets_the_best_as_its_own_version_of_agpt_ran_it(store, code, keys):
-    (best,) = add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1], code="old")
-    again = NewRun(
-        arm="a", config=best.config, point={}, published=None, memory_estimate=0, launcher=None
-    )
-    (rerun,) = store.add_runs(best.experiment, [again])
-    store.end(rerun, Outcome("done"), if_state=["queued"])
-    own = code if "train.lr" in keys else "that of other modules"
-    (run,) = add_experiment(store, {"a": keys}, lambda *_: 6, seeds=[1], code=own)
-    store.update(best.id, {"machine": {"agpt": "old"}})
-    store.update(rerun, {"code": "new", "machine": {"agpt": "new"}})
-    store.update(run.id, {"machine": {"agpt": code}})
-    tried = Try(experiment=run.experiment, against=best.experiment).to_json()
-    store.update_experiment(run.experiment, {"loop": {"preset": "study", "tries": [tried]}})
-    app = AgptApp(store)
-    async with app.run_test() as pilot:
-        await settle(app, lambda: app.snapshot.runs)
-        baseline = app.snapshot.baseline_of(app.snapshot.runs[run.id])
-        assert baseline.id == {"old": best.id, "new": rerun}[code]
         await pilot.pause()
 
 

@@ -56,6 +56,8 @@ class Try:
     """What differs from that one."""
     runs: list[str] = field(default_factory=list)
     """Its own runs that the decision rests on."""
+    against_runs: list[str] = field(default_factory=list)
+    """The best version's, which runs again after agpt changes. Tries of 0.3.0 have none."""
     metric: str | None = None
     """The score that was asked for. None is the loss."""
     series: str = ""
@@ -73,6 +75,11 @@ class Try:
             cls(**one | {"decision": one["decision"] and Decision(one["decision"])})
             for one in (experiment.loop or {}).get("tries", ())
         ]
+
+    @classmethod
+    def of_run(cls, experiment: Experiment, run: Run) -> Self | None:
+        """The latest try that rests on this run of the experiment, or else its latest."""
+        return max(reversed(cls.all_of(experiment)), key=lambda t: run.id in t.runs, default=None)
 
     @property
     def became_best(self) -> bool:
@@ -118,7 +125,10 @@ def decide(
         if failed := failure_of(experiment, own):
             return failed
         undecided = Try(
-            experiment=experiment, decision=Decision.UNDECIDED, runs=[run.id for run in own]
+            experiment=experiment,
+            decision=Decision.UNDECIDED,
+            runs=[run.id for run in own],
+            against_runs=[run.id for run in best],
         )
         if any(len(set(map(precision_of, runs))) > 1 for runs in (own, best)):
             reason = "Some seeds of one version trained in bfloat16, and others in float32."

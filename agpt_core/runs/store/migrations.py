@@ -108,6 +108,9 @@ _FORMAT_7: list[Step] = [
 
 _FORMAT_8: list[Step] = ["ALTER TABLE experiments ADD COLUMN loop TEXT NOT NULL DEFAULT 'null'"]
 
+# A try may have `against_runs`, which a reader of format 8 would fail on.
+_FORMAT_9: list[Step] = []
+
 MIGRATIONS: list[list[Step]] = [
     _FORMAT_1,
     _FORMAT_2,
@@ -117,5 +120,6 @@ MIGRATIONS: list[list[Step]] = [
     _FORMAT_6,
     _FORMAT_7,
     _FORMAT_8,
+    _FORMAT_9,
 ]
 """Entry n turns format n into format n + 1. Append to this, and never edit a released entry."""
