@@ -73,7 +73,8 @@ class Snapshot:
         experiment = self.experiments[run.experiment]
         if tried := Try.of_run(experiment, run):
             best = self.by_experiment.get(tried.against or "", [])
-            others = [one for one in best if one.id in tried.against_runs] or best
+            met = tried.against_runs if run.id in tried.runs else []
+            others = [one for one in best if one.id in met] or best
         else:
             siblings = [one for one in self.by_experiment[run.experiment] if not one.trial]
             baseline = preset_baseline(self.experiments.get, siblings)
@@ -81,7 +82,9 @@ class Snapshot:
             own = next((g for g in groups if run in (*g.runs, *g.repeats, *g.twins)), None)
             others = own.against.runs if own and own.against else []
         return min(
-            others, key=lambda one: (one.state != "done", one.seed != run.seed), default=None
+            others,
+            key=lambda one: (one.state != "done", one.seed != run.seed, one.code != run.code),
+            default=None,
         )
 
     def failed_since(self, before: "Snapshot") -> list[Run]:

@@ -263,7 +263,9 @@ def _record(store: Store, history: History, tried: Try) -> Try:
         return old.experiment == tried.experiment and old.against == tried.against and is_alike
 
     for old in history.tries:
-        if old == replace(tried, number=old.number) and old.series in (history.series, ""):
+        met = old.against_runs and tried.against_runs  # 0.3.0 did not record them
+        repeated = replace(tried, number=old.number, against_runs=met)
+        if old == repeated and old.series in (history.series, ""):
             return old
     others = [
         old

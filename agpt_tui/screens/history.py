@@ -166,8 +166,10 @@ class HistoryDialog(Dialog):
 
     @on(ResultsTable.Chosen)
     def _open_run(self) -> None:
-        if self.tried and (runs := self.app.snapshot.by_experiment.get(self.tried.experiment)):
-            self.app.call_later(self.app.open_run, runs[0].id)
+        tried = self.tried
+        if tried and (runs := self.app.snapshot.by_experiment.get(tried.experiment)):
+            own = next((run for run in runs if run.id in tried.runs), runs[0])
+            self.app.call_later(self.app.open_run, own.id)
 
     def action_view(self) -> None:
         self.toggle_class("-picture")

@@ -236,6 +236,17 @@ def test_each_run_opens_beside_the_run_that_it_was_decided_against(store, preset
     monkeypatch.setattr(pipeline, "code_fingerprint", lambda *_: "upgraded")
     assert attempt(store, preset, {"train.lr": 1e-5}).decision == "discard"
     assert (baseline("mine-2.2"), baseline("mine-3.2")) == ("mine-1.2", "mine-1.5")
+    attempt(store, preset, SLOW)  # this try replaces that version's first
+    assert (baseline("mine-2.2"), baseline("mine-2.5")) == ("mine-1.2", "mine-1.5")
+
+
+def test_repeating_a_try_that_did_not_record_the_best_runs_keeps_its_place(store, preset):
+    for settings in (QUICK, SLOW, {"train.lr": 1e-5}):
+        attempt(store, preset, settings)
+    loop = store.experiment("mine-2").loop
+    del loop["tries"][0]["against_runs"]
+    store.update_experiment("mine-2", {"loop": loop})
+    assert attempt(store, preset, SLOW).number == 2
 
 
 def test_a_best_whose_data_is_gone_keeps_its_seeds(store, tmp_path, tiny, corpus):

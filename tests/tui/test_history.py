@@ -1,7 +1,29 @@
 import pytest
 
+from agpt_core.runs.comparison.history import Decision, Try
 from agpt_tui.app import AgptApp
+from agpt_tui.screens.history import HistoryDialog
+from tests.support.made_up import add_experiment
 from tests.support.pilot import AWKWARD, SHOWN, fill, see, settle, write_preset
+
+
+async def test_a_row_opens_a_run_of_its_own_try(store):
+    earlier, later = add_experiment(store, {"a": {}}, lambda *_: 7, seeds=[1, 2])
+    tries = [
+        Try(experiment=run.experiment, number=number, decision=Decision.FIRST, runs=[run.id])
+        for number, run in enumerate((earlier, later), 1)
+    ]
+    loop = {"preset": "study", "tries": [tried.to_json() for tried in tries]}
+    store.update_experiment(later.experiment, {"loop": loop})
+    app = AgptApp(store)
+    async with app.run_test() as pilot:
+        await settle(app, lambda: app.snapshot.runs)
+        await app.push_screen(dialog := HistoryDialog("study"))
+        await settle(app, lambda: dialog.tried == tries[1])
+        await pilot.press("enter")
+        await settle(app, lambda: app.screen is not dialog)
+        await see(app, later.id)
+        await pilot.pause()
 
 
 @pytest.mark.slow
