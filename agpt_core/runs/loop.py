@@ -263,7 +263,7 @@ def _record(store: Store, history: History, tried: Try) -> Try:
         return old.experiment == tried.experiment and old.against == tried.against and is_alike
 
     for old in history.tries:
-        met = old.against_runs and tried.against_runs  # 0.3.0 did not record them
+        met = tried.against_runs if old.against_runs else []  # 0.3.0 did not record them
         repeated = replace(tried, number=old.number, against_runs=met)
         if old == repeated and old.series in (history.series, ""):
             return old

@@ -46,7 +46,7 @@ held-out text and fresh seeds."""
 _COLUMNS = """\
 Δ is the change from the best at the time, with its 95% interval, on n seeds of each. Time is one \
 seed's. v switches a small screen between table and picture, e exports, p picks another \
-preset, and Enter opens a version's first run."""
+preset, and Enter opens the try's first run."""
 _ANOTHER_FILE = "another file"
 
 
